@@ -1,0 +1,27 @@
+"""Data layers, which start a stream, and their writers."""
+
+from flowlayers.data.arrays import Arrays
+from flowlayers.data.combine import Mix, Zip
+from flowlayers.data.folder import Folder
+from flowlayers.data.idx import Idx
+from flowlayers.data.lmdb import Lmdb, write_lmdb
+from flowlayers.data.records import Records
+from flowlayers.data.shard import Shard, write_shard
+from flowlayers.data.source import Source
+from flowlayers.data.tar import Tar, write_tar
+
+__all__ = [
+    "Arrays",
+    "Folder",
+    "Idx",
+    "Lmdb",
+    "Mix",
+    "Records",
+    "Shard",
+    "Source",
+    "Tar",
+    "Zip",
+    "write_lmdb",
+    "write_shard",
+    "write_tar",
+]

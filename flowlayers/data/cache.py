@@ -1,0 +1,53 @@
+"""The folder for what can be made again: indexes, labels and downloads. Nothing is ever written beside the data."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from flowlayers.errors import DataError
+from flowlayers.stream.position import digest
+
+_log = logging.getLogger("flowlayers")
+
+
+def cache_path(kind: str, identity: object) -> Path:
+    """Where the entry for the JSON-ready `identity` belongs: under $FLOWLAYERS_CACHE, or the user's cache folder."""
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FLOWLAYERS_CACHE") or Path(shared, "flowlayers"), kind, digest(identity))
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file that becomes `path` once it is whole, so that several ranks may write the same entry at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+        with open(Path(folder, path.name), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
+
+
+def store(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Saves an entry. If the cache cannot be written, that costs only time, so it is a warning."""
+    try:
+        with _replacing(path) as file:
+            write(file)
+    except OSError as error:
+        _log.warning("cannot write to the cache (%s), so the next start will be slow too; set FLOWLAYERS_CACHE", error)
+
+
+def cached_file(kind: str, identity: object, fetch: Callable[[str], None]) -> Path:
+    """The path of an entry, which `fetch(path)` writes if it is not there yet."""
+    path = cache_path(kind, identity)
+    if not path.exists():
+        try:
+            with _replacing(path) as file:
+                fetch(file.name)
+        except OSError as error:
+            raise DataError(f"cannot write to {path.parent}: {error.strerror}; set FLOWLAYERS_CACHE") from error
+    return path

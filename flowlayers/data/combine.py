@@ -1,0 +1,129 @@
+"""Sources made of other sources."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowlayers.data.source import BulkSource, Source
+from flowlayers.errors import DataError, SettingError
+from flowlayers.stream.order import Groups
+from flowlayers.stream.position import digest
+from flowlayers.stream.rows import Rows
+
+
+class _Combined(BulkSource):
+    def __init__(self, parts: Sequence[Source], **settings: Any) -> None:
+        if not parts or not all(isinstance(part, Source) for part in parts):
+            raise SettingError(f"{type(self).__name__} needs one or more sources, not {parts!r}")
+        self._parts = tuple(parts)
+        self._name = f"{type(self).__name__}({', '.join(map(repr, parts))})"
+        self.settings = parts[0].settings.changed(**settings)
+        self.damage = tuple(message for part in parts for message in part.damage)
+        self._local, self._readers = all(part._local for part in parts), max(part._readers for part in parts)
+        self.classes = next((part.classes for part in parts if part.classes), None)
+        self.color_order = next((part.color_order for part in parts if part.color_order), None)
+
+
+class Mix(_Combined):
+    """Draws records from `sources` at random, in the proportions of `weights`, or of their lengths.
+
+    An epoch has as many records as all sources together, unless `epoch_size=` says otherwise. A source repeats no
+    record before it has given them all. Settings that are not given are those of the first source.
+    """
+
+    def __init__(self, sources: Sequence[Source], weights: Sequence[float] | None = None, **settings: Any) -> None:
+        super().__init__(sources, **settings)
+        self._starts = np.cumsum([0, *map(len, sources)])
+        self._weights = np.diff(self._starts) if weights is None else np.array(weights, float)
+        usable = np.isfinite(self._weights).all() and (self._weights >= 0).all() and self._weights.any()
+        if self._weights.shape != (len(sources),) or not usable:
+            raise SettingError(f"Mix needs a weight of 0 or more for each of its {len(sources)} sources, not {weights}")
+        for part in sources:
+            if len(part) == 0:
+                raise DataError(f"{part!r} holds no records")
+            if part.classes and list(part.classes) != list(self.classes or ()):
+                raise DataError(f"Mix: labels would clash, as {part!r} has classes {part.classes}, not {self.classes}")
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def key(self, index: int) -> str:
+        part, index = self._locate(index)
+        return part.key(index)
+
+    def describe(self, index: int) -> str:
+        part, index = self._locate(index)
+        return part.describe(index)
+
+    def fingerprint(self) -> str:
+        return digest([part.fingerprint() for part in self._parts], (self._weights / self._weights.sum()).tolist())
+
+    def labels(self) -> np.ndarray:
+        return np.concatenate([part.labels() for part in self._parts])
+
+    def subset(self, indices: Any, **settings: Any) -> Source:
+        raise SettingError("a subset or split of a Mix would lose its weights; split each source, then mix the parts")
+
+    def _groups(self) -> Groups:
+        if self.settings.balanced:
+            raise SettingError("a Mix draws by its weights, so it cannot also be balanced=True")
+        return Groups(self._starts, self._weights)
+
+    def _locate(self, index: int) -> tuple[Source, int]:
+        part = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self._parts[part], index - int(self._starts[part])
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        rows = Rows(len(indices))
+        for owner in np.unique(owners):
+            mine = np.flatnonzero(owners == owner)
+            rows.put(mine.tolist(), self._parts[owner]._read(indices[mine] - self._starts[owner]))
+        return rows
+
+
+class Zip(_Combined):
+    """Record i joins record i of sources of equal length.
+
+    `source` gives all its fields. Each entry of `fields` adds one more, from another source's "image" field, or from
+    the field that a (source, field) pair names: `Zip(images, {"mask": masks, "weight": (table, "w")})`. Settings that
+    are not given are those of `source`.
+    """
+
+    def __init__(self, source: Source, fields: Mapping[str, Source | tuple[Source, str]], **settings: Any) -> None:
+        if not isinstance(fields, Mapping):
+            raise SettingError("Zip needs a name for each further source, as in Zip(images, {'target': targets})")
+        self._added = {name: each if isinstance(each, tuple) else (each, "image") for name, each in fields.items()}
+        super().__init__([source, *(part for part, _ in self._added.values())], **settings)
+        self.color_order = source.color_order
+        if "label" in self._added:
+            self.classes = self._added["label"][0].classes
+        for part in self._parts:
+            if len(part) != len(source):
+                raise DataError(f"Zip needs equal lengths, but {source!r} has {len(source)} and {part!r} {len(part)}")
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+    def key(self, index: int) -> str:
+        return self._parts[0].key(index)
+
+    def describe(self, index: int) -> str:
+        return " with ".join(part.describe(index) for part in self._parts)
+
+    def fingerprint(self) -> str:
+        return digest([part.fingerprint() for part in self._parts], [(n, f) for n, (_, f) in self._added.items()])
+
+    def labels(self) -> np.ndarray:
+        part, field = self._added.get("label", (self._parts[0], "label"))
+        return part.labels() if field == "label" else super().labels()
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        rows = self._parts[0]._read(indices)
+        for name, (part, field) in self._added.items():
+            other = part._read(indices)
+            rows.fields[name] = other.column(field)
+            for row, reason in other.bad.items():
+                rows.bad.setdefault(row, f"its {name!r} {reason}")
+        return rows

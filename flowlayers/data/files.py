@@ -1,0 +1,136 @@
+"""Data files, as things to read spans of bytes from."""
+
+import glob
+import io
+import os
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+
+from flowlayers.errors import DataError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_HEAD = 1 << 17  # covers both meta pages of an LMDB, which change with every commit
+
+_pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
+
+
+class File(ABC):
+    """A file that must not change while it is in use. It keeps nothing open, so a source may have thousands."""
+
+    name: str
+    size: int
+    address: str
+    """Where it is, whatever the working folder."""
+    stamp: list[Any]
+    """Differs if the file was changed."""
+
+    @abstractmethod
+    def read_into(self, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        """Copies `lengths[i]` bytes from `offsets[i]` of the file to `starts[i]` of `out`, for each i."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Up to `length` bytes from `offset`."""
+        out = np.empty(max(min(length, self.size - offset), 0), np.uint8)
+        self.read_into(out, np.zeros(1, np.int64), np.array([offset]), np.array([len(out)]))
+        return out.tobytes()
+
+    @abstractmethod
+    def expect(self, offset: int, length: int, most: int) -> None:
+        """Loads a span in one go, because reads within it will follow. At most `most` such spans are in use."""
+
+    @abstractmethod
+    def open(self) -> io.BufferedReader:
+        """The file as a seekable stream, for one pass over its headers."""
+
+
+class LocalFile(File):
+    """A file on disk. A whole batch is read in one call that does not hold the GIL.
+
+    It uses pread, not a memory map: a cold record costs one request instead of one a page, the process does not grow
+    with the data, and a file that shrinks is an error rather than SIGBUS.
+    """
+
+    def __init__(self, path: PathLike, readahead: bool = True) -> None:
+        self.name, self.address, self._readahead = os.fspath(path), os.path.realpath(path), readahead
+        try:
+            with self.open() as file:
+                status, head = os.fstat(file.fileno()), file.read(_HEAD)
+        except OSError as error:
+            raise DataError(f"cannot read {self.name}: {error.strerror}") from error
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.stamp = [self.size, self._modified, status.st_ctime_ns, zlib.crc32(head)]
+
+    def open(self) -> io.BufferedReader:
+        return open(self.address, "rb")
+
+    def read_into(self, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        try:
+            descriptor = os.open(self.address, os.O_RDONLY)
+        except OSError as error:
+            raise DataError(f"cannot read {self.name} any more: {error.strerror}") from error
+        try:
+            if not self._readahead and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            failed = _read_spans(descriptor, out, starts, offsets, lengths)
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise DataError(f"{self.name} has changed since it was opened; open it again once it is complete")
+        if failed >= 0:
+            raise DataError(f"cannot read {self.name}: the disk gave an error at byte {failed}")
+
+    def expect(self, offset: int, length: int, most: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with self.open() as file:
+                os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
+
+
+@njit(cache=True, nogil=True)
+def _read_spans(descriptor: int, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> int:
+    """Returns the offset at which reading failed, or -1."""
+    for span in range(len(starts)):
+        done = 0
+        while done < lengths[span]:
+            address = np.uintp(out.ctypes.data) + np.uintp(starts[span] + done)
+            count = _pread(np.intc(descriptor), address, np.uintp(lengths[span] - done), offsets[span] + done)
+            if count <= 0:
+                return offsets[span] + done
+            done += count
+    return -1
+
+
+def is_url(path: str) -> bool:
+    """Whether `path` is for fsspec to open."""
+    return "://" in path
+
+
+def expand(paths: Paths) -> list[str]:
+    """Every path that `paths` names, with `{000..012}`, `{a,b}` and local globs written out."""
+    patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    found = [path for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
+    if not found:
+        raise DataError("no path was given")
+    return found
+
+
+def _expand(pattern: str) -> list[str]:
+    if os.path.exists(pattern):
+        return [pattern]
+    if braces := _BRACES.search(pattern):
+        first, last, listed = braces.groups()
+        words = listed.split(",") if listed else [str(n).zfill(len(first)) for n in range(int(first), int(last) + 1)]
+        return [path for word in words for path in _expand(pattern[: braces.start()] + word + pattern[braces.end() :])]
+    if is_url(pattern):
+        return [pattern]
+    if matches := sorted(glob.glob(pattern, recursive=True)):
+        return matches
+    raise DataError(f"nothing matches {pattern}" if glob.has_magic(pattern) else f"{pattern} does not exist")

@@ -1,0 +1,131 @@
+"""The index of a set of data files: each record's key, and where its bytes are.
+
+It is built once, cached, and memory-mapped, so that opening a source costs neither time nor heap for each record.
+
+Layout, little-endian: the records' bounds and the spans, both tables of int64; the keys; a JSON footer; and the
+footer's length as a uint64.
+"""
+
+import contextlib
+import json
+import mmap
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from flowlayers.data.cache import cache_path, store
+from flowlayers.data.files import File
+from flowlayers.data.source import spread
+from flowlayers.errors import DataError
+from flowlayers.stream.position import digest
+
+VERSION = 1
+FILE, OFFSET, LENGTH, FIELD = range(4)
+"""The columns of a span. FIELD numbers a name in the notes' "fields", where records have several spans."""
+_SMALL = 1 << 20  # files this small are indexed again, rather than litter the cache
+_PIECE = 4096
+_SAMPLED_BYTES = 4096
+
+
+class IndexBuilder:
+    """Collects records in order, on disk."""
+
+    def __init__(self, scratch: Sequence[IO[bytes]]) -> None:
+        self.notes: dict[str, Any] = {"damage": [], "fields": []}
+        """JSON-ready findings to keep with the index. "damage" holds [file number, text] pairs."""
+        self._bounds, self._spans, self._keys = self._scratch = scratch
+        self._ends = np.zeros(2, np.int64)
+        self._bounds.write(self._ends.tobytes())
+        self._count = self._keys_sum = self._lengths_sum = 0
+        self._pending: list[tuple[bytes, Sequence[tuple[int, int, int, int]]]] = []
+
+    def add(self, key: bytes, spans: Sequence[tuple[int, int, int, int]]) -> None:
+        """Adds one record."""
+        self._pending.append((key, spans))
+        if len(self._pending) == _PIECE:
+            self._flush()
+
+    def extend(self, keys: bytes, sizes: np.ndarray, spans: np.ndarray) -> None:
+        """Adds records. `sizes` is (records, 2): how many of `spans`, and how many bytes of `keys`, each one has."""
+        if len(sizes):
+            bounds = self._ends + np.cumsum(sizes, axis=0)
+            self._bounds.write(bounds.astype("<i8").tobytes())
+            self._spans.write(spans.astype("<i8").tobytes())
+            self._keys.write(keys)
+            self._ends, self._count = bounds[-1], self._count + len(sizes)
+            self._keys_sum = zlib.crc32(keys, self._keys_sum)
+            self._lengths_sum = zlib.crc32(spans[:, LENGTH].astype("<i8").tobytes(), self._lengths_sum)
+
+    def write(self, out: IO[bytes], stamp: str) -> None:
+        """Writes the whole index."""
+        self._flush()
+        for section in self._scratch:
+            section.seek(0)
+            shutil.copyfileobj(section, out)
+        sizes = {"records": self._count, "spans": int(self._ends[0]), "key_bytes": int(self._ends[1])}
+        sums = [self._keys_sum, self._lengths_sum]
+        footer = json.dumps({"version": VERSION, "stamp": stamp, "sums": sums, "notes": self.notes, **sizes}).encode()
+        out.write(footer + len(footer).to_bytes(8, "little"))
+        out.flush()
+
+    def _flush(self) -> None:
+        records, self._pending = self._pending, []
+        sizes = np.array([(len(spans), len(key)) for key, spans in records])
+        self.extend(b"".join(key for key, _ in records), sizes, np.array([s for _, spans in records for s in spans]))
+
+
+class Index:
+    """A mapped index. Record i has `spans[bounds[i, 0]:bounds[i + 1, 0]]`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        length = int.from_bytes(memory[-8:], "little")
+        footer = json.loads(memory[-8 - length : -8])
+        self.stamp, self.notes, self._sums = footer["stamp"], footer["notes"], footer["sums"]
+        self.bounds = np.frombuffer(memory, "<i8", 2 * footer["records"] + 2).reshape(-1, 2)
+        self.spans = np.frombuffer(memory, "<i8", 4 * footer["spans"], self.bounds.nbytes).reshape(-1, 4)
+        self._keys = np.frombuffer(memory, np.uint8, footer["key_bytes"], self.bounds.nbytes + self.spans.nbytes)
+        if self.bounds.nbytes + self.spans.nbytes + self._keys.nbytes + length + 8 != len(memory):
+            raise ValueError("the index is not as long as it says")
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def key(self, record: int) -> bytes:
+        """The key of a record."""
+        return self._keys[self.bounds[record, 1] : self.bounds[record + 1, 1]].tobytes()
+
+    def fingerprint(self, files: Sequence[File]) -> str:
+        """Covers every key and length, and both ends of evenly spaced values."""
+        spans = self.spans[spread(len(self.spans))]
+        ends = 0
+        for file, offset, length, _ in spans.tolist():
+            size = min(length, _SAMPLED_BYTES)
+            for start in sorted({offset, offset + length - size}):
+                ends = zlib.crc32(files[file].read(start, size), ends)
+        return digest(len(self), self._sums, ends)
+
+
+def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder], None], always_cache: bool) -> Index:
+    """The index of `files`: from the cache if they have not changed, and otherwise made by `build`."""
+    path = cache_path("indexes", [VERSION, kind, [file.address for file in files]])
+    stamp = digest([file.stamp for file in files])
+    # An entry that is missing or damaged is simply made again.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as cached:
+        if (index := Index(cached)).stamp == stamp:
+            return index
+    try:
+        with contextlib.ExitStack() as stack:
+            whole, *scratch = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(4))
+            builder = IndexBuilder(scratch)
+            build(builder)
+            builder.write(whole, stamp)
+            if always_cache or sum(file.size for file in files) > _SMALL:
+                store(path, lambda out: builder.write(out, stamp))
+            return Index(whole)
+    except OSError as error:
+        raise DataError(f"cannot index {files[0].name}: {error}") from error

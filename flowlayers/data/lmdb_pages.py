@@ -1,0 +1,136 @@
+"""Finds where an LMDB's values lie in its file, by walking the B+tree a few thousand pages at a time.
+
+With their offsets known, a batch is one call without the GIL, where py-lmdb gives the GIL up twice for every record.
+It also needs no lock file and no handle, of which a process may have only one for each path, and damage is an error
+rather than a crash. It reads 64-bit little-endian files of LMDB 0.9 and 1.0.
+"""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from flowlayers.data.files import File
+from flowlayers.errors import DataError
+
+_MAGIC = struct.pack("<I", 0xBEEFC0DE)
+_HEADER_BYTES = {1: 16, 3: 24}
+"""The length of a page's header, by data version. Its last 6 bytes are the flags and the bounds of its free space."""
+_META = struct.Struct("<8x16x I44x 4xHH24xQQ 8xQ")
+_BRANCH_PAGE, _LEAF_PAGE = 1, 2
+_OVERFLOW_NODE, _NAMED_DATABASE_NODE = 1, 2
+_DUPLICATE_KEYS = 4
+_NODE_BYTES = 8
+_PAGES_AT_ONCE = 512
+
+
+class Entries(NamedTuple):
+    """Neighbouring entries in key order. `keys` holds their keys end to end."""
+
+    keys: np.ndarray
+    key_lengths: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+
+
+class _Meta(NamedTuple):
+    page_bytes: int
+    flags: int
+    depth: int
+    entries: int
+    root: int
+    transaction: int
+
+
+def data_version(head: bytes) -> int | None:
+    """The data version of the LMDB file that starts with `head`, if it is one that can be read."""
+    versions = (v for v, at in _HEADER_BYTES.items() if head[at : at + 8] == _MAGIC + struct.pack("<I", v))
+    return next(versions, None)
+
+
+def walk(file: File) -> Iterator[Entries]:
+    """The entries of the unnamed database, as of the last commit."""
+    version = data_version(file.read(0, 32))
+    if version is None:
+        raise DataError(f"{file.name} is not an LMDB file of a 64-bit machine: it starts with {file.read(0, 12)!r}")
+    with file.open() as opened:
+        memory = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+    memory.madvise(mmap.MADV_RANDOM)  # the pages between the tree's own hold values, which are not needed now
+    try:
+        yield from _Tree(memory, version, file.name).entries()
+    except (IndexError, struct.error, OverflowError) as error:
+        raise DataError(f"{file.name} is truncated or damaged: its tree leads outside the file's pages") from error
+
+
+class _Tree:
+    def __init__(self, memory: mmap.mmap, version: int, name: str) -> None:
+        self._name, self._version, self._header = name, version, _HEADER_BYTES[version]
+        self._memory, self._bytes = memory, np.frombuffer(memory, np.uint8)
+        self._words = np.frombuffer(memory, "<u2", len(memory) // 2)
+        first = _Meta(*_META.unpack_from(memory, self._header))
+        second = _Meta(*_META.unpack_from(memory, first.page_bytes + self._header))
+        self._page_bytes = first.page_bytes
+        self._meta = max(first, second, key=lambda meta: meta.transaction)
+        self._found = 0
+
+    def entries(self) -> Iterator[Entries]:
+        if self._meta.flags & _DUPLICATE_KEYS:
+            raise DataError(f"{self._name} allows several values for a key (MDB_DUPSORT), which is not supported")
+        self._require(self._page_bytes in [1 << bits for bits in range(9, 17)] and self._meta.depth <= 32)
+        if self._meta.entries:
+            yield from self._below(np.array([self._meta.root], np.int64), self._meta.depth)
+        self._require(self._found == self._meta.entries)
+
+    def _below(self, all_pages: np.ndarray, depth: int) -> Iterator[Entries]:
+        for first in range(0, len(all_pages), _PAGES_AT_ONCE):
+            nodes = self._nodes(all_pages[first : first + _PAGES_AT_ONCE], _BRANCH_PAGE if depth > 1 else _LEAF_PAGE)
+            if depth > 1:
+                yield from self._below(self._number(nodes, 3), depth - 1)
+            else:
+                yield self._leaves(nodes)
+
+    def _nodes(self, pages: np.ndarray, kind: int) -> np.ndarray:
+        """The offsets of the nodes of `pages`, in order."""
+        if pages.min() < 0 or pages.max() >= len(self._bytes) // self._page_bytes:
+            raise IndexError
+        starts = pages * self._page_bytes
+        if len(pages) > 1:
+            for start in (starts - starts % mmap.PAGESIZE).tolist():  # lets a cold disk fetch them side by side
+                self._memory.madvise(mmap.MADV_WILLNEED, start, self._page_bytes)
+        tables = starts + self._header
+        base = self._header if self._version == 3 else 0  # what offsets within a page count from
+        counts = (self._number(tables - 4, 1) + base - self._header) // 2
+        self._require((self._number(starts, 3) == pages) & (self._number(tables - 6, 1) & 3 == kind))
+        self._require((counts > 0) & (counts * _NODE_BYTES < self._page_bytes))
+        return np.repeat(starts + base, counts) + self._number(_ranges(tables, counts, 2), 1)
+
+    def _leaves(self, nodes: np.ndarray) -> Entries:
+        self._found += len(nodes)
+        self._require(self._found <= self._meta.entries)
+        lengths, flags, key_lengths = self._number(nodes, 2), self._number(nodes + 4, 1), self._number(nodes + 6, 1)
+        if (flags & _NAMED_DATABASE_NODE).any():
+            raise DataError(f"{self._name} holds named databases, but only an unnamed one can be read")
+        self._require(nodes % self._page_bytes + _NODE_BYTES + key_lengths <= self._page_bytes)
+        offsets = nodes + _NODE_BYTES + key_lengths + (key_lengths % 2 if self._version == 3 else 0)
+        large = flags & _OVERFLOW_NODE != 0
+        pages = self._bytes[offsets[large, None] + np.arange(8)].view("<i8")[:, 0]
+        offsets[large] = np.clip(pages, -1, len(self._bytes)) * self._page_bytes + self._header
+        if (offsets < 0).any() or (offsets + lengths > len(self._bytes)).any():
+            raise IndexError
+        return Entries(self._bytes[_ranges(nodes + _NODE_BYTES, key_lengths, 1)], key_lengths, offsets, lengths)
+
+    def _number(self, offsets: np.ndarray, words: int) -> np.ndarray:
+        """The numbers of so many 16-bit words at the even `offsets`."""
+        parts = (self._words[offsets // 2 + word].astype(np.int64) << 16 * word for word in range(words))
+        return sum(parts, np.zeros(len(offsets), np.int64))
+
+    def _require(self, sound: np.ndarray | bool) -> None:
+        if not np.all(sound):
+            raise DataError(f"{self._name} is damaged: its pages do not form a tree of {self._meta.entries} entries")
+
+
+def _ranges(starts: np.ndarray, counts: np.ndarray, step: int) -> np.ndarray:
+    """`counts[i]` numbers from each of `starts`, `step` apart, end to end."""
+    return np.repeat(starts - step * (np.cumsum(counts) - counts), counts) + step * np.arange(counts.sum())

@@ -1,0 +1,187 @@
+"""The base of every Data layer, and the subsets that any of them can give."""
+
+import copy
+import operator
+import zlib
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flowlayers.errors import DataError, SettingError
+from flowlayers.stream.checks import whole
+from flowlayers.stream.layers import DataLayer, Parser, Prefetch
+from flowlayers.stream.order import Groups, apportion
+from flowlayers.stream.position import digest
+from flowlayers.stream.randomness import make_key, uniform
+from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.stream import Stream
+from flowlayers.stream.worker import check_stopped
+from flowlayers.wire.labels import class_number
+
+MAX_RECORD_BYTES = 256 << 20
+NO_LABEL = np.iinfo(np.int64).min
+_SCAN = 64
+_PLAIN = {"shuffle": False, "balanced": False, "random_skip": 0, "epoch_size": None, "last_batch": "keep"}
+
+
+class Source(DataLayer):
+    """Records, each a dict of fields. The keyword arguments are those of `flowlayers.stream.settings.Settings`.
+
+    A source of one's own defines `__len__` and `__getitem__`, and raises `DataError` for a bad record. It may also set
+    `classes`, and define `key`, `labels` and `fingerprint`. One thread reads it, unless `readers=` says more.
+    """
+
+    classes: Sequence[str] | None = None
+    """The name of each label, if known."""
+    _name: str | None = None
+    _labels: np.ndarray | None = None
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = self.settings.changed(**settings)
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Record: ...
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self[index] for index in range(len(self)))
+
+    def __or__(self, layer: Parser | Prefetch) -> Stream:
+        return Stream(self) | layer
+
+    def __repr__(self) -> str:
+        return self._name or type(self).__name__
+
+    def key(self, index: int) -> str:
+        """The record's name within the source."""
+        return str(index)
+
+    def describe(self, index: int) -> str:
+        return f"{self!r}, record {self.key(index)}"
+
+    def fingerprint(self) -> str:
+        """By default the length, the classes and a few keys. No record is read."""
+        return digest(len(self), list(self.classes or ()), [self.key(index) for index in spread(len(self))])
+
+    def with_settings(self, **changes: Any) -> Self:
+        twin = copy.copy(self)
+        twin.settings = self.settings.changed(**changes)
+        return twin
+
+    def labels(self) -> np.ndarray:
+        """Every record's label, or the least int64 where it has none. By default this reads all the data, once."""
+        if self._labels is None:
+            labels = np.full(len(self), NO_LABEL)
+            for first in range(0, len(self), _SCAN):
+                rows = self._read(np.arange(first, min(first + _SCAN, len(self))))
+                for row, value in enumerate(rows.column("label")):
+                    if row not in rows.bad and (number := class_number(value)) is not None:
+                        labels[first + row] = number
+            self._labels = labels
+        return self._labels
+
+    def subset(self, indices: ArrayLike, **settings: Any) -> "Source":
+        """The records at `indices`, in that order, under this source's settings and any others given."""
+        return Subset(self, indices, **settings)
+
+    def split(self, fraction: float, *, seed: int = 0, stratified: bool = True) -> tuple["Source", "Source"]:
+        """(training, validation), with `fraction` of the records in the second, and of each class if `stratified`.
+
+        The split depends only on the labels and `seed`. Training keeps this source's settings; validation is read in
+        plain order, each record once.
+        """
+        if not 0 < fraction < 1:
+            raise SettingError(f"the validation fraction must lie between 0 and 1, not {fraction!r}")
+        total = round(len(self) * fraction)
+        if not 0 < total < len(self):
+            raise SettingError(f"{self!r}: a fraction of {fraction} of {len(self)} records leaves one side empty")
+        labels = self.labels() if stratified else np.zeros(len(self), np.int64)
+        draws = uniform(make_key(whole("seed", seed, 0), "split"), np.arange(len(self)), 1)[:, 0]
+        ranked = np.lexsort((draws, labels))
+        sizes = np.unique(labels, return_counts=True)[1]
+        rank = np.arange(len(self)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        held_out = rank < np.repeat(apportion(total, sizes), sizes)
+        training, validation = np.sort(ranked[~held_out]), np.sort(ranked[held_out])
+        return self.subset(training), self.subset(validation, refill=False, **_PLAIN)
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        records: list[Mapping[str, Any] | str] = []
+        for index in indices.tolist():
+            check_stopped()
+            try:
+                record = self[index]
+            except DataError as error:
+                records.append(str(error))
+                continue
+            if not isinstance(record, Mapping):
+                raise DataError(f"{self.describe(index)}: a record is a dict of fields, not {type(record).__name__}")
+            records.append(record)
+        return Rows.from_records(records)
+
+    def _groups(self) -> Groups | None:
+        if not self.settings.balanced:
+            return None
+        labels = self.labels()
+        members = np.argsort(labels, kind="stable")[np.count_nonzero(labels == NO_LABEL) :]
+        if len(members) == 0:
+            raise DataError(f"{self!r}: balanced=True needs a whole number in the field 'label', but no record has one")
+        starts = np.append(np.unique(labels[members], return_index=True)[1], len(members))
+        return Groups(starts, np.ones(len(starts) - 1), members.astype(np.min_scalar_type(len(self))))
+
+
+class BulkSource(Source):
+    """A source that reads many records in one go."""
+
+    def __getitem__(self, index: int) -> Record:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"{self!r} has {len(self)} records, so there is no record {index}")
+        index %= len(self)
+        rows = self._read(np.array([index]))
+        if rows.bad:
+            raise DataError(f"{self.describe(index)}: {rows.bad[0]}")
+        return rows.record(0)
+
+    @abstractmethod
+    def _read(self, indices: np.ndarray) -> Rows: ...
+
+
+class Subset(BulkSource):
+    """Some records of another source."""
+
+    def __init__(self, source: Source, indices: ArrayLike, **settings: Any) -> None:
+        chosen = np.asarray(indices)
+        if chosen.dtype == bool and chosen.shape == (len(source),):
+            chosen = np.flatnonzero(chosen)
+        if chosen.ndim != 1 or chosen.size == 0 or chosen.dtype.kind not in "iu":
+            raise SettingError(f"{source!r}: a subset needs a list of one or more record numbers, not {chosen!r}")
+        if chosen.min() < 0 or chosen.max() >= len(source):
+            raise SettingError(f"{source!r} has records 0 to {len(source) - 1}, not {chosen.min()} to {chosen.max()}")
+        self._source, self._indices = source, chosen.astype(np.min_scalar_type(len(source)))
+        self.settings, self.classes, self._name = source.settings.changed(**settings), source.classes, repr(source)
+        self.color_order, self.damage = source.color_order, source.damage
+        self._local, self._readers = source._local, source._readers
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def key(self, index: int) -> str:
+        return self._source.key(int(self._indices[index]))
+
+    def describe(self, index: int) -> str:
+        return self._source.describe(int(self._indices[index]))
+
+    def fingerprint(self) -> str:
+        return digest(self._source.fingerprint(), zlib.crc32(self._indices.data))
+
+    def labels(self) -> np.ndarray:
+        return self._source.labels()[self._indices]
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        return self._source._read(self._indices[indices].astype(np.int64))
+
+
+def spread(count: int, most: int = 64) -> list[int]:
+    """Up to `most` evenly spaced indices below `count`: the sample that a fingerprint looks at."""
+    return [step * (count - 1) // max(min(count, most) - 1, 1) for step in range(min(count, most))]

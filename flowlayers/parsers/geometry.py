@@ -1,0 +1,118 @@
+"""Which part of an image goes where: take a box, scale it, and look at it through a window."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from flowlayers.errors import DataError
+from flowlayers.parsers.decoding import with_channels
+
+Size = tuple[int, int]
+_TRIES = 10
+DRAWS = 2 + 2 * _TRIES
+"""The random numbers that `Geometry.view` takes: two for the position, and two for each try at a box."""
+
+
+class Box(NamedTuple):
+    """A rectangle of pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def of(self, pixels: np.ndarray) -> np.ndarray:
+        """That part of (H, W, C) `pixels`."""
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+
+    def scaled(self, down: float, across: float, within: Size) -> "Box":
+        """The same part of a copy of the image that is so many times as large, and of size `within`."""
+        top, left = min(round(self.top * down), within[0] - 1), min(round(self.left * across), within[1] - 1)
+        bottom, right = round((self.top + self.height) * down), round((self.left + self.width) * across)
+        return Box(top, left, max(min(bottom, within[0]) - top, 1), max(min(right, within[1]) - left, 1))
+
+
+class View(NamedTuple):
+    """`box` of an image of size `stored` is resized to `scaled`. The output is its `window`, which may overhang."""
+
+    stored: Size
+    box: Box
+    scaled: Size
+    window: Box
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The settings of `Image` that move pixels."""
+
+    size: Size | None
+    crop: str | None
+    resize: int | Size | None
+    padding: int
+    area: tuple[float, float]
+    aspect: tuple[float, float]
+
+    def sizes(self, stored: Size) -> tuple[Size, Size]:
+        """The scaled size and the output size, for an image of size `stored`."""
+        scaled = stored
+        if isinstance(self.resize, int):
+            scaled = stored[0] * self.resize // min(stored), stored[1] * self.resize // min(stored)
+        elif self.resize is not None:
+            scaled = self.resize
+        size = self.size or scaled
+        if self.crop in (None, "random_resized"):
+            return size, size
+        if scaled[0] + 2 * self.padding < size[0] or scaled[1] + 2 * self.padding < size[1]:
+            raise DataError(f"is {scaled[1]}x{scaled[0]}, too small for a crop of {size[1]}x{size[0]}; give resize=")
+        return scaled, size
+
+    def corner(self, spare: int, draw: float | np.ndarray) -> float | np.ndarray:
+        """Where the window starts, before rounding down, on an axis that is `spare` pixels longer than it."""
+        if self.crop in ("random", "padded"):
+            return draw * (spare + 2 * self.padding + 1) - self.padding
+        return spare // 2
+
+    def view(self, stored: Size, draws: Sequence[float]) -> View:
+        """The view of one image, given `DRAWS` numbers in [0, 1)."""
+        scaled, size = self.sizes(stored)
+        box = self._random_box(stored, draws) if self.crop == "random_resized" else Box(0, 0, *stored)
+        top, left = self.corner(scaled[0] - size[0], draws[0]), self.corner(scaled[1] - size[1], draws[1])
+        return View(stored, box, scaled, Box(math.floor(top), math.floor(left), *size))
+
+    def _random_box(self, stored: Size, draws: Sequence[float]) -> Box:
+        """Inception's crop: a uniform share of the area, with a log-uniform aspect ratio, or else the centre."""
+        (least, most), (narrow, wide) = self.area, self.aspect
+        for at in range(2, DRAWS, 2):
+            area = stored[0] * stored[1] * (least + (most - least) * draws[at])
+            aspect = narrow * (wide / narrow) ** draws[at + 1]
+            height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < height <= stored[0] and 0 < width <= stored[1]:
+                top, left = int(draws[0] * (stored[0] - height + 1)), int(draws[1] * (stored[1] - width + 1))
+                return Box(top, left, height, width)
+        height, width = (
+            max(min(stored[0], round(stored[1] / narrow)), 1),
+            max(min(stored[1], round(stored[0] * wide)), 1),
+        )
+        return Box((stored[0] - height) // 2, (stored[1] - width) // 2, height, width)
+
+
+def resample(pixels: np.ndarray, size: Size, antialias: bool) -> np.ndarray:
+    """(H, W, C) `pixels` at `size`, bilinearly. With `antialias`, a side that shrinks is averaged over areas."""
+    if pixels.shape[:2] == size:
+        return pixels
+    if pixels.shape[2] > 4:  # more than OpenCV takes at once
+        return np.dstack([resample(pixels[..., c : c + 4], size, antialias) for c in range(0, pixels.shape[2], 4)])
+    if antialias:
+        smaller = min(size[1], pixels.shape[1]), min(size[0], pixels.shape[0])
+        return resample(with_channels(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA)), size, False)
+    return with_channels(cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_LINEAR))
+
+
+def resample_nearest(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """`pixels` at `size`, each taking the value under its centre, so that no new value appears."""
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(size, pixels.shape, strict=False))
+    return pixels[rows[:, None], columns]

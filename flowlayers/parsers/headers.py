@@ -1,0 +1,173 @@
+"""What an image file says about itself, read before any memory is set aside for its pixels."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from flowlayers.errors import DataError
+from flowlayers.wire.images import image_format
+
+_WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG = 256, 257, 274
+_PNM_SIZE = re.compile(rb"P\d(?:\s|#[^\n]*\n)+(\d{1,9})(?:\s|#[^\n]*\n)+(\d{1,9})\s")
+_SOUND, _TRUNCATED, _CORRUPT = range(3)
+
+
+class Header(NamedTuple):
+    """The stored size, and the EXIF orientation (1 to 8) that makes the image upright."""
+
+    format: str
+    height: int
+    width: int
+    orientation: int = 1
+    components: int = 0
+    """Of a JPEG: 1 for grey, 3 for colour, 4 for CMYK."""
+
+
+def read_header(data: bytes) -> Header:
+    """Raises `DataError` if `data` is no image file, or is a JPEG or PNG that is not whole."""
+    kind = image_format(data)
+    if kind is None:
+        raise DataError(f"is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PNM image: it starts with {data[:12]!r}")
+    try:
+        header = Header(kind, *_READERS[kind](data))
+    except (struct.error, KeyError, IndexError):
+        raise DataError(f"is a truncated or corrupt {kind.upper()} file") from None
+    if header.height <= 0 or header.width <= 0:
+        raise DataError(f"is a corrupt {kind.upper()} file: it says that it is {header.width}x{header.height}")
+    return header
+
+
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's name, and where its content starts and ends. Raises `struct.error` if the file ends early."""
+    at, name = 8, b""
+    while name != b"IEND":
+        length, name = struct.unpack_from(">I4s", data, at)
+        yield name, at + 8, at + 8 + length
+        at += length + 12
+
+
+def _tiff_tags(data: bytes) -> dict[int, int]:
+    order = "<" if data.startswith(b"II") else ">"
+    (start,) = struct.unpack_from(order + "I", data, 4)
+    (count,) = struct.unpack_from(order + "H", data, start)
+    entries = struct.iter_unpack(order + "HH4x4s", data[start + 2 : start + 2 + 12 * count])
+    return {tag: struct.unpack_from(order + ("H" if kind == 3 else "I"), value)[0] for tag, kind, value in entries}
+
+
+def _orientation(exif: bytes) -> int:
+    try:
+        orientation = _tiff_tags(exif.removeprefix(b"Exif\0\0")).get(_ORIENTATION_TAG, 1)
+    except struct.error:  # damaged metadata is common, and says nothing about the pixels
+        return 1
+    return orientation if 1 <= orientation <= 8 else 1
+
+
+def _jpeg(data: bytes) -> tuple[int, ...]:
+    state, height, width, components, exif, exif_end = _walk_jpeg(np.frombuffer(data, np.uint8))
+    if state != _SOUND:
+        raise DataError("is a truncated JPEG file" if state == _TRUNCATED else "is a corrupt JPEG file")
+    return height, width, _orientation(data[exif:exif_end]) if exif else 1, components
+
+
+@njit(cache=True)
+def _word(data: np.ndarray, at: int) -> int:
+    return np.int64(data[at]) * 256 + np.int64(data[at + 1])  # type: ignore[return-value]
+
+
+@njit(cache=True)
+def _next_marker(data: np.ndarray, at: int) -> int:
+    """Where the next marker starts: 0xFF before anything but a stuffed zero, a restart or more fill. Or the end."""
+    while at + 1 < len(data):
+        # A block with no 0xFF pair is passed in one vectorised sweep; compressed data is nearly all such blocks.
+        block = data[at : at + 257]
+        found = False
+        for i in range(len(block) - 1):
+            found |= (block[i] == 0xFF) & (block[i + 1] != 0)
+        if found:
+            for i in range(len(block) - 1):
+                if block[i] == 0xFF and block[i + 1] != 0 and block[i + 1] != 0xFF and not 0xD0 <= block[i + 1] <= 0xD7:
+                    return at + i
+        at += 256
+    return len(data)
+
+
+@njit(cache=True)
+def _walk_jpeg(data: np.ndarray) -> tuple[int, int, int, int, int, int]:
+    """Follows the markers to the end of the image, since decoders paint a damaged file grey and carry on.
+
+    Returns its state, height, width and components, and the bounds of its EXIF data.
+    """
+    height = width = components = exif = exif_end = scans = 0
+    progressive = False
+    at = _next_marker(data, 2)
+    while at + 1 < len(data):
+        marker = data[at + 1]
+        if marker == 0xD9:
+            return (_SOUND if scans else _CORRUPT), height, width, components, exif, exif_end
+        if at + 3 >= len(data):
+            break
+        end = at + 2 + _word(data, at + 2)
+        if end > len(data):
+            break
+        is_frame = 0xC0 <= marker <= 0xCF and marker != 0xC4 and marker != 0xC8 and marker != 0xCC
+        if marker < 0xC0 or marker == 0xD8 or (is_frame and (components > 0 or end < at + 10)):
+            return _CORRUPT, 0, 0, 0, 0, 0
+        if is_frame:
+            height, width = _word(data, at + 5), _word(data, at + 7)
+            components, progressive = _word(data, at + 8) & 0xFF, marker & 3 == 2
+        elif marker == 0xDA:
+            scans += 1
+        elif marker == 0xE1 and exif == 0 and end > at + 10 and data[at + 4] == 0x45 and data[at + 5] == 0x78:  # "Ex"
+            exif, exif_end = at + 4, end
+        at = _next_marker(data, end)
+        if scans and not progressive and marker != 0xDA and at > end + 8:  # a segment in the middle of compressed data
+            return _CORRUPT, 0, 0, 0, 0, 0
+    return _TRUNCATED, 0, 0, 0, 0, 0
+
+
+def _png(data: bytes) -> tuple[int, ...]:
+    width, height = struct.unpack_from(">II", data, 16)
+    exif = [data[start:end] for name, start, end in png_chunks(data) if name == b"eXIf"]
+    return height, width, _orientation(exif[0]) if exif else 1
+
+
+def _webp(data: bytes) -> tuple[int, ...]:
+    chunks, at = {}, 12
+    while at < min(len(data), 8 + int.from_bytes(data[4:8], "little")):
+        name, length = struct.unpack_from("<4sI", data, at)
+        chunks[name] = at + 8, at + 8 + length
+        at += 8 + length + length % 2
+    if data[12:16] == b"VP8X":
+        width, height = (1 + int.from_bytes(data[start : start + 3], "little") for start in (24, 27))
+    elif data[12:16] == b"VP8L":
+        (bits,) = struct.unpack_from("<I", data, 21)
+        width, height = 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF)
+    else:
+        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", data, 26))
+    return height, width, _orientation(data[slice(*chunks[b"EXIF"])]) if b"EXIF" in chunks else 1
+
+
+def _bmp(data: bytes) -> tuple[int, ...]:
+    width, height = struct.unpack_from("<HH" if data[14] == 12 else "<ii", data, 18)
+    return abs(height), width
+
+
+def _gif(data: bytes) -> tuple[int, ...]:
+    return struct.unpack_from("<HH", data, 6)[::-1]
+
+
+def _tiff(data: bytes) -> tuple[int, ...]:
+    tags = _tiff_tags(data)  # OpenCV turns a TIFF upright itself
+    return tags[_HEIGHT_TAG], tags[_WIDTH_TAG]
+
+
+def _pnm(data: bytes) -> tuple[int, ...]:
+    match = _PNM_SIZE.match(data)
+    return (int(match[2]), int(match[1])) if match else (0, 0)
+
+
+_READERS = {"jpg": _jpeg, "png": _png, "webp": _webp, "bmp": _bmp, "gif": _gif, "tiff": _tiff, "ppm": _pnm}

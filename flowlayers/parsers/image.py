@@ -1,0 +1,232 @@
+"""The Image parser's settings. `pictures.py` does the work."""
+
+import base64
+import dataclasses
+import functools
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from flowlayers.errors import DataError, SettingError
+from flowlayers.parsers.decoding import DecodedCache
+from flowlayers.parsers.geometry import Geometry, Size
+from flowlayers.parsers.pictures import Recipe, parse_pictures
+from flowlayers.stream.checks import one_of, whole
+from flowlayers.stream.layers import Context, DataLayer, Parser
+from flowlayers.stream.rows import Rows
+from flowlayers.wire.means import read_mean
+
+_EVALUATION_CROP = 0.875
+_SPEED_ONLY = ("cache_bytes", "max_pixels", "contiguous", "mean_file")
+
+
+@dataclass(frozen=True, eq=False)
+class Image(Parser):
+    """Decodes, resizes, augments and normalises images, to (N, C, H, W) views of channels-last memory.
+
+    The values are `(pixel - mean) * scale / std`, from upright pixels of 0 to 255.
+
+    size: a side, or (height, width). Without it images keep their size, which must then be the same for all.
+    crop: None stretches the whole image to `size`. "center" and "random" cut `size` out of it, after `resize`.
+        "padded" is "random" after adding `padding` black pixels (4 by default) all round. "random_resized" scales a
+        random box, with a share of the image in `area` and a width-to-height ratio in `aspect`.
+    resize: the shorter side, or (height, width), to scale to before cropping.
+    antialias: average over areas when shrinking. Otherwise resizing is bilinear.
+    reduced_decoding: decode a JPEG at 1/2, 1/4 or 1/8 of its size where that leaves at least the pixels needed.
+    mirror: flip half of the images left to right.
+    brightness, contrast, saturation, hue: the strengths of colour jitter; hue is in turns, up to 0.5.
+    cutout: the side of a random square to set to 0 in the output.
+    mean, std: a number, or one for each output channel. `mean` may also be a (C, H, W) image, subtracted before the
+        crop, and `mean_file` reads one from a .binaryproto, a SINGA record or a .npy.
+    color: "rgb", "bgr" or "grey". By default files decode to RGB, and raw images keep their channels. Raw colour images
+        keep their stored order unless their source has a `color_order`.
+    dtype: "float32", or "uint8" for pixels that are not normalised.
+    contiguous: give plain NCHW memory, at the cost of a copy.
+    masks: fields of class ids that share the image's crop and mirror. They become int64 (N, H, W), with `mask_fill`
+        where there is padding.
+    targets: fields of numbers that do the same, and become float32 (N, C, H, W), neither jittered nor normalised.
+    cache_bytes: memory for decoded images, to spare later epochs the decoding. It never changes a pixel.
+    max_pixels: a larger image is a bad record, and is not decoded.
+    field, to: the field to read, and the one to write if that is another.
+    """
+
+    size: int | Size | None = None
+    _: KW_ONLY
+    crop: Literal["center", "random", "padded", "random_resized"] | None = None
+    resize: int | Size | None = None
+    padding: int | None = None
+    area: tuple[float, float] = (0.08, 1.0)
+    aspect: tuple[float, float] = (3 / 4, 4 / 3)
+    antialias: bool = False
+    reduced_decoding: bool = True
+    mirror: bool = False
+    brightness: float = 0
+    contrast: float = 0
+    saturation: float = 0
+    hue: float = 0
+    cutout: int = 0
+    mean: float | Sequence[float] | np.ndarray = 0
+    mean_file: str | os.PathLike[str] | None = None
+    std: float | Sequence[float] = 1
+    scale: float = 1
+    color: Literal["rgb", "bgr", "grey"] | None = None
+    dtype: Literal["float32", "uint8"] = "float32"
+    contiguous: bool = False
+    masks: Sequence[str] = ()
+    mask_fill: int = 255
+    targets: Sequence[str] = ()
+    cache_bytes: int = 0
+    max_pixels: int = 1 << 27
+    field: str = "image"
+    to: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, spellings in (("crop", {"centre": "center"}), ("color", {"gray": "grey"})):
+            object.__setattr__(self, name, spellings.get(getattr(self, name), getattr(self, name)))
+        for name in ("masks", "targets"):
+            fields = getattr(self, name)
+            object.__setattr__(self, name, (fields,) if isinstance(fields, str) else tuple(fields))
+        one_of("color", self.color, (None, "rgb", "bgr", "grey"))
+        one_of("dtype", self.dtype, ("float32", "uint8"))
+        _ = self._recipe  # refuses bad settings now, and not at the first batch
+
+    def parse(self, rows: Rows, context: Context) -> None:
+        parse_pictures(self._recipe, rows, context)
+
+    def renames(self) -> Mapping[str, str]:
+        return {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}
+
+    def signature(self) -> object:
+        """Only what differs from the defaults, so that a setting added later leaves old positions valid."""
+        plain = {
+            f.name: np.asarray(getattr(self, f.name)).tolist() for f in dataclasses.fields(self) if f.name != "mean"
+        }
+        changed = {f.name for f in dataclasses.fields(self) if plain.get(f.name) != np.asarray(f.default).tolist()}
+        settings = {name: _as_floats(plain[name]) for name in changed.difference(_SPEED_ONLY, ["mean"])}
+        return settings | {"mean": zlib.crc32(self._recipe.mean.tobytes())}
+
+    def preprocessing(self, source: DataLayer) -> dict[str, Any]:
+        geometry = self._recipe.geometry
+        crop, resize = geometry.crop and "center", geometry.resize
+        mean = self._recipe.stored_mean(source.color_order)
+        if geometry.crop == "random_resized" and geometry.size:
+            height, width = (round(side / _EVALUATION_CROP) for side in geometry.size)
+            crop, resize = (
+                (None, None) if mean.ndim == 3 else ("center", height if height == width else (height, width))
+            )
+        channels, stored = None, None
+        sample = source._read(np.arange(min(len(source), 8))).fields.get(self.field, [])
+        if (first := next((image for image in sample if image is not None), None)) is not None:
+            channels = 3 if isinstance(first, bytes) else np.shape(first)[0] if np.ndim(first) == 3 else 1
+            stored = list(np.shape(first)[-2:]) if np.ndim(first) in (2, 3) else None
+        channels = {None: channels, "grey": 1}.get(self.color, 3)
+        known_order = stored is None or source.color_order is not None
+        description = {
+            "size": geometry.size and list(geometry.size),
+            "crop": crop,
+            "resize": list(resize) if isinstance(resize, tuple) else resize,
+            "stored_size": stored,
+            "antialias": bool(self.antialias),
+            "reduced_decoding": bool(self.reduced_decoding),
+            "channels": channels,
+            "color": self.color or ("grey" if channels == 1 else "rgb" if known_order else None),
+            "raw_order": source.color_order,
+            "mean": mean.tolist() if mean.ndim == 1 else _packed(mean),
+            "std": np.ravel(self.std).tolist(),
+            "scale": float(self.scale),
+        }
+        return {self.to or self.field: description}
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe:
+        mean, std = self._read_mean(), _numbers("std", self.std).reshape(-1)
+        if not std.all() or _numbers("scale", self.scale).ndim:
+            raise SettingError(f"Image needs a std without zeros and one scale, not {self.std!r} and {self.scale!r}")
+        gain = (self.scale / std).astype(np.float32)
+        if self.dtype == "uint8" and (mean.any() or (gain != 1).any()):
+            raise SettingError("dtype='uint8' cannot hold normalised values; leave out mean, std and scale")
+        strengths = _numbers("colour jitter", (self.brightness, self.contrast, self.saturation, self.hue))
+        if (strengths < 0).any() or self.hue > 0.5:
+            raise SettingError(f"colour jitter needs strengths of 0 or more, and hue up to 0.5, not {strengths}")
+        return Recipe(
+            field=self.field,
+            to=self.to or self.field,
+            geometry=self._geometry(),
+            antialias=self.antialias,
+            reduced_decoding=self.reduced_decoding,
+            mirror=self.mirror,
+            jitter=tuple(strengths.tolist()) if strengths.any() else None,
+            cutout=whole("cutout", self.cutout, 0),
+            mean=mean,
+            mean_is_stored=self.mean_file is not None,
+            gain=gain,
+            color=self.color,
+            dtype=np.dtype(self.dtype),
+            contiguous=self.contiguous,
+            masks=self.masks,
+            mask_fill=self.mask_fill,
+            targets=self.targets,
+            cache=DecodedCache(whole("cache_bytes", self.cache_bytes, 0)),
+            max_pixels=whole("max_pixels", self.max_pixels, 1),
+        )
+
+    def _geometry(self) -> Geometry:
+        one_of("crop", self.crop, (None, "center", "random", "padded", "random_resized"))
+        if self.size is None and self.crop not in (None, "padded"):
+            raise SettingError(f"crop={self.crop!r} needs a size")
+        if self.resize is not None and self.size is not None and self.crop in (None, "random_resized"):
+            raise SettingError("resize= comes before a crop of 'center', 'random' or 'padded'; otherwise size= resizes")
+        if self.padding is not None and self.crop not in ("padded", "random"):
+            raise SettingError(f"padding= goes with crop='padded', not crop={self.crop!r}")
+        for name, bounds in (("area", self.area), ("aspect", self.aspect)):
+            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1] or self.area[1] > 1:
+                raise SettingError(f"{name} must be (least, most), above 0, and an area at most 1, not {bounds!r}")
+        size, resize = _sides("size", self.size), _sides("resize", self.resize)
+        padding = 4 * (self.crop == "padded") if self.padding is None else whole("padding", self.padding, 0)
+        if size and resize and (resize[0] + 2 * padding < size[0] or resize[1] + 2 * padding < size[1]):
+            raise SettingError(f"resize={self.resize!r} leaves too little for a crop of size={self.size!r}")
+        shorter = resize[0] if resize and np.ndim(self.resize) == 0 else resize  # type: ignore[arg-type]
+        return Geometry(size, self.crop, shorter, padding, self.area, self.aspect)
+
+    def _read_mean(self) -> np.ndarray:
+        mean = _numbers("mean", self.mean).astype(np.float32)
+        if self.mean_file is None:
+            return mean.reshape(-1, *mean.shape[-2:]) if mean.ndim > 1 and mean.size > len(mean) else mean.reshape(-1)
+        if mean.any():
+            raise SettingError("Image takes mean= or mean_file=, but not both")
+        try:
+            return read_mean(self.mean_file)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise DataError(f"cannot read the mean file {self.mean_file}: {reason}") from error
+
+
+def _sides(name: str, value: Any) -> Size | None:
+    if value is None:
+        return None
+    if np.shape(value) not in ((), (2,)):
+        raise SettingError(f"{name} must be a side or (height, width), not {value!r}")
+    height, width = (value, value) if np.ndim(value) == 0 else value
+    return whole(name, height, 1), whole(name, width, 1)
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    numbers = np.asarray(value)
+    if numbers.dtype.kind not in "buif" or numbers.size == 0 or not np.isfinite(numbers).all():
+        raise SettingError(f"{name} must be finite numbers, not {value!r}")
+    return numbers.astype(np.float64)
+
+
+def _as_floats(value: Any) -> Any:
+    """So that 1 and 1.0 are the same setting."""
+    if isinstance(value, list):
+        return [_as_floats(each) for each in value]
+    return float(value) if isinstance(value, int) else value
+
+
+def _packed(mean: np.ndarray) -> dict[str, Any]:
+    return {"shape": list(mean.shape), "float32": base64.b64encode(mean.astype("<f4").tobytes()).decode()}

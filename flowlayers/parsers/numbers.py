@@ -1,0 +1,107 @@
+"""Parsers for labels and other numeric fields."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from flowlayers.errors import SettingError
+from flowlayers.stream.layers import Context, Parser
+from flowlayers.stream.rows import Rows
+from flowlayers.wire.labels import class_number
+
+
+@dataclass(frozen=True)
+class Label(Parser):
+    """Reads a whole number from `field`, and writes int64 (N,) to the field `to`, by default the same one."""
+
+    field: str = "label"
+    _: KW_ONLY
+    to: str | None = None
+
+    def parse(self, rows: Rows, context: Context) -> None:
+        column = rows.column(self.field)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "iub" and column.size == rows.count:
+            labels = column.astype(np.int64, copy=False).reshape(-1)
+        else:
+            labels = np.zeros(rows.count, np.int64)
+            for row, value in enumerate(column):
+                if (number := class_number(value)) is None:
+                    rows.bad.setdefault(
+                        row, f"has the label {value!r:.60}, not a whole number; Array reads any numbers"
+                    )
+                else:
+                    labels[row] = number
+        rows.fields[self.to or self.field] = labels
+
+    def signature(self) -> object:
+        return dict(self.renames())
+
+    def renames(self) -> Mapping[str, str]:
+        return {self.to or self.field: self.field}
+
+
+@dataclass(frozen=True)
+class Array(Parser):
+    """Reads numbers from `field`, and writes (N, *shape) of `dtype`, times `scale`, to `to` or the same field.
+
+    Without `shape`, records keep their own, and one that differs from most of its batch is bad.
+    """
+
+    field: str
+    _: KW_ONLY
+    to: str | None = None
+    dtype: DTypeLike = "float32"
+    shape: tuple[int, ...] | None = None
+    scale: float = 1
+
+    def __post_init__(self) -> None:
+        try:
+            kind = np.dtype(self.dtype).kind
+        except TypeError:
+            kind = "unknown"
+        if kind not in ("b", "u", "i", "f"):
+            raise SettingError(f"Array's dtype must be a type of number, such as 'float32', not {self.dtype!r}")
+
+    def parse(self, rows: Rows, context: Context) -> None:
+        column = rows.column(self.field)
+        if isinstance(column, np.ndarray):
+            try:
+                rows.fields[self.to or self.field] = self._convert(column, (rows.count,))
+                return
+            except ValueError:
+                pass  # the loop below finds the records to blame
+        arrays = {}
+        for row, value in enumerate(column):
+            try:
+                arrays[row] = self._convert(np.asarray(value), ())
+            except ValueError as error:
+                rows.bad.setdefault(row, f"has a field {self.field!r} that Array cannot read: {error}")
+        shape = Counter(array.shape for array in arrays.values()).most_common(1)[0][0] if arrays else ()
+        out = rows.fields[self.to or self.field] = np.zeros((rows.count, *shape), self.dtype)
+        for row, array in arrays.items():
+            if array.shape == shape:
+                out[row] = array
+            else:
+                rows.bad[row] = f"has {self.field!r} of shape {array.shape}, where others in its batch have {shape}"
+
+    def _convert(self, values: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        if values.dtype.kind not in "buif":
+            raise ValueError(f"it holds {values.dtype}, not numbers")
+        if self.shape is not None:
+            values = values.reshape(*leading, *self.shape)
+        if self.scale != 1:
+            values = values * float(self.scale)
+        with np.errstate(invalid="ignore"):
+            converted = values.astype(self.dtype, copy=False)
+        if converted.dtype.kind != "f" and not np.array_equal(converted, values):
+            raise ValueError(f"its values do not fit {converted.dtype}")
+        return converted
+
+    def signature(self) -> object:
+        return [dict(self.renames()), np.dtype(self.dtype).name, self.shape, float(self.scale)]
+
+    def renames(self) -> Mapping[str, str]:
+        return {self.to or self.field: self.field}

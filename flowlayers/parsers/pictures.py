@@ -1,0 +1,243 @@
+"""The Image parser's work on one batch."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from flowlayers.errors import DataError, SettingError
+from flowlayers.parsers import turbojpeg
+from flowlayers.parsers.color import jitter
+from flowlayers.parsers.decoding import DecodedCache, checked_header, decode_picture, with_channels
+from flowlayers.parsers.finishing import cut_out, finish_pixels, finish_planes
+from flowlayers.parsers.geometry import DRAWS, Geometry, Size, View, resample
+from flowlayers.parsers.headers import Header
+from flowlayers.parsers.raw import as_bytes, as_planes
+from flowlayers.parsers.targets import follow
+from flowlayers.stream.layers import Context
+from flowlayers.stream.rows import Rows
+from flowlayers.stream.worker import check_stopped
+
+# Each use has its own columns of a record's random numbers, so turning one on does not change another.
+_MIRROR, _CUTOUT, _JITTER, _VIEW = 0, slice(1, 3), slice(3, 7), slice(7, None)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of `Image`, checked and in the form in which they are used."""
+
+    field: str
+    to: str
+    geometry: Geometry
+    antialias: bool
+    reduced_decoding: bool
+    mirror: bool
+    jitter: tuple[float, ...] | None
+    cutout: int
+    mean: np.ndarray
+    mean_is_stored: bool
+    """Whether the mean image has the colour order of the stored records, rather than of the output."""
+    gain: np.ndarray
+    color: str | None
+    dtype: np.dtype
+    contiguous: bool
+    masks: Sequence[str]
+    mask_fill: int
+    targets: Sequence[str]
+    cache: DecodedCache
+    max_pixels: int
+    _tiles: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
+
+    def stored_mean(self, color_order: str | None) -> np.ndarray:
+        """The mean in the output's colour order, for a source that stores `color_order`."""
+        differs = color_order is not None and color_order != ("bgr" if self.color == "bgr" else "rgb")
+        return self.mean[::-1] if self.mean_is_stored and differs else self.mean
+
+    def mean_image(self, shape: tuple[int, ...], color_order: str | None) -> np.ndarray:
+        """The mean for images of the (C, H, W) `shape`."""
+        if self.mean.shape != shape:
+            raise DataError(f"is {shape} before the crop, but the mean image is {self.mean.shape}; give resize=(H, W)")
+        return self.stored_mean(color_order)
+
+    def tiles(self, channels: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The offset and the gain of each value in an output row."""
+        if (channels, width) not in self._tiles:
+            offset = self.mean if self.mean.ndim == 1 else np.zeros(1, np.float32)
+            for name, values in (("mean", offset), ("std", self.gain)):
+                if len(values) not in (1, channels):
+                    raise SettingError(f"Image's {name} has {len(values)} values, but the images {channels} channel(s)")
+            self._tiles[channels, width] = np.resize(offset, channels * width), np.resize(self.gain, channels * width)
+        return self._tiles[channels, width]
+
+
+@dataclass(frozen=True)
+class _Picture:
+    """An image whose size is known, and whose pixels need not have been decoded."""
+
+    view: View
+    channels: int
+    pixels: Callable[[], np.ndarray]
+    """Gives the (H, W, C) pixels of the view's box, at any resolution."""
+    reverse: bool
+    """Whether its colours must be reversed."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.view.window.height, self.view.window.width, self.channels
+
+
+def parse_pictures(recipe: Recipe, rows: Rows, context: Context) -> None:
+    """Writes the batch of images, and of their masks and targets."""
+    column = rows.column(recipe.field)
+    draws = context.uniform(_VIEW.start + (DRAWS if recipe.geometry.crop == "random_resized" else 2))
+    mirrors = (draws[:, _MIRROR] < 0.5) & recipe.mirror
+    out = _parse_together(recipe, column, draws, mirrors, context) if isinstance(column, np.ndarray) else None
+    if out is None:
+        out, views = _parse_each(recipe, column, rows.bad, draws, mirrors, context)
+        for name in (*recipe.masks, *recipe.targets):
+            fill = recipe.mask_fill if name in recipe.masks else None
+            follow(rows, name, views, mirrors, fill, recipe.antialias, recipe.max_pixels)
+    if recipe.cutout:
+        cut_out(out, draws[:, _CUTOUT], recipe.cutout)
+    images = out.transpose(0, 3, 1, 2)
+    if recipe.contiguous:
+        images = context.buffers.empty(images.shape, images.dtype)
+        images[...] = out.transpose(0, 3, 1, 2)
+    rows.fields[recipe.to] = images
+
+
+def _parse_together(
+    recipe: Recipe, images: np.ndarray, draws: np.ndarray, mirrors: np.ndarray, context: Context
+) -> np.ndarray | None:
+    """Raw images of one shape in one kernel call, if nothing needs doing to them one by one."""
+    geometry = recipe.geometry
+    if recipe.jitter or recipe.masks or recipe.targets or geometry.crop == "random_resized":
+        return None
+    try:
+        images = as_planes(images, batched=True)
+        count, channels, *stored = images.shape
+        scaled, (height, width) = geometry.sizes((stored[0], stored[1]))
+        if list(scaled) != stored or _channels(recipe, channels) != channels:
+            return None
+        if recipe.color == "bgr" and context.color_order:
+            images = images[:, ::-1]
+        if recipe.mean.ndim == 3:
+            images = images - recipe.mean_image(images.shape[1:], context.color_order)
+    except DataError:  # parsing them one by one names a record
+        return None
+    windows = np.empty((count, 3), np.int64)
+    windows[:, 0] = np.floor(geometry.corner(scaled[0] - height, draws[:, _VIEW.start]))
+    windows[:, 1] = np.floor(geometry.corner(scaled[1] - width, draws[:, _VIEW.start + 1]))
+    windows[:, 2] = mirrors
+    out = context.buffers.empty((count, height, width, channels), recipe.dtype)
+    images = np.ascontiguousarray(as_bytes(images) if recipe.dtype == np.uint8 else images)
+    finish_planes(images, windows, *recipe.tiles(channels, width), out.reshape(count, height, -1))
+    return out
+
+
+def _parse_each(
+    recipe: Recipe, column: Any, bad: dict[int, str], draws: np.ndarray, mirrors: np.ndarray, context: Context
+) -> tuple[np.ndarray, dict[int, View]]:
+    cv2.setNumThreads(0)  # the workers are the parallelism
+    pictures = {}
+    for row, (value, own) in enumerate(zip(column, draws[:, _VIEW].tolist(), strict=True)):
+        check_stopped()
+        try:
+            if row not in bad:
+                pictures[row] = _open(recipe, value, own, context)
+        except DataError as error:
+            bad[row] = str(error)
+    shapes = Counter(picture.shape for picture in pictures.values())
+    shape = shapes.most_common(1)[0][0] if shapes else (0, 0, 0)
+    out, views = context.buffers.empty((len(column), *shape), recipe.dtype), {}
+    for row in list(pictures):
+        check_stopped()
+        picture = pictures.pop(row)
+        try:
+            if picture.shape != shape:
+                fix = "a size=" if picture.shape[:2] != shape[:2] else "a color="
+                raise DataError(f"gives (H, W, C) = {picture.shape}, but its neighbours {shape}; give Image {fix}")
+            _write(recipe, picture, draws[row], bool(mirrors[row]), context, out[row])
+            views[row] = picture.view
+        except DataError as error:
+            bad[row] = str(error)
+    return out, views
+
+
+def _write(
+    recipe: Recipe, picture: _Picture, draws: np.ndarray, mirror: bool, context: Context, out: np.ndarray
+) -> None:
+    view, channels = picture.view, picture.channels
+    if view.scaled[0] * view.scaled[1] > recipe.max_pixels:
+        raise DataError(f"would be resized to {view.scaled}, which is over max_pixels={recipe.max_pixels}")
+    pixels = resample(picture.pixels(), view.scaled, recipe.antialias)
+    if pixels.shape[2] != channels:
+        pixels = with_channels(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if channels == 1 else cv2.COLOR_GRAY2RGB))
+    if recipe.jitter:
+        pixels = jitter(pixels, recipe.jitter, draws[_JITTER])
+    if picture.reverse:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    if recipe.mean.ndim == 3:
+        pixels = pixels - recipe.mean_image((channels, *view.scaled), context.color_order).transpose(1, 2, 0)
+    pixels = np.ascontiguousarray(as_bytes(pixels) if recipe.dtype == np.uint8 else pixels).reshape(len(pixels), -1)
+    top, left, height, width = view.window
+    finish_pixels(pixels, channels, top, left, mirror, *recipe.tiles(channels, width), out.reshape(height, -1))
+
+
+def _channels(recipe: Recipe, stored: int) -> int:
+    if recipe.color is not None and stored not in (1, 3):
+        raise DataError(f"has {stored} channels, but color={recipe.color!r} needs 1 or 3")
+    return stored if recipe.color is None else 1 if recipe.color == "grey" else 3
+
+
+def _open(recipe: Recipe, value: Any, draws: Sequence[float], context: Context) -> _Picture:
+    bgr, grey = recipe.color == "bgr", recipe.color == "grey"
+    if not isinstance(value, bytes | bytearray | memoryview):
+        planes = as_planes(value, batched=False)
+        view = recipe.geometry.view(planes.shape[1:], draws)
+
+        def raw() -> np.ndarray:
+            return np.ascontiguousarray(view.box.of(planes.transpose(1, 2, 0)))
+
+        return _Picture(view, _channels(recipe, len(planes)), raw, bgr and context.color_order is not None)
+
+    data = bytes(value)
+    header = checked_header(data, recipe.max_pixels)
+    if header.format == "tiff":  # only the decoder knows which way up it is
+        header = header._replace(**dict(zip(("height", "width"), _whole(recipe, data, header, 1).shape, strict=False)))
+    stored = (header.width, header.height) if header.orientation >= 5 else (header.height, header.width)
+    view = recipe.geometry.view(stored, draws)
+    return _Picture(view, 1 if grey else 3, lambda: _decode_box(recipe, data, header, view), bgr)
+
+
+def _whole(recipe: Recipe, data: bytes, header: Header, reduction: int) -> np.ndarray:
+    return decode_picture(data, header, recipe.color == "grey", reduction)
+
+
+def _decode_box(recipe: Recipe, data: bytes, header: Header, view: View) -> np.ndarray:
+    """The view's box: from the cache, by decoding just that region, or by decoding all. The pixels are the same."""
+    reduction, box, size = 1, view.box, view.stored
+    if header.format == "jpg" and recipe.reduced_decoding:
+        spare = min(box.height // view.scaled[0], box.width // view.scaled[1])
+        reduction = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+    if reduction > 1:
+        size = _reduced(size, reduction)
+        box = box.scaled(1 / reduction, 1 / reduction, size)
+    pixels = recipe.cache.get(data, reduction, lambda: _whole(recipe, data, header, reduction))
+    if pixels is None:
+        if header.components in (1, 3) and header.orientation == 1 and (library := turbojpeg.library()):
+            region = library.decode(data, reduction, recipe.color == "grey", box, size[1])
+            if region is not None:
+                return region
+        pixels = _whole(recipe, data, header, reduction)
+    if pixels.shape[:2] != size:
+        raise DataError(f"is a corrupt {header.format.upper()} file: it is not the size that its header says")
+    return box.of(pixels)
+
+
+def _reduced(size: Size, reduction: int) -> Size:
+    return -(-size[0] // reduction), -(-size[1] // reduction)

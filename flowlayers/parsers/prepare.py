@@ -1,0 +1,71 @@
+"""Makes a model's inputs from files or raw pixels, as its stream made them from records."""
+
+import base64
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import DataError, ModelFileError
+from flowlayers.parsers.image import Image
+from flowlayers.parsers.raw import as_planes
+from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.layers import Context
+from flowlayers.stream.rows import Rows
+from flowlayers.stream.stream import PREPROCESSING_VERSION
+
+Inputs = np.ndarray | Sequence[str | os.PathLike[str] | bytes | np.ndarray]
+
+
+def prepare(
+    description: Mapping[str, Any], inputs: Inputs, shape: Mapping[str, Sequence[int]] | Sequence[int]
+) -> dict[str, np.ndarray]:
+    """For each image field, a float32 (N, C, H, W) batch of `inputs`, resized and recoloured to fit.
+
+    description: what `Stream.preprocessing()` gave.
+    inputs: paths or bytes of image files; or raw pixel values, (N, C, H, W) or (N, H, W), as the source stored them.
+    shape: the net's (C, H, W), or one for each field to prepare. A field with no description is only resized.
+    """
+    if description.get("version") != PREPROCESSING_VERSION:
+        found = description.get("version")
+        raise ModelFileError(f"the preprocessing has version {found}; this flowlayers reads {PREPROCESSING_VERSION}")
+    if len(inputs) == 0:
+        raise DataError("there are no images to prepare")
+    fields = description["fields"]
+    shapes = shape if isinstance(shape, Mapping) else dict.fromkeys(fields or ["image"], shape)
+    return {name: _prepare_field(fields.get(name, {}), inputs, *sides) for name, sides in shapes.items()}
+
+
+def _prepare_field(settings: Mapping[str, Any], inputs: Inputs, channels: int, height: int, width: int) -> np.ndarray:
+    mean = settings.get("mean", 0)
+    if isinstance(mean, Mapping):
+        mean = np.frombuffer(base64.b64decode(mean["float32"]), "<f4").reshape(mean["shape"])
+    crop, resize = settings.get("crop"), settings.get("resize")
+    scaled = np.shape(mean)[1:] or resize or settings.get("stored_size")
+    if crop and scaled and min(np.subtract(scaled, (height, width))) < 0:  # it was padded to size
+        crop = None
+    color: Any = {1: "grey", 3: "bgr" if settings.get("color") == "bgr" else "rgb"}.get(channels)
+    common = {name: settings[name] for name in ("antialias", "reduced_decoding", "std", "scale") if name in settings}
+    parser = Image((height, width), crop=crop, resize=scaled if crop else None, color=color, mean=mean, **common)
+    order = settings.get("raw_order")
+
+    out = np.empty((len(inputs), height, width, channels), np.float32).transpose(0, 3, 1, 2)
+    for number, given in enumerate(inputs):
+        is_path = isinstance(given, str | os.PathLike)
+        try:
+            value: Any = Path(given).read_bytes() if is_path else given  # type: ignore[arg-type]
+            if not isinstance(value, bytes):
+                value = as_planes(value, batched=False)
+                value = value[::-1] if order == "bgr" and len(value) == 3 else value
+            rows = Rows(1, {"image": [value]})
+            parser.parse(rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), order))
+            image = rows.fields["image"][0]
+            if rows.bad or len(image) != channels:
+                raise DataError(rows.bad.get(0, f"has {len(image)} channels, but the net takes {channels}"))
+        except (OSError, DataError) as error:
+            reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
+            raise DataError(f"{given if is_path else f'image {number}'!s}: {reason}") from error
+        out[number] = image
+    return out

@@ -1,0 +1,154 @@
+"""How one batch is made: read, parsed, and mended where records are bad."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import trio
+
+from flowlayers.errors import DataError
+from flowlayers.stream.batch import Batch
+from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.layers import Context, DataLayer, Parser
+from flowlayers.stream.order import Order
+from flowlayers.stream.rows import Rows, stack
+from flowlayers.stream.worker import Worker, check_stopped
+
+_MOST_ATTEMPTS = 200
+
+
+@dataclass
+class Draft:
+    """A batch on its way. It carries its own error, which therefore arrives after the batches before it."""
+
+    epoch: int
+    step: int
+    places: np.ndarray = field(init=False)
+    records: np.ndarray = field(init=False)
+    rows: Rows = field(init=False)
+    parsed: int = 0
+    """How many parsers it has been through."""
+    attempt: int = 0
+    """Above 0, it holds stand-ins for another draft's bad records."""
+    skipped: dict[int, str] = field(default_factory=dict)
+    """What is wrong with each bad record met, by index."""
+    masked: set[int] = field(default_factory=set)
+    """Rows that hold stand-ins only so that parsers see whole batches."""
+    error: BaseException | None = None
+    batch: Batch | None = None
+
+
+def guarded(action: Callable[[Draft], None], drafts: Sequence[Draft]) -> None:
+    """Calls `action` on each draft that has no error yet, and keeps what it raises in the draft."""
+    for draft in drafts:
+        check_stopped()
+        if draft.error is None:
+            try:
+                action(draft)
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
+                draft.error = error
+
+
+class Assembly:
+    """The steps that make batches for one run. A bad record is replaced at once, so no parser is given one."""
+
+    def __init__(self, source: DataLayer, parsers: Sequence[Parser], order: Order, buffers: Buffers) -> None:
+        self._source, self._parsers, self._order, self._buffers = source, parsers, order, buffers
+        own = (parser.own_stage(order.settings.batch_size) for parser in parsers)
+        self._limiters = {number: trio.CapacityLimiter(limits[1]) for number, limits in enumerate(own) if limits}
+        renames = [parser.renames() for parser in parsers]
+        self._used_up = {name for each in renames for name in each.values()}.difference(*renames)
+
+    async def read(self, drafts: Sequence[Draft], worker: Worker) -> None:
+        """Reads the records of `drafts`."""
+        await worker.run(guarded, self._read, drafts)
+        await self._mend(drafts, worker)
+
+    async def parse(self, drafts: Sequence[Draft], stop: int, worker: Worker) -> None:
+        """Takes `drafts` through the parsers before number `stop`: in one thread hop, unless a record is bad."""
+        while waiting := [draft for draft in drafts if draft.error is None and draft.parsed < stop]:
+            number = min(draft.parsed for draft in waiting)
+            waiting = [draft for draft in waiting if draft.parsed == number]
+            parser = self._parsers[number]
+            if parser.is_async:
+                for draft in waiting:
+                    await self._parse_async(parser, draft)
+            elif number in self._limiters:
+                async with self._limiters[number]:
+                    await worker.run(guarded, self._parser_of(number + 1), waiting)
+            else:
+                end = min([stop, *(own for own in self._limiters if own > number)])
+                await worker.run(guarded, self._parser_of(end), waiting)
+            await self._mend(waiting, worker)
+
+    def _read(self, draft: Draft) -> None:
+        if draft.attempt == 0:
+            draft.places = self._order.places(draft.step)
+            if len(draft.places) == 0:  # an empty share still needs its fields' shapes, so one record is parsed
+                draft.places, draft.masked = np.array([draft.step * self._order.settings.batch_size]), {0}
+            draft.records = self._order.records(draft.epoch, draft.places)
+        else:
+            draft.records = self._order.stand_ins(draft.epoch, draft.places, draft.attempt)
+        draft.rows = self._source._read(draft.records)
+        self._finish(draft)
+
+    def _parser_of(self, stop: int) -> Callable[[Draft], None]:
+        def parse(draft: Draft) -> None:
+            while draft.parsed < stop and not draft.rows.bad:
+                self._parsers[draft.parsed].parse(draft.rows, self._context(draft))
+                draft.parsed += 1
+            self._finish(draft)
+
+        return parse
+
+    async def _parse_async(self, parser: Parser, draft: Draft) -> None:
+        try:
+            await parser.parse_async(draft.rows, self._context(draft), self._limiters[draft.parsed])
+        except Exception as error:
+            draft.error = error
+        draft.parsed += 1
+        guarded(self._finish, [draft])
+
+    def _context(self, draft: Draft) -> Context:
+        seed = self._order.settings.seed
+        return Context(seed, draft.epoch, draft.places, draft.parsed, self._buffers, self._source.color_order)
+
+    async def _mend(self, drafts: Sequence[Draft], worker: Worker) -> None:
+        """Puts stand-ins, parsed as far as their neighbours, in the place of bad rows."""
+        for draft in drafts:
+            if draft.error is not None or not draft.rows.bad:
+                continue
+            holes = sorted(draft.rows.bad)
+            for row in holes:
+                index = int(draft.records[row])
+                draft.skipped.setdefault(index, f"{self._source.describe(index)}: {draft.rows.bad[row]}")
+            if len(draft.skipped) > self._order.settings.max_bad_records or draft.attempt == _MOST_ATTEMPTS:
+                draft.error = DataError(f"{next(iter(draft.skipped.values()))}; no good record could take its place")
+                continue
+            spare = Draft(draft.epoch, draft.step, attempt=draft.attempt + 1, skipped=draft.skipped)
+            spare.places = draft.places[holes]
+            await self.read([spare], worker)
+            await self.parse([spare], draft.parsed, worker)
+            draft.error = spare.error
+            if spare.error is None:
+                draft.records[holes] = spare.records
+                if not self._order.refills:
+                    draft.masked.update(holes)
+                await worker.run(guarded, functools.partial(self._fill, holes, spare.rows), [draft])
+
+    def _fill(self, holes: Sequence[int], stand_ins: Rows, draft: Draft) -> None:
+        draft.rows.put(holes, stand_ins)
+        self._finish(draft)
+
+    def _finish(self, draft: Draft) -> None:
+        """Makes the batch, if nothing is left to do."""
+        if draft.parsed < len(self._parsers) or draft.rows.bad or draft.attempt:
+            return
+        fields = {name: stack(column) for name, column in draft.rows.fields.items() if name not in self._used_up}
+        records = draft.records
+        if draft.masked:
+            kept = [row for row in range(len(records)) if row not in draft.masked]
+            fields, records = {name: array[kept] for name, array in fields.items()}, records[kept]
+        draft.batch = Batch(fields, draft.epoch, draft.step, records, self._source.describe)
+        draft.rows = Rows(0)

@@ -1,0 +1,39 @@
+"""What a stream hands out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch(Mapping[str, np.ndarray]):
+    """Arrays by field name, each with one row a record. They stay valid for as long as anyone holds them.
+
+    `step` counts batches from 0 within `epoch`, and `records` holds each row's index in the source.
+    """
+
+    _fields: Mapping[str, np.ndarray]
+    epoch: int
+    step: int
+    records: np.ndarray
+    _describe: Callable[[int], str]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._fields:
+            raise KeyError(f"the batch has no field {name!r}; its fields are {list(self._fields)}")
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in self.items())
+        return f"<Batch {self.step} of epoch {self.epoch}: {fields}>"
+
+    def describe(self, row: int) -> str:
+        """The source and key of the record in `row`, for messages."""
+        return self._describe(int(self.records[row]))

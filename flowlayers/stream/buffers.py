@@ -1,0 +1,46 @@
+"""Memory for batches, used again once nobody holds it. Fresh memory would cost a page fault every 4 KiB."""
+
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_ALIGNMENT = 64  # a cache line, and what JAX needs to take an array without copying it
+_SMALLEST = 1 << 16  # below this the allocator is as good as a pool
+
+
+class Buffers:
+    """A pool that keeps up to `spare` free buffers, and allocates rather than waits. Any thread may use it."""
+
+    def __init__(self, spare: int = 0) -> None:
+        self._free: deque[memoryview] = deque(maxlen=spare)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """An uninitialised array. Its memory returns to the pool when it and every view or tensor of it are gone."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _SMALLEST:
+            return np.empty(shape, dtype)
+        memory = self._take(size)
+        # NumPy makes every view point at `owner`, because `owner` itself stands on something that is not an array.
+        owner = np.frombuffer(memory, dtype)
+        weakref.finalize(owner, self._free.append, memory).atexit = False
+        return owner.reshape(shape)
+
+    def close(self) -> None:
+        """Frees the spare buffers."""
+        self._free.clear()
+
+    def _take(self, size: int) -> memoryview:
+        for _ in range(len(self._free)):
+            try:
+                memory = self._free.pop()
+            except IndexError:  # another thread took the last one
+                break
+            if len(memory) == size:
+                return memory
+            self._free.appendleft(memory)
+        block = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -block.ctypes.data % _ALIGNMENT
+        return block[start : start + size].data

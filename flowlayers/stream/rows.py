@@ -1,0 +1,79 @@
+"""Several records, held as one column a field."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Record = dict[str, Any]
+Column = np.ndarray | list[Any]
+
+
+@dataclass
+class Rows:
+    """`count` records. A column is one array with a row for each record, or else a list, with None for a missing value.
+
+    `bad` says why some rows cannot be used; their values mean nothing.
+    """
+
+    count: int
+    fields: dict[str, Column] = field(default_factory=dict)
+    bad: dict[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_records(cls, records: Sequence[Mapping[str, Any] | str]) -> "Rows":
+        """Rows from records, where a string stands for a bad record and says what is wrong with it."""
+        rows = cls(len(records))
+        for row, record in enumerate(records):
+            if isinstance(record, str):
+                rows.bad[row] = record
+                continue
+            for name, value in record.items():
+                if name not in rows.fields:
+                    rows.fields[name] = [None] * rows.count
+                rows.fields[name][row] = value
+        return rows
+
+    def record(self, row: int) -> Record:
+        """The fields of one row."""
+        return {name: value for name, column in self.fields.items() if (value := column[row]) is not None}
+
+    def column(self, name: str) -> Column:
+        """The column of field `name`. Rows that lack the field are marked bad."""
+        column = self.fields[name] if name in self.fields else [None] * self.count
+        if isinstance(column, list):
+            for row, value in enumerate(column):
+                if value is None:
+                    self.bad.setdefault(row, f"has no field {name!r}; its fields are {list(self.record(row))}")
+        return column
+
+    def put(self, rows: Sequence[int], other: "Rows") -> None:
+        """Replaces `rows` by the rows of `other`, in new columns."""
+        for name in self.fields | other.fields:
+            old, new = self.fields.get(name, [None] * self.count), other.fields.get(name, [None] * other.count)
+            if isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and _alike(old, new):
+                old = old.copy(order="K")
+                old[rows] = new
+            else:
+                old = list(old)
+                for row, value in zip(rows, new, strict=True):
+                    old[row] = value
+            self.fields[name] = old
+        for row in rows:
+            self.bad.pop(row, None)
+        self.bad.update({rows[row]: reason for row, reason in other.bad.items()})
+
+
+def _alike(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape[1:] == b.shape[1:] and a.dtype == b.dtype
+
+
+def stack(column: Column) -> np.ndarray:
+    """The column as one array: numeric if its values are numbers or arrays of one shape, and of objects otherwise."""
+    if isinstance(column, np.ndarray):
+        return column
+    numeric = all(isinstance(value, np.ndarray | np.number | np.bool_ | int | float) for value in column)
+    if numeric and len({np.shape(value) for value in column}) == 1:
+        return np.stack(column)
+    return np.fromiter(column, dtype=object, count=len(column))

@@ -1,0 +1,95 @@
+"""Concurrent stages joined by bounded channels, with order kept. Nothing here knows what flows."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import trio
+
+from flowlayers.stream.statistics import Meter
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Stage(Generic[T]):
+    """`work(item, worker)` changes an item in place, on up to `meter.workers` items at once."""
+
+    work: Callable[[T, int], Awaitable[None]]
+    meter: Meter
+
+
+async def run_stages(
+    items: Iterator[T], stages: Sequence[Stage[T]], deliver: Callable[[T], Awaitable[None]], outlet: Meter
+) -> None:
+    """Takes `items` through `stages` and delivers them in their first order. `outlet` times the delivery.
+
+    An item enters a stage's output channel when its work *starts*, with an event that tells when it is done. That keeps
+    the order while workers overtake each other, and makes the channel's size a bound on work in progress too: while
+    `deliver` waits, no stage holds more than its number of workers plus two items.
+    """
+
+    async def first() -> T:
+        for item in items:
+            return item
+        raise trio.EndOfChannel
+
+    take: Callable[[], Awaitable[T]] = first
+    async with trio.open_nursery() as nursery:
+        for stage in stages:
+            channel: _Channel[T] = _Channel(stage.meter.workers)
+            nursery.start_soon(_dispatch, stage, take, channel, name=stage.meter.name)
+            take = channel.take
+        try:
+            while True:
+                outlet.wait("starved")
+                item = await take()
+                outlet.wait("blocked")
+                await deliver(item)
+                del item
+        except trio.EndOfChannel:
+            pass
+        finally:
+            outlet.wait(None)
+
+
+class _Channel(Generic[T]):
+    def __init__(self, size: int) -> None:
+        self.sender, self._receiver = trio.open_memory_channel[tuple[T, trio.Event]](size)
+
+    async def take(self) -> T:
+        item, done = await self._receiver.receive()
+        if not done.is_set():
+            await done.wait()
+        return item
+
+
+async def _dispatch(stage: Stage[T], take: Callable[[], Awaitable[T]], output: _Channel[T]) -> None:
+    meter = stage.meter
+    release, idle = trio.open_memory_channel[int](meter.workers)
+    for worker in range(meter.workers):
+        release.send_nowait(worker)
+
+    async def work(item: T, worker: int, done: trio.Event) -> None:
+        meter.work(+1)
+        try:
+            await stage.work(item, worker)
+        finally:
+            meter.work(-1)
+        done.set()
+        release.send_nowait(worker)
+
+    async with trio.open_nursery() as nursery, output.sender:
+        try:
+            while True:
+                worker = await idle.receive()
+                meter.wait("starved")
+                item, done = await take(), trio.Event()
+                meter.wait("blocked")
+                await output.sender.send((item, done))
+                nursery.start_soon(work, item, worker, done)
+                del item
+        except trio.EndOfChannel:
+            pass
+        finally:
+            meter.wait(None)

@@ -1,0 +1,81 @@
+"""Where each stage's time goes, and what follows from it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Wait = Literal["starved", "blocked"]
+_NEGLIGIBLE = 0.05
+
+
+@dataclass(frozen=True)
+class StageTimes:
+    """Seconds that the average worker of a stage was busy, starved of input, or blocked by a full output."""
+
+    name: str
+    workers: int
+    busy: float
+    starved: float
+    blocked: float
+
+    @property
+    def busy_share(self) -> float:
+        """The busy part of the time, from 0 to 1."""
+        total = self.busy + self.starved + self.blocked
+        return self.busy / total if total else 0.0
+
+
+class Meter:
+    """Keeps the times of one stage. Idle workers are charged to whatever the stage last waited for."""
+
+    def __init__(self, name: str, workers: int, advice: str, clock: Callable[[], float]) -> None:
+        self.name, self.workers, self.advice, self.clock = name, workers, advice, clock
+        self._seconds = {"busy": 0.0, "starved": 0.0, "blocked": 0.0}
+        self._busy = 0
+        self._wait: Wait | None = None
+        self._since = 0.0
+        self._lock = threading.Lock()
+
+    def wait(self, reason: Wait | None) -> None:
+        """From now on, idle workers wait for `reason`. None stops their clock."""
+        self._change(0, reason)
+
+    def work(self, change: int) -> None:
+        """From now on, `change` more workers are busy."""
+        self._change(change, self._wait)
+
+    def times(self) -> StageTimes:
+        """The times up to now."""
+        with self._lock:
+            self._settle()
+            return StageTimes(self.name, self.workers, **self._seconds)
+
+    def _change(self, change: int, wait: Wait | None) -> None:
+        with self._lock:
+            self._settle()
+            self._busy += change
+            self._wait = wait
+
+    def _settle(self) -> None:
+        now = self.clock()
+        share = (now - self._since) / self.workers
+        self._since = now
+        self._seconds["busy"] += share * self._busy
+        if self._wait:
+            self._seconds[self._wait] += share * (self.workers - self._busy)
+
+
+def diagnose(meters: Sequence[Meter]) -> str:
+    """One sentence on which stage limits the run, and what to change. The last meter is the consumer's."""
+    *stages, loop = (meter.times() for meter in meters)
+    if loop.busy + loop.starved == 0:
+        return "No batch has been used yet, so nothing can be said about speed."
+    waited = 1 - loop.busy_share
+    if waited < _NEGLIGIBLE:
+        return f"Compute limits this run: it waited for data {waited:.0%} of the time, so {meters[-1].advice}."
+    slowest, meter = max(zip(stages, meters, strict=False), key=lambda pair: pair[0].busy_share)
+    return (
+        f"{slowest.name} limits this run: it was busy {slowest.busy_share:.0%} of the time, and compute waited for"
+        f" data {waited:.0%} of the time; {meter.advice}."
+    )

@@ -1,0 +1,144 @@
+"""A stream: a source, its parsers and a Prefetch, described and ready to run any number of times."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import trio
+
+from flowlayers.errors import DataError, SettingError
+from flowlayers.stream.batches import AsyncBatches, Batches
+from flowlayers.stream.checks import whole
+from flowlayers.stream.flow import Flow
+from flowlayers.stream.layers import DataLayer, Parser, Prefetch
+from flowlayers.stream.order import Order
+from flowlayers.stream.position import identify, read_position
+from flowlayers.stream.trace import Trace
+from flowlayers.threads import cpus_per_rank
+
+PREPROCESSING_VERSION = 1
+Position = Mapping[str, Any]
+TracePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Made with `source | parser | ... | Prefetch()`. It holds no running state.
+
+    Its batches depend on the data, the settings and the epoch, and never on timing or the number of workers.
+    """
+
+    source: DataLayer
+    parsers: tuple[Parser, ...] = ()
+    prefetch: Prefetch | None = None
+
+    def __or__(self, layer: Parser | Prefetch) -> "Stream":
+        if not isinstance(layer, Parser | Prefetch):
+            raise SettingError(f"after | comes a parser or a Prefetch, not {layer!r}; wrap a function in parsers.Map")
+        if self.prefetch is not None:
+            raise SettingError(f"Prefetch ends a stream, so {type(layer).__name__} cannot come after it")
+        if isinstance(layer, Prefetch):
+            return dataclasses.replace(self, prefetch=layer)
+        return dataclasses.replace(self, parsers=(*self.parsers, layer))
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch
+
+    @property
+    def batch_size(self) -> int:
+        """Records in a batch, over all ranks."""
+        return self.source.settings.batch_size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Batches in every epoch, on every rank."""
+        return self._order.steps
+
+    @property
+    def classes(self) -> Sequence[str] | None:
+        """The name of each label, if the source knows them."""
+        return getattr(self.source, "classes", None)
+
+    def epoch(self, number: int, *, workers: int | None = None) -> Batches:
+        """The batches of one epoch, for a plain `for` loop."""
+        first = whole("the epoch", number, 0) * self.steps_per_epoch
+        flow = self._flow(first, first + self.steps_per_epoch, workers, time.perf_counter, None)
+        return Batches(flow, lambda: self._identity)
+
+    def run(
+        self,
+        epochs: int | None = 1,
+        *,
+        workers: int | None = None,
+        start: Position | None = None,
+        trace: TracePath | None = None,
+    ) -> Batches:
+        """Starts the stream. Use the result in a `with` block.
+
+        epochs: the total, also on resume. None is endless.
+        workers: threads that parse. The default is this rank's share of the CPUs.
+        start: the `position` of an earlier run. The records before it are not read.
+        trace: a file to write a timeline to, for Perfetto or chrome://tracing.
+        """
+        flow = self._flow(*self._span(epochs, start), workers, time.perf_counter, trace)
+        return Batches(flow, lambda: self._identity)
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self,
+        epochs: int | None = 1,
+        *,
+        workers: int | None = None,
+        start: Position | None = None,
+        trace: TracePath | None = None,
+    ) -> AsyncIterator[AsyncBatches]:
+        """As `run`, inside trio: the stages are tasks of the caller's loop, and end with the `async with` block."""
+        flow = self._flow(*self._span(epochs, start), workers, trio.lowlevel.current_clock().current_time, trace)
+        async with AsyncBatches(flow, lambda: self._identity)._running() as batches:
+            yield batches
+
+    def with_settings(self, **changes: Any) -> "Stream":
+        """The same stream with other settings of its source, such as `rank=` and `world_size=`."""
+        return dataclasses.replace(self, source=self.source.with_settings(**changes))
+
+    def reseeded(self, seed: int) -> "Stream":
+        """The same stream with another order and other random draws. A split keeps its records."""
+        return self.with_settings(seed=seed)
+
+    def for_evaluation(self) -> "Stream":
+        """The same stream, but a skipped record makes its batch shorter, so that no other record counts twice."""
+        return self.with_settings(refill=False)
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What its image parsers do when nothing is random: versioned, JSON-ready, and read by `parsers.prepare`."""
+        fields: dict[str, Any] = {}
+        for parser in self.parsers:
+            fields |= parser.preprocessing(self.source)
+        return {"version": PREPROCESSING_VERSION, "fields": fields}
+
+    @cached_property
+    def _order(self) -> Order:
+        if len(self.source) == 0:
+            raise DataError(f"{self.source!r} holds no records")
+        return Order(len(self.source), self.source.settings, self.source._groups())
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        return identify(self.source, self.parsers)
+
+    def _span(self, epochs: int | None, start: Position | None) -> tuple[int, int | None]:
+        first = 0 if start is None else read_position(start, self.steps_per_epoch, self._identity)
+        return first, None if epochs is None else whole("epochs", epochs, 0) * self.steps_per_epoch
+
+    def _flow(
+        self, first: int, stop: int | None, workers: int | None, clock: Callable[[], float], path: TracePath | None
+    ) -> Flow:
+        workers = cpus_per_rank() if workers is None else whole("workers", workers, 1)
+        order, prefetch = self._order, self.prefetch or Prefetch()
+        trace = None if path is None else Trace(path, clock())
+        return Flow(self.source, self.parsers, prefetch, order, first, stop, workers, clock, trace)

@@ -1,0 +1,103 @@
+"""Threads that do the blocking work for trio's tasks.
+
+`trio.to_thread` would leave its idle threads behind for ten seconds. These end with their stream.
+"""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import trio
+
+T = TypeVar("T")
+_GRACE = 0.7
+"""Seconds to wait for a thread. One that is stuck in a user's function or the compiler ends when that returns."""
+
+
+class Stopped(BaseException):
+    """Unwinds a worker whose stream was closed."""
+
+
+class _Local(threading.local):
+    stop = threading.Event()
+
+
+_local = _Local()
+
+
+def check_stopped() -> None:
+    """Raises `Stopped` on a worker whose stream was closed. Loops over records call it, to end promptly."""
+    if _local.stop.is_set():
+        raise Stopped
+
+
+def pause(seconds: float) -> None:
+    """Sleeps, but not past the closing of the stream."""
+    _local.stop.wait(seconds)
+    check_stopped()
+
+
+class Worker:
+    """One thread, started on first use, that runs one call at a time."""
+
+    def __init__(self, name: str, stop: threading.Event) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, args=(stop,), name=name, daemon=True)
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls `function` on the thread. If cancelled, it returns at once and leaves the call to end by itself."""
+        token, done = trio.lowlevel.current_trio_token(), trio.Event()
+        result: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                result.set_result(function(*arguments))
+            except BaseException as error:
+                result.set_exception(error)
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        if self.thread.ident is None:
+            self.thread.start()
+        self._calls.put(call)
+        await done.wait()
+        return result.result()
+
+    def dismiss(self) -> None:
+        """Lets the thread end after its present call."""
+        self._calls.put(None)
+
+    def _serve(self, stop: threading.Event) -> None:
+        _local.stop = stop
+        while call := self._calls.get():
+            call()
+            del call  # it holds a batch, whose memory should be free while this thread waits
+
+
+class Crew:
+    """All the workers of one run."""
+
+    def __init__(self) -> None:
+        self._stop = threading.Event()
+        self._workers: list[Worker] = []
+
+    def hire(self, name: str) -> Worker:
+        """A new worker."""
+        self._workers.append(Worker(f"flowlayers {name}", self._stop))
+        return self._workers[-1]
+
+    async def dismiss(self) -> None:
+        """Stops every worker and waits for the threads to end, even when cancelled."""
+        self._stop.set()
+        for worker in self._workers:
+            worker.dismiss()
+        deadline = time.monotonic() + _GRACE
+        for worker in self._workers:
+            # Real time, in short waits: trio's clock may be a mock, and the user's other tasks must keep running.
+            while worker.thread.is_alive() and time.monotonic() < deadline:
+                worker.thread.join(0.002)
+                await trio.lowlevel.cancel_shielded_checkpoint()

@@ -1,0 +1,37 @@
+"""Turns tables of fields into proto2 message classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_Descriptor = descriptor_pb2.FieldDescriptorProto
+
+
+class Field(NamedTuple):
+    """One field. `type` is a protobuf scalar type, such as "int32", or the name of a message in the same schema."""
+
+    name: str
+    number: int
+    type: str
+    repeated: bool = False
+    packed: bool = False
+
+
+def build_messages(package: str, tables: Mapping[str, Sequence[Field]]) -> dict[str, Any]:
+    """Message classes by name. They live in a pool of their own, so they never clash with a user's `caffe_pb2`."""
+    file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package, syntax="proto2")
+    for name, fields in tables.items():
+        message = file.message_type.add(name=name)
+        for field in fields:
+            label = _Descriptor.LABEL_REPEATED if field.repeated else _Descriptor.LABEL_OPTIONAL
+            entry = message.field.add(name=field.name, number=field.number, label=label)
+            if field.type in tables:
+                entry.type, entry.type_name = _Descriptor.TYPE_MESSAGE, f".{package}.{field.type}"
+            else:
+                entry.type = _Descriptor.Type.Value(f"TYPE_{field.type.upper()}")
+            if field.packed:
+                entry.options.packed = True
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{package}.{name}")) for name in tables}
