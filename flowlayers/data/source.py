@@ -24,7 +24,14 @@ from flowlayers.wire.labels import class_number
 MAX_RECORD_BYTES = 256 << 20
 NO_LABEL = np.iinfo(np.int64).min
 _SCAN = 64
-_PLAIN = {"shuffle": False, "balanced": False, "random_skip": 0, "epoch_size": None, "last_batch": "keep"}
+PLAIN_ORDER: dict[str, Any] = {
+    "refill": False,
+    "shuffle": False,
+    "balanced": False,
+    "random_skip": 0,
+    "epoch_size": None,
+    "last_batch": "keep",
+}
 
 
 class Source(DataLayer):
@@ -104,7 +111,7 @@ class Source(DataLayer):
         rank = np.arange(len(self)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         held_out = rank < np.repeat(apportion(total, sizes), sizes)
         training, validation = np.sort(ranked[~held_out]), np.sort(ranked[held_out])
-        return self.subset(training), self.subset(validation, refill=False, **_PLAIN)
+        return self.subset(training), self.subset(validation, **PLAIN_ORDER)
 
     def _read(self, indices: np.ndarray) -> Rows:
         records: list[Mapping[str, Any] | str] = []

@@ -41,7 +41,7 @@ class Contents:
             return cls(("", record) for record in records)
         if records.damage:
             raise DataError(records.damage[0])
-        names = ("" if (key := records.key(index)).isdecimal() else key for index in range(len(records)))
+        names = map(records.key, range(len(records)))
         return cls(zip(names, records, strict=True), records.classes, records.color_order is not None)
 
     def about(self, color_order: str | None) -> About:
@@ -56,7 +56,7 @@ class Contents:
         number = first
         for name, record in self.named_records:
             key = f"{number:08d}" if number < 10**8 else f"x{number:015d}"
-            key += f"_{name}" if name else ""
+            key += f"_{name}" if name and not name.isdecimal() else ""
             image = record.get("image")
             if color_order == "bgr" and isinstance(image, np.ndarray) and image.ndim == 3 and len(image) == 3:
                 record = {**record, "image": image[::-1]}

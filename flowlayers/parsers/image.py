@@ -15,6 +15,7 @@ from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers.decoding import DecodedCache
 from flowlayers.parsers.geometry import Geometry, Size
 from flowlayers.parsers.pictures import Recipe, parse_pictures
+from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.checks import one_of, whole
 from flowlayers.stream.layers import Context, DataLayer, Parser
 from flowlayers.stream.rows import Rows
@@ -96,6 +97,14 @@ class Image(Parser):
 
     def parse(self, rows: Rows, context: Context) -> None:
         parse_pictures(self._recipe, rows, context)
+
+    def apply(self, image: Any, color_order: str | None = None) -> np.ndarray:
+        """One image, as a file's bytes or raw pixels, as (C, H, W). Its random draws are always the same."""
+        rows = Rows(1, {self.field: [image]})
+        self.parse(rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), color_order))
+        if rows.bad:
+            raise DataError(rows.bad[0])
+        return np.asarray(rows.fields[self.to or self.field][0])
 
     def renames(self) -> Mapping[str, str]:
         return {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}

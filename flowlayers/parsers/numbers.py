@@ -59,7 +59,7 @@ class Array(Parser):
 
     def __post_init__(self) -> None:
         try:
-            kind = np.dtype(self.dtype).kind
+            kind: str = np.dtype(self.dtype).kind
         except TypeError:
             kind = "unknown"
         if kind not in ("b", "u", "i", "f"):

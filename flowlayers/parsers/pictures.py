@@ -178,7 +178,7 @@ def _write(
     if pixels.shape[2] != channels:
         pixels = with_channels(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if channels == 1 else cv2.COLOR_GRAY2RGB))
     if recipe.jitter:
-        pixels = jitter(pixels, recipe.jitter, draws[_JITTER])
+        pixels = jitter(pixels, recipe.jitter, draws[_JITTER].tolist())
     if picture.reverse:
         pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
     if recipe.mean.ndim == 3:

@@ -11,9 +11,6 @@ import numpy as np
 from flowlayers.errors import DataError, ModelFileError
 from flowlayers.parsers.image import Image
 from flowlayers.parsers.raw import as_planes
-from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.layers import Context
-from flowlayers.stream.rows import Rows
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 
 Inputs = np.ndarray | Sequence[str | os.PathLike[str] | bytes | np.ndarray]
@@ -59,11 +56,9 @@ def _prepare_field(settings: Mapping[str, Any], inputs: Inputs, channels: int, h
             if not isinstance(value, bytes):
                 value = as_planes(value, batched=False)
                 value = value[::-1] if order == "bgr" and len(value) == 3 else value
-            rows = Rows(1, {"image": [value]})
-            parser.parse(rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), order))
-            image = rows.fields["image"][0]
-            if rows.bad or len(image) != channels:
-                raise DataError(rows.bad.get(0, f"has {len(image)} channels, but the net takes {channels}"))
+            image = parser.apply(value, order)
+            if len(image) != channels:
+                raise DataError(f"has {len(image)} channels, but the net takes {channels}")
         except (OSError, DataError) as error:
             reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
             raise DataError(f"{given if is_path else f'image {number}'!s}: {reason}") from error

@@ -48,7 +48,7 @@ class Library:
             (self._quick.tj3SetCroppingRegion, number, [pointer, _Region]),
             (self._slow.tj3Decompress8, number, [pointer, ctypes.c_char_p, size, pointer, number, number]),
         ):
-            function.restype, function.argtypes = result, arguments
+            function.restype, function.argtypes = result, arguments  # type: ignore[assignment]
         self._local = threading.local()
 
     def decode(

@@ -1,0 +1,93 @@
+"""The commands `pack` and `inspect`."""
+
+import json
+import re
+from typing import Any
+
+import click
+
+_SHOWN_KINDS, _SHOWN_LINES = 5, 30
+_ROOT = click.option(
+    "--root", metavar="DIR", help="The folder that a list file's paths start from; by default its own."
+)
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
+        raise click.BadParameter(f"expected a shorter side such as 256, or HEIGHTxWIDTH such as 32x32, not {text!r}")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
+@click.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("out")
+@click.option("--format", type=click.Choice(["lmdb", "shard", "tar"]), help="By default lmdb, or tar for OUT.tar.")
+@click.option("--resize", metavar="SIDE|HxW", callback=_size, help="The shorter side, or the exact size.")
+@click.option("--encoding", type=click.Choice(["keep", "raw", "jpg", "png"]), default="keep", show_default=True)
+@click.option("--color", type=click.Choice(["grey", "bgr"]), help="Store grey images, or raw ones in Caffe's order.")
+@click.option("--source-color", type=click.Choice(["rgb", "bgr"]), help="The order of SOURCE's raw images.")
+@click.option("--mean-file", metavar="FILE", help="Also write the mean image, as .binaryproto or .npy.")
+@click.option("--shuffle", is_flag=True, help="Store the records in a random order.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--shard-size", type=click.IntRange(1), help="Write a folder of tar files of this many records.")
+@click.option("--max-bad-records", type=click.IntRange(0), default=0, help="Leave out up to this many bad records.")
+@click.option("--append", is_flag=True, help="Add to a shard.")
+@click.option("--overwrite", is_flag=True, help="Replace OUT, once the new data is complete.")
+@_ROOT
+def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str | None, **options: Any) -> None:
+    """Write SOURCE to OUT as an LMDB, a SINGA shard or WebDataset tar files.
+
+    SOURCE is any of those, class folders, a list file, or IDX images. OUT appears whole or not at all.
+    """
+    from tqdm import tqdm
+
+    from flowlayers.data.detect import open_source
+    from flowlayers.tools import pack as tool
+
+    settings = {name: options.pop(name) for name in ("shuffle", "seed", "max_bad_records")}
+    source = open_source(sources, root, source_color, **settings)
+    with tqdm(total=len(source), unit=" records", disable=None, leave=False) as bar:
+        packed = tool.pack(source, out, progress=bar.update, **options)
+    left_out = f", and left out {len(packed.skipped):,} bad" if packed.skipped else ""
+    click.echo(f"Wrote {packed.records:,} records to {click.format_filename(out)}{left_out}.")
+
+
+@click.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--limit", type=click.IntRange(1), help="Read only this many records, evenly spaced.")
+@click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
+@_ROOT
+def inspect(sources: tuple[str, ...], limit: int | None, as_json: bool, root: str | None) -> None:
+    """Tell the format, count, shapes, classes and bad records of SOURCE.
+
+    The exit status is 1 if any record is bad.
+    """
+    from tqdm import tqdm
+
+    from flowlayers.data.detect import open_source
+    from flowlayers.tools import inspect as tool
+
+    source = open_source(sources, root)
+    with tqdm(total=min(limit or len(source), len(source)), unit=" records", disable=None, leave=False) as bar:
+        found = tool.inspect(source, limit, bar.update)
+    lines = [
+        f"format: {found.format}",
+        f"records: {found.records:,}" + (f" ({found.read:,} read)" if found.read < found.records else ""),
+        *([f"raw colour order: {found.color_order}"] if found.color_order else []),
+    ]
+    for name, kinds in found.fields.items():
+        shown = [f"{kind} ({count:,})" for kind, count in kinds.most_common(_SHOWN_KINDS)]
+        others = [f"and {len(kinds) - len(shown):,} other kinds"] if len(kinds) > len(shown) else []
+        lines.append(f"{name}: {', '.join(shown + others)}")
+    lines += _listed("classes", [f"{name}: {count:,}" for name, count in found.classes.items()])
+    lines += _listed("bad records", found.bad_records)
+    click.echo(json.dumps(vars(found), indent=2) if as_json else click.format_filename("\n".join(lines)))
+    if found.bad_records:
+        raise click.exceptions.Exit(1)
+
+
+def _listed(title: str, items: list[str]) -> list[str]:
+    rest = [f"and {len(items) - _SHOWN_LINES:,} more, which --json lists"] if len(items) > _SHOWN_LINES else []
+    return [f"{title}: {len(items):,}", *(f"  {item}" for item in items[:_SHOWN_LINES] + rest)]

@@ -1,0 +1,92 @@
+"""Reads a whole source and says what is in it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flowlayers.data import Source
+from flowlayers.data.source import PLAIN_ORDER
+from flowlayers.errors import DataError
+from flowlayers.parsers import Image, Map
+from flowlayers.parsers.decoding import checked_header, decode_picture
+from flowlayers.parsers.turbojpeg import library
+from flowlayers.stream.checks import whole
+from flowlayers.stream.rows import Record
+from flowlayers.wire.images import image_format
+from flowlayers.wire.labels import class_number
+
+
+@dataclass
+class Inspection:
+    """What a source holds. The counts cover the `read` records that were looked at, less the bad ones."""
+
+    format: str
+    records: int
+    read: int
+    color_order: str | None
+    fields: dict[str, Counter[str]] = field(default_factory=dict)
+    """For each field, how many records have each type and shape."""
+    classes: dict[str, int] = field(default_factory=dict)
+    bad_records: list[str] = field(default_factory=list)
+
+
+def inspect(source: Source, limit: int | None = None, progress: Callable[[int], object] = lambda n: None) -> Inspection:
+    """Decodes every record, or `limit` evenly spaced ones."""
+    count = len(source) if limit is None else min(whole("limit", limit, 1), len(source))
+    result = Inspection(type(source).__name__, len(source), count, source.color_order, bad_records=list(source.damage))
+    labels: Counter[int] = Counter(dict.fromkeys(range(len(source.classes or ())), 0))
+    with (_Attempts(source, count) | Map(_summarise)).run() as batches:
+        for batch in batches:
+            for index, summary in zip(batch.records.tolist(), batch["summary"], strict=True):
+                if isinstance(summary, str):
+                    result.bad_records.append(f"{source.describe(index * len(source) // count)}: {summary}")
+                    continue
+                kinds, label = summary
+                for name, kind in kinds.items():
+                    result.fields.setdefault(name, Counter())[kind] += 1
+                labels.update([] if label is None else [label])
+            progress(len(batch.records))
+    names = dict(enumerate(source.classes or ()))
+    result.classes = {f"{label} {names.get(label, '')}".strip(): labels[label] for label in sorted(labels)}
+    return result
+
+
+class _Attempts(Source):
+    """Evenly spaced records of a source, with a bad one as its reason, so that nothing stops the stream."""
+
+    def __init__(self, source: Source, count: int) -> None:
+        super().__init__(batch_size=32, readers=source._readers)
+        self._source, self._count = source.with_settings(**PLAIN_ORDER), count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Record:
+        rows = self._source._read(np.array([index * len(self._source) // self._count]))
+        return {"attempt": rows.bad.get(0) or rows.record(0)}
+
+
+def _summarise(record: Record) -> Record:
+    attempt = record["attempt"]
+    if isinstance(attempt, str):
+        return {"summary": attempt}
+    try:
+        kinds = {name: _kind(name, value) for name, value in attempt.items()}
+    except DataError as error:
+        return {"summary": str(error)}
+    return {"summary": (kinds, class_number(attempt.get("label")))}
+
+
+def _kind(name: str, value: Any) -> str:
+    if isinstance(value, bytes) and (name == "image" or image_format(value)):
+        header = checked_header(value, Image.max_pixels)
+        if header.components in (1, 3) and (strict := library()):  # it notices damage that OpenCV paints over
+            strict.decode(value, 1, True, (0, 0, header.height, header.width), header.width)
+        height, width, _ = decode_picture(value, header, grey=True).shape
+        return f"{header.format} {height}x{width}"
+    if isinstance(value, np.ndarray) and value.ndim:
+        return f"{value.dtype} {'x'.join(map(str, value.shape))}"
+    return type(value.item() if isinstance(value, np.generic | np.ndarray) else value).__name__

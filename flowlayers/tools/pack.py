@@ -1,0 +1,154 @@
+"""Packs any source as an LMDB, a shard or tar files, checking, resizing and averaging its images on the way."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from flowlayers.data import Source, write_lmdb, write_shard, write_tar
+from flowlayers.data.files import PathLike
+from flowlayers.data.source import PLAIN_ORDER
+from flowlayers.data.writing import Contents, refuse_existing, staging
+from flowlayers.errors import DataError, SettingError
+from flowlayers.parsers import Image, Map
+from flowlayers.stream.checks import one_of
+from flowlayers.wire.images import image_format
+from flowlayers.wire.means import mean_bytes
+
+FORMATS = ("lmdb", "shard", "tar")
+ENCODINGS = ("keep", "raw", "jpg", "png")
+_JPEG_QUALITY = 95
+
+
+@dataclass(frozen=True)
+class Packed:
+    """How many records were written, and what was wrong with each one that was left out."""
+
+    records: int
+    skipped: list[str]
+
+
+def pack(
+    source: Source,
+    out: PathLike,
+    *,
+    format: str | None = None,
+    resize: int | tuple[int, int] | None = None,
+    encoding: str = "keep",
+    color: str | None = None,
+    mean_file: PathLike | None = None,
+    shard_size: int | None = None,
+    append: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[int], object] = lambda records: None,
+) -> Packed:
+    """Writes each record of `source` once, in its `shuffle` order and within its `max_bad_records`.
+
+    format: by default "tar" for a path that ends in .tar or with a `shard_size`, "shard" to append, or else "lmdb".
+    resize: the shorter side, or (height, width). Shrinking is antialiased.
+    encoding: "keep" leaves files as files, untouched unless they must change, and raw images raw.
+    color: "grey"; or "bgr", to store raw images in Caffe's order.
+    mean_file: where to write the mean image, in the stored colour order, as a .binaryproto or a .npy.
+    """
+    is_tar = shard_size is not None or os.fspath(out).endswith(".tar")
+    format = format or ("tar" if is_tar else "shard" if append else "lmdb")
+    one_of("format", format, FORMATS)
+    one_of("encoding", encoding, ENCODINGS)
+    one_of("color", color, (None, "grey", "bgr"))
+    if (append and format != "shard") or (shard_size is not None and format != "tar"):
+        raise SettingError("only a shard can be appended to, and only tar files have a shard size")
+    if mean_file is not None:
+        refuse_existing(Path(mean_file), overwrite)
+        if append:
+            raise SettingError("a mean file would cover only the appended records; pack the whole shard to get one")
+
+    convert = _Converter(Image(resize=resize, antialias=True, color="grey" if color == "grey" else None), encoding)
+    settings = PLAIN_ORDER | {"shuffle": source.settings.shuffle, "batch_size": 16, "rank": 0, "world_size": 1}
+    mean = _Mean()
+    with (source.with_settings(**settings) | Map(convert)).run() as batches:
+
+        def named_records() -> Iterator[tuple[str, Mapping[str, Any]]]:
+            for batch in batches:
+                for row, (record, pixels) in enumerate(batch["packed"]):
+                    if mean_file is not None:
+                        mean.add(pixels, batch.describe(row))
+                    yield source.key(int(batch.records[row])), record
+                progress(len(batch.records))
+
+        first = source._read(np.arange(1)).record(0).get("image")
+        contents = Contents(named_records(), source.classes, source.color_order is not None or isinstance(first, bytes))
+        order = "bgr" if color == "bgr" else None
+        if order and not contents.rgb:
+            raise SettingError(f"{source!r}: BGR was asked for, but its own colour order is not known; state that")
+        if format == "tar":
+            count = write_tar(out, contents, shard_size=shard_size, color_order=order, overwrite=overwrite)
+        elif format == "shard":
+            count = write_shard(out, contents, color_order=order, append=append, overwrite=overwrite)
+        else:
+            count = write_lmdb(out, contents, color_order=order, overwrite=overwrite)
+    if mean_file is not None:
+        mean.write(Path(mean_file), reverse=order == "bgr")
+    return Packed(count, batches.bad_records)
+
+
+@dataclass(frozen=True)
+class _Converter:
+    """Gives the record to store, and its (C, H, W) pixels. Every file is decoded, so that no bad one gets in."""
+
+    parser: Image
+    encoding: str
+
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        image = record.get("image")
+        changes = self.parser.resize is not None or self.parser.color is not None
+        is_file = isinstance(image, bytes)
+        if not (is_file or changes or self.encoding in ("jpg", "png")):
+            return {"packed": (record, image)}
+        pixels = self.parser.apply(image)
+        if isinstance(image, bytes) or np.asarray(image).dtype == np.uint8:
+            pixels = pixels.astype(np.uint8)
+        encoding = self.encoding
+        if encoding == "keep" and isinstance(image, bytes):
+            if not changes:
+                return {"packed": (record, pixels)}
+            encoding = "jpg" if image_format(image) == "jpg" else "png"
+        stored = _encode(pixels, encoding) if encoding in ("jpg", "png") else pixels
+        return {"packed": (record | {"image": stored}, pixels)}
+
+
+def _encode(pixels: np.ndarray, suffix: str) -> bytes:
+    if pixels.dtype != np.uint8 or len(pixels) not in (1, 3):
+        raise DataError(f"is {pixels.dtype} with {len(pixels)} channels, but a {suffix} takes uint8 with 1 or 3")
+    options = [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY] if suffix == "jpg" else []
+    done, data = cv2.imencode(f".{suffix}", np.ascontiguousarray(pixels[::-1].transpose(1, 2, 0)), options)
+    if not done:
+        raise DataError(f"is {pixels.shape}, which a {suffix} cannot hold")
+    return data.tobytes()
+
+
+class _Mean:
+    def __init__(self) -> None:
+        self._sum, self._count = np.zeros(0), 0
+
+    def add(self, pixels: np.ndarray | None, place: str) -> None:
+        if np.ndim(pixels) not in (2, 3):  # type: ignore[arg-type]
+            raise DataError(f"{place} has no image to take the mean of")
+        values = np.array(pixels, np.float64, ndmin=3)
+        if self._count and values.shape != self._sum.shape:
+            raise DataError(
+                f"{place} is {values.shape}, not {self._sum.shape}; a mean needs one size, so resize to HxW"
+            )
+        self._sum, self._count = (self._sum + values if self._count else values), self._count + 1
+
+    def write(self, path: Path, reverse: bool) -> None:
+        mean = (self._sum / self._count).astype(np.float32)[:: -1 if reverse else 1]
+        with staging(path) as scratch:
+            if path.suffix == ".npy":
+                np.save(scratch / path.name, mean)
+            else:
+                (scratch / path.name).write_bytes(mean_bytes(mean))
+            os.replace(scratch / path.name, path)
