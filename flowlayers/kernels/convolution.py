@@ -1,0 +1,90 @@
+"""Convolution and its two gradients, each as one matrix product over windows that are never copied."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flowlayers.kernels.pixels import zero_padded
+from flowlayers.kernels.program import Program
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.kernels.views import Shape
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Where a kernel is laid over images (N, C, H, W). Weights are (F, C / groups, kernel height, kernel width).
+
+    In the products: n image, g group, c channel and f filter within the group, h and w position, i and j tap.
+    """
+
+    kernel: Pair
+    stride: Pair = (1, 1)
+    pad: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+    @property
+    def reach(self) -> Shape:
+        return tuple(dilation * (kernel - 1) + 1 for kernel, dilation in zip(self.kernel, self.dilation, strict=True))
+
+    def count(self, size: Shape) -> Shape:
+        """How many windows fit down and across an image, before its padding."""
+        return tuple((size[k] + 2 * self.pad[k] - self.reach[k]) // self.stride[k] + 1 for k in (0, 1))
+
+    def padded(self, x: Tensor) -> Tensor:
+        return zero_padded(x, self.pad[0], self.pad[0], self.pad[1], self.pad[1])
+
+    def of(self, padded: Tensor) -> Tensor:
+        """The windows of padded images, as a view with axes nhwgijc."""
+        images, channels, height, width = padded.shape
+        image, channel, row, column = padded.stored().strides
+        count = self.count((height - 2 * self.pad[0], width - 2 * self.pad[1]))
+        share = channels // self.groups
+        positions = (row * self.stride[0], column * self.stride[1])
+        taps = (row * self.dilation[0], column * self.dilation[1])
+        shape = (images, *count, self.groups, *self.kernel, share)
+        return padded.strided(shape, (image, *positions, channel * share, *taps, channel))
+
+    def convolve(self, windows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = windows.program.einsum("nhwgijc,gfcij->nhwgf", windows, self._by_group(weight), bias=bias)
+        return _images(y)
+
+    def weight_gradient(self, windows: Tensor, dy: Tensor) -> Tensor:
+        gradient = dy.program.einsum("nhwgijc,nhwgf->ijcgf", windows, self.pixels(dy))
+        return gradient.reshape(*gradient.shape[:3], -1).transpose(3, 2, 0, 1)
+
+    def input_gradient(self, dy: Tensor, weight: Tensor, size: Shape) -> Tensor:
+        """The gradient for images of (height, width) `size`. Call this first: it may choose where `dy` is stored."""
+        margin = (self.reach[0] - 1 - self.pad[0], self.reach[1] - 1 - self.pad[1])
+        little_waste = size[0] * size[1] <= 1.2 * dy.shape[2] * dy.shape[3]
+        if self.stride == (1, 1) and min(margin) >= 0 and little_waste:
+            # A convolution of dy with the flipped kernel, which writes each result once.
+            reverse = Windows(self.kernel, pad=margin, dilation=self.dilation, groups=self.groups)
+            flipped = self._by_group(weight)[:, :, :, ::-1, ::-1]
+            return _images(dy.program.einsum("nhwgijf,gfcij->nhwgc", reverse.of(reverse.padded(dy)), flipped))
+        # Each window's share is added to the images, so nothing is multiplied by a zero. Windows are taken down the
+        # columns, so that those in one register tile do not overlap.
+        images, windows = self.blank(dy.program, (dy.shape[0], self.groups * weight.shape[1], *size))
+        by_column = self.pixels(dy).transpose(0, 2, 1, 3, 4), self._by_group(weight)
+        dy.program.einsum("nwhgf,gfcij->nwhgijc", *by_column, add_to=windows.transpose(0, 2, 1, 3, 4, 5, 6))
+        return images
+
+    def blank(self, program: Program, shape: Shape) -> tuple[Tensor, Tensor]:
+        """Images of zeros, and their windows to add to."""
+        (top, left), (height, width) = self.pad, shape[2:]
+        padded = program.empty((*shape[:2], height + 2 * top, width + 2 * left))
+        padded[:] = 0
+        return padded[:, :, top : top + height, left : left + width], self.of(padded)
+
+    def _by_group(self, weight: Tensor) -> Tensor:
+        return weight.reshape(self.groups, -1, *weight.shape[1:])
+
+    def pixels(self, y: Tensor) -> Tensor:
+        """Outputs (N, F, H, W) as a view with axes nhwgf."""
+        return y.transpose(0, 2, 3, 1).reshape(y.shape[0], *y.shape[2:], self.groups, -1)
+
+
+def _images(pixels: Tensor) -> Tensor:
+    return pixels.reshape(*pixels.shape[:3], -1).transpose(0, 3, 1, 2)

@@ -1,0 +1,53 @@
+"""The CPU as a Device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import SettingError
+from flowlayers.kernels.cpu import product
+from flowlayers.kernels.cpu.compiling import Launch
+from flowlayers.kernels.cpu.elementwise import launch_elementwise
+from flowlayers.kernels.cpu.gather import launch_gather
+from flowlayers.kernels.cpu.team import Schedule, aligned
+from flowlayers.kernels.device import Device
+from flowlayers.kernels.operations import Gather, Operation, Product
+from flowlayers.kernels.views import View
+from flowlayers.threads import available_cpus
+
+
+class Cpu(Device):
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise SettingError(f"threads: expects at least 1, but got {threads}")
+        self.threads = threads or available_cpus()
+
+    def __str__(self) -> str:
+        return f"cpu ({self.threads} thread{'s' * (self.threads > 1)})"
+
+    def allocate(self, size: int, fill: float) -> np.ndarray:
+        storage = aligned(size)
+        storage.fill(fill)
+        return storage
+
+    def write(self, view: View, values: Any) -> None:
+        view.over(view.buffer.storage)[...] = values
+
+    def read(self, view: View) -> np.ndarray:
+        return view.over(view.buffer.storage).copy()
+
+    def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
+        return product.depth_splits(stack, rows, depth, self.threads)
+
+    def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
+        return Schedule([self._launch(operation) for operation in operations], self.threads, product.SCRATCH)
+
+    def _launch(self, operation: Operation) -> Launch:
+        if isinstance(operation, Product):
+            return product.launch_product(operation, self.threads)
+        if isinstance(operation, Gather):
+            return launch_gather(operation, self.threads)
+        return launch_elementwise(operation, self.threads)

@@ -1,0 +1,25 @@
+"""The CUDA back end. Its modules need the `cuda` extra, so they are imported only once a GPU is wanted."""
+
+from __future__ import annotations
+
+from flowlayers.errors import DeviceError
+from flowlayers.kernels.device import Device
+
+
+def open_gpu(number: int, simulator_will_do: bool) -> Device:
+    """GPU `number`, or an error that says why there is none."""
+    try:
+        from flowlayers.kernels.cuda.toolkit import SIMULATED, cuda
+    except ImportError as error:
+        raise DeviceError(f"cuda: {error}; install flowlayers with its `cuda` extra, or use --device cpu") from error
+    if SIMULATED and not simulator_will_do:
+        raise DeviceError("cuda: only the simulator is here")
+    if not cuda.is_available():
+        raise DeviceError("cuda: found no GPU with a working NVIDIA driver; check `nvidia-smi`, or use --device cpu")
+    count = 1 if SIMULATED else len(cuda.gpus)
+    if number >= count:
+        raise DeviceError(f"cuda:{number}: GPUs are numbered from 0, and there {'is' if count == 1 else 'are'} {count}")
+
+    from flowlayers.kernels.cuda.device import Gpu
+
+    return Gpu(number)

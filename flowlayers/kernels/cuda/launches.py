@@ -1,0 +1,109 @@
+"""Which CUDA kernels an operation takes, with what grid and what arguments. Nothing here touches a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flowlayers.kernels.cuda import product
+from flowlayers.kernels.cuda.elementwise import elementwise_kernel
+from flowlayers.kernels.cuda.gather import gather_kernel
+from flowlayers.kernels.operations import Gather, Map, Operation, Product, Reduce
+from flowlayers.kernels.views import Buffer
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Threads in a block, blocks in a grid that fills the device, and the product's tiles."""
+
+    threads: int
+    blocks: int
+    tiling: product.Tiling
+
+
+GPU = Geometry(256, 4096, product.Tiling(threads=16, sums=4, depth=16))
+SIMULATOR = Geometry(2, 2, product.Tiling(threads=2, sums=3, depth=8))
+"""Small, so that tiny arrays cross tile edges and go round the grid-stride loops."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Stands for a buffer's device memory, from `offset` on."""
+
+    buffer: Buffer
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Arguments are ints, host arrays to upload, Storages, and tuples of these."""
+
+    kernel: Any
+    blocks: int
+    threads: int
+    arguments: tuple[Any, ...]
+
+
+def depth_splits(stack: int, rows: int, columns: int, depth: int, geometry: Geometry) -> int:
+    tiles = _tiles(stack, rows, columns, geometry)
+    return max(1, min(max(2, geometry.blocks // 8) // tiles, depth // (2 * geometry.tiling.side)))
+
+
+def launches(operation: Operation, geometry: Geometry) -> Iterator[Launch]:
+    if isinstance(operation, Product):
+        yield from _product(operation, geometry)
+        return
+    kernel, count, arguments = _gather(operation) if isinstance(operation, Gather) else _elementwise(operation)
+    yield Launch(kernel, min(geometry.blocks, -(-count // geometry.threads)), geometry.threads, arguments)
+
+
+def _elementwise(operation: Map) -> tuple[Any, int, tuple[Any, ...]]:
+    views = (*operation.inputs, *operation.outputs)
+    combine, chunk = (operation.combine, operation.chunk) if isinstance(operation, Reduce) else (None, 1)
+    layout = np.array([(view.offset, *view.strides) for view in views], np.int32)
+    constants = np.array(operation.constants or [0], np.float32)
+    shape = views[0].shape
+    arguments = (tuple(Storage(view.buffer) for view in views), layout, constants, (*shape, chunk))
+    return (
+        elementwise_kernel(operation.formula, combine),
+        math.prod(shape) // shape[2] * -(-shape[2] // chunk),
+        arguments,
+    )
+
+
+def _gather(operation: Gather) -> tuple[Any, int, tuple[Any, ...]]:
+    images, targets, channels = operation.out.shape
+    arrays = [Storage(view.buffer, view.offset) for view in (operation.x, operation.out, operation.choices)]
+    links = (operation.starts, operation.sources, operation.weights)
+    sizes = (images, operation.x.shape[1], targets, channels)
+    return gather_kernel(operation.rule), images * targets * channels, (*arrays, *links, sizes)
+
+
+def _product(operation: Product, geometry: Geometry) -> Iterator[Launch]:
+    """Overlapping windows take a launch for each tap. Atomic adds would do it in one, but not to the same bits."""
+    a, b, out, bias = operation.a, operation.b, operation.out, operation.bias
+    taps = operation.scatter[1] if operation.scatter else 1
+    mode = product.ADD if operation.scatter else product.ADD_BIAS if bias else product.OVERWRITE
+    dense = (int(_spacing(a.columns) <= _spacing(a.rows)), int(_spacing(b.rows) <= _spacing(b.columns)))
+    settings = (operation.splits, out.buffer.size // operation.splits, mode, *dense)
+    for b_columns, out_columns in zip(np.split(b.columns, taps), np.split(out.columns, taps), strict=True):
+        matrices = [
+            (Storage(each.buffer), each.stack, each.rows, columns)
+            for each, columns in ((a, a.columns), (b, b_columns), (out, out_columns))
+        ]
+        tiles = operation.splits * _tiles(len(out.stack), len(out.rows), len(out_columns), geometry)
+        arguments = (*matrices, Storage(bias.buffer, bias.offset) if bias else Storage(out.buffer), settings)
+        kernel = product.product_kernel(geometry.tiling)
+        yield Launch(kernel, min(tiles, geometry.blocks), geometry.tiling.threads**2, arguments)
+
+
+def _tiles(stack: int, rows: int, columns: int, geometry: Geometry) -> int:
+    return stack * -(-rows // geometry.tiling.side) * -(-columns // geometry.tiling.side)
+
+
+def _spacing(table: np.ndarray) -> float:
+    return abs(int(table[1]) - int(table[0])) if len(table) > 1 else math.inf

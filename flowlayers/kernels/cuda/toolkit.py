@@ -1,0 +1,49 @@
+"""The one place that imports Numba's CUDA target, and that knows whether it is the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import config
+
+SIMULATED = bool(config.ENABLE_CUDASIM)
+
+if not SIMULATED:
+    import numba_cuda  # noqa: F401  Without it, Numba would hand out its own retired CUDA target.
+
+from numba import cuda  # noqa: E402
+
+from flowlayers.kernels.formula import Formula  # noqa: E402
+from flowlayers.kernels.lowering import Lowering  # noqa: E402
+
+__all__ = ["SIMULATED", "cuda", "device_function"]
+
+
+def device_function(formula: Formula) -> Callable[[Any, Any], None]:
+    """`evaluate(arguments, results)` on two local float32 arrays, for a kernel to call."""
+    if SIMULATED:
+
+        def interpret(arguments: Any, results: Any) -> None:
+            results[:] = formula.interpret(arguments)
+
+        return interpret
+
+    from numba.cuda import types
+    from numba.cuda.extending import intrinsic
+
+    @intrinsic
+    def evaluate(_: Any, arguments: Any, results: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arrays: Any) -> None:
+            source, target = (
+                context.make_array(kind)(context, builder, array).data
+                for kind, array in zip(signature.args, arrays, strict=True)
+            )
+            index = context.get_value_type(types.int32)
+            values = [builder.load(builder.gep(source, [index(k)])) for k in range(formula.inputs + formula.constants)]
+            for k, value in enumerate(Lowering(builder, None).formula(formula, values)):
+                builder.store(value, builder.gep(target, [index(k)]))
+
+        return types.void(arguments, results), emit
+
+    return evaluate

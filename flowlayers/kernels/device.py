@@ -1,0 +1,64 @@
+"""The interface that both back ends stand behind, and the choice between them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import DeviceError, SettingError
+from flowlayers.kernels.operations import Operation
+from flowlayers.kernels.views import Buffer, Shape, View
+
+
+class Device(ABC):
+    """Memory, and a way to run operations on it. `str(device)` says which hardware it is."""
+
+    @abstractmethod
+    def allocate(self, size: int, fill: float) -> Any:
+        """A flat float32 array, which can be sliced."""
+
+    @abstractmethod
+    def write(self, view: View, values: Any) -> None:
+        """Copies from the host to a view that covers its whole buffer."""
+
+    @abstractmethod
+    def read(self, view: View) -> np.ndarray:
+        """A host copy that no later step changes."""
+
+    @abstractmethod
+    def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
+        """Into how many parts to cut the sum of a matrix product, so that a small result still occupies the device."""
+
+    @abstractmethod
+    def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
+        """Compiles what is missing and fixes every argument. Calling the result runs the operations in order."""
+
+    def array(self, shape: Shape, fill: float = 0.0) -> View:
+        """A row-major array that outlives the programs that use it."""
+        buffer = Buffer(math.prod(shape))
+        buffer.storage = self.allocate(buffer.size, fill)
+        return View.dense(shape, buffer=buffer)
+
+
+def open_device(name: str | Device = "auto", threads: int | None = None) -> Device:
+    """ "cpu", "cuda", "cuda:N", or "auto": the first GPU if one can be used, else the CPU."""
+    if isinstance(name, Device):
+        return name
+    kind, _, number = name.partition(":")
+    if name not in ("auto", "cpu", "cuda") and not (kind == "cuda" and number.isdecimal()):
+        raise SettingError(f"device: expects auto, cpu, cuda or cuda:N, but got {name!r}")
+    if kind != "cpu":
+        from flowlayers.kernels.cuda import open_gpu
+
+        try:
+            return open_gpu(int(number or 0), simulator_will_do=kind == "cuda")
+        except DeviceError:
+            if kind == "cuda":
+                raise
+    from flowlayers.kernels.cpu.device import Cpu
+
+    return Cpu(threads)

@@ -1,0 +1,73 @@
+"""Makes a program runnable: drops work that nobody reads, and lets temporaries share memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from flowlayers.kernels.operations import Operation
+from flowlayers.kernels.program import Program
+from flowlayers.kernels.views import Buffer, View
+
+ALIGNMENT = 32
+"""In floats: whole cache lines on a CPU, and whole memory transactions on a GPU."""
+
+
+class Layout:
+    """The operations of a program that matter, and a place in one arena for each temporary.
+
+    The host may write or read the `visible` views at any time. Any other temporary lives only from its first use to
+    its last, so an operation may be run again only after those before it.
+    """
+
+    def __init__(self, program: Program, visible: Iterable[View] = ()) -> None:
+        pinned = {view.buffer for view in visible}
+        self._program = program
+        self.operations = _needed(program.operations, pinned)
+        self._places, self.floats = _place(_lifetimes(list(self.operations.values()), pinned))
+
+    def link(self, *cuts: int) -> list[Callable[[], None]]:
+        """The program as functions to call in turn, cut before the operations numbered in `cuts`."""
+        device = self._program.device
+        # NaN makes a kernel that reads what nobody wrote fail loudly.
+        arena = device.allocate(self.floats, float("nan"))
+        for buffer, start in self._places.items():
+            buffer.storage = arena[start : start + buffer.size]
+        return [
+            device.bind([operation for number, operation in self.operations.items() if start <= number < stop])
+            for start, stop in itertools.pairwise([0, *cuts, len(self._program.operations)])
+        ]
+
+
+def _needed(operations: Sequence[Operation], pinned: set[Buffer]) -> dict[int, Operation]:
+    wanted, needed = set(pinned), []
+    for number, operation in reversed(list(enumerate(operations))):
+        if any(buffer in wanted or buffer.storage is not None for buffer in operation.writes):
+            wanted.update(operation.reads)
+            needed.append((number, operation))
+    return dict(reversed(needed))
+
+
+def _lifetimes(operations: Sequence[Operation], pinned: set[Buffer]) -> dict[Buffer, tuple[int, int]]:
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for number, operation in enumerate(operations):
+        for buffer in (*operation.reads, *operation.writes):
+            spans[buffer] = (spans.get(buffer, (number,))[0], number)
+    spans.update(dict.fromkeys(pinned, (0, len(operations))))
+    return {buffer: span for buffer, span in spans.items() if buffer.storage is None}
+
+
+def _place(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+    """Largest first, each buffer takes the lowest place that is free for all its life."""
+    taken: list[tuple[int, int, int, int]] = []
+    places = {}
+    for buffer in sorted(spans, key=lambda buffer: -buffer.size):
+        born, dies = spans[buffer]
+        size, start = -(-buffer.size // ALIGNMENT) * ALIGNMENT, 0
+        for low, high, _, _ in sorted(other for other in taken if other[2] <= dies and born <= other[3]):
+            if start + size <= low:
+                break
+            start = max(start, high)
+        places[buffer] = start
+        taken.append((start, start + size, born, dies))
+    return places, max((high for _, high, _, _ in taken), default=ALIGNMENT)

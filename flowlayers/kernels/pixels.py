@@ -1,0 +1,86 @@
+"""Operations that make each output pixel from a few input pixels, the same way in every channel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from flowlayers.kernels.operations import Gather
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.kernels.views import View, channels_last
+
+Line = Sequence[Mapping[int, float]]
+"""For each output position along one axis: the weight of each input position that it reads."""
+
+
+@dataclass(frozen=True, eq=False)
+class Links:
+    """A sparse matrix from the pixels of one (height, width) to those of another."""
+
+    source_size: tuple[int, ...]
+    target_size: tuple[int, ...]
+    targets: np.ndarray
+    sources: np.ndarray
+    weights: np.ndarray
+
+    @staticmethod
+    def separable(source_size: tuple[int, ...], rows: Line, columns: Line) -> Links:
+        down, across = (
+            np.array([(i, j, weight) for i, read in enumerate(line) for j, weight in read.items()]).reshape(-1, 3).T
+            for line in (rows, columns)
+        )
+        targets = np.add.outer(down[0] * len(columns), across[0]).astype(np.int32).ravel()
+        sources = np.add.outer(down[1] * source_size[1], across[1]).astype(np.int32).ravel()
+        weights = np.outer(down[2], across[2]).astype(np.float32).ravel()
+        return Links(source_size, (len(rows), len(columns)), targets, sources, weights)
+
+    def transposed(self) -> Links:
+        return Links(self.target_size, self.source_size, self.sources, self.targets, self.weights)
+
+    def squared(self) -> Links:
+        return replace(self, weights=self.weights**2)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The weighted sum of each output pixel's sources."""
+        return self._gather("sum", x, x)
+
+    def maximum(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The first largest of each output pixel's sources, and which one that was."""
+        choices = x.program.empty((*x.shape[:2], *self.target_size))
+        return self._gather("maximum", x, choices), choices
+
+    def return_to_chosen(self, gradient: Tensor, choices: Tensor) -> Tensor:
+        """The gradient of `maximum`."""
+        return self.transposed()._gather("chosen", gradient, choices)
+
+    def _gather(self, rule: Any, x: Tensor, choices: Tensor) -> Tensor:
+        out = x.program.empty((*x.shape[:2], *self.target_size))
+        order = np.argsort(self.targets, kind="stable")
+        starts = np.searchsorted(self.targets[order], np.arange(np.prod(self.target_size) + 1)).astype(np.int32)
+        source = _by_pixel(x)
+        noted = source if rule == "sum" else _by_pixel(choices)
+        gather = Gather(rule, source, _by_pixel(out), noted, starts, self.sources[order], self.weights[order])
+        x.program.operations.append(gather)
+        return out
+
+
+def _by_pixel(x: Tensor) -> View:
+    images, channels, height, width = x.shape
+    view = x.dense(channels_last(4))
+    return View(view.buffer, view.offset, (images, height * width, channels), (height * width * channels, channels, 1))
+
+
+def zero_padded(x: Tensor, top: int, bottom: int, left: int, right: int) -> Tensor:
+    """(N, C, H, W) with a border of zeros. An expression is computed straight into its place there."""
+    if not any((top, bottom, left, right)):
+        return x
+    images, channels, height, width = x.shape
+    padded = x.program.empty((images, channels, top + height + bottom, left + width + right))
+    middle = padded[:, :, top : top + height]
+    padded[:, :, :top] = padded[:, :, top + height :] = 0
+    middle[:, :, :, :left] = middle[:, :, :, left + width :] = 0
+    x.move_into(middle[:, :, :, left : left + width])
+    return padded
