@@ -1,0 +1,51 @@
+"""The base of the loss layers."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.layers.call import Call
+from flowlayers.layers.layer import Layer
+
+Normalization = Literal["valid", "all", "batch", "none"]
+"""What a summed loss is divided by: the terms that are not ignored, all terms, the batch size, or 1."""
+
+
+class Loss(Layer):
+    """A scalar that training lowers. A net's loss is the sum of its Loss layers, each times its `scale`."""
+
+    _: KW_ONLY
+    scale: float = 1.0
+
+    takes: ClassVar[tuple[int, int | None]] = (2, 2)
+
+    def value(self, call: Call, *inputs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no value method")
+
+    def gradient(self, call: Call, *inputs: Any) -> list[Any]:
+        """The derivative of `value` for each input that has one."""
+        raise NotImplementedError(f"{type(self).__name__} has no gradient method")
+
+    def hessian(self, call: Call, *inputs: Any) -> list[Any]:
+        """The second derivative of `value` in each single element, which seeds the curvature pass."""
+        return super().curvature(call, None)
+
+    def forward(self, call: Call, *inputs: Tensor) -> Tensor:
+        return self.value(call, *inputs) * self.scale
+
+    def backward(self, call: Call, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+        return [gradient * (dy * self.scale) for gradient in self.gradient(call, *inputs)]
+
+    def curvature(self, call: Call, h: Tensor, *inputs: Tensor) -> list[Tensor]:
+        return [second * (h * self.scale) for second in self.hessian(call, *inputs)]
+
+
+def divisor(normalization: Normalization, valid: Any) -> Any:
+    """`valid` is 1 for each term that counts, and 0 for each that is ignored."""
+    if normalization == "valid":
+        return np.maximum(valid.sum(), 1)
+    return {"all": valid.size, "batch": valid.shape[0], "none": 1}[normalization]

@@ -1,0 +1,93 @@
+"""Batch normalisation."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.kernels.views import Shape
+from flowlayers.layers import checks
+from flowlayers.layers.call import Call
+from flowlayers.layers.initializers import Constant, Slot
+from flowlayers.layers.layer import Layer, Learned, register
+from flowlayers.layers.neuron.elementwise import per_channel
+
+
+@register
+class BatchNorm(Layer):
+    """(x - mean) / √(variance + epsilon)·weight + bias, for each channel of (N, C, ...).
+
+    Training takes the batch's mean and biased variance, and moves `running_mean` and `running_var` (unbiased) a share
+    `momentum` of the way to them. Other phases, and a frozen layer, take the running ones. `running` overrides that.
+    """
+
+    momentum: float = 0.1
+    epsilon: float = 1e-5
+    running: bool | None = None
+    weight: Learned = True
+    bias: Learned = True
+
+    optional: ClassVar[tuple[str, ...]] = ("weight", "bias")
+
+    def shape(self, x: Shape) -> Shape:
+        checks.require(0 <= self.momentum <= 1, f"momentum must be from 0 to 1, but is {self.momentum}")
+        checks.require(self.epsilon > 0, f"epsilon must be above 0, but is {self.epsilon}")
+        return x
+
+    def slots(self, x: Shape) -> dict[str, Slot]:
+        size = (checks.channels(x),)
+        return {
+            "weight": Slot(size, Constant(1)),
+            "bias": Slot(size, Constant(0)),
+            "running_mean": Slot(size, Constant(0), learned=False),
+            "running_var": Slot(size, Constant(1), learned=False),
+        }
+
+    def forward(self, call: Call, x: Tensor, **parameters: Tensor) -> Tensor:
+        values: dict[str, Any] = {name: per_channel(each, x) for name, each in parameters.items()}
+        mean, variance = values["running_mean"], values["running_var"]
+        if self._uses_batch(call):
+            running, count = (mean, variance), x.size // x.shape[1]
+            mean, variance = _moments(x)
+            if call.training and not self.frozen:
+                targets = (mean, variance * (count / max(1, count - 1)))
+                pairs = zip(running, targets, strict=True)
+                call.program.assign(*((old, old + self.momentum * (new - old)) for old, new in pairs))
+        inverse = 1 / np.sqrt(variance + self.epsilon)
+        call.saved.update(mean=mean, inverse=inverse, gain=inverse * values.get("weight", 1))
+        return (x - mean) * call.saved["gain"] + values.get("bias", 0)
+
+    def backward(self, call: Call, dy: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor]:
+        centred, inverse, count = x - call.saved["mean"], call.saved["inverse"], x.size // x.shape[1]
+        total, moment = _sums(dy, dy * centred)
+        if self._uses_batch(call):
+            dy = dy - total * (1 / count) - centred * (moment * inverse * inverse * (1 / count))
+        return [dy * call.saved["gain"], *self._learned(moment * inverse, total)]
+
+    def curvature(self, call: Call, h: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor]:
+        """On a batch of m, ∂yᵢ/∂xⱼ = gain·(δᵢⱼ - (1 + zᵢzⱼ) / m), where z is x normalised."""
+        z, count = (x - call.saved["mean"]) * call.saved["inverse"], x.size // x.shape[1]
+        total, first, second = _sums(h, h * z, h * z * z)
+        if self._uses_batch(call):
+            h = h * (1 - 2 * (1 + z * z) / count) + (total + z * (2 * first + z * second)) / count**2
+        return [h * call.saved["gain"] ** 2, *self._learned(second, total)]
+
+    def _uses_batch(self, call: Call) -> bool:
+        return call.training and not self.frozen if self.running is None else not self.running
+
+    def _learned(self, weight: Tensor, bias: Tensor) -> list[Tensor]:
+        return [gradient.reshape(-1) for gradient, used in ((weight, self.weight), (bias, self.bias)) if used]
+
+
+def _sums(*values: Tensor) -> list[Tensor]:
+    return values[0].program.reduce("add", values, [axis for axis in range(values[0].ndim) if axis != 1])
+
+
+def _moments(x: Tensor) -> tuple[Tensor, Any]:
+    """In one pass. Measured from a sample of each channel, a large mean does not cancel the variance."""
+    origin = x[(slice(1), slice(None), *(slice(size // 2, size // 2 + 1) for size in x.shape[2:]))]
+    shifted = x - origin
+    first, second = (total * (x.shape[1] / x.size) for total in _sums(shifted, shifted * shifted))
+    return origin + first, np.maximum(second - first * first, 0)

@@ -1,0 +1,53 @@
+"""The base for layers that are one scalar formula."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.kernels.views import Shape
+from flowlayers.layers import checks
+from flowlayers.layers.call import Call
+from flowlayers.layers.initializers import Constant, Slot
+from flowlayers.layers.layer import Layer, parameter_fields
+
+
+class Elementwise(Layer):
+    """y = value(x), written with NumPy's operators and functions, which are compiled for each back end.
+
+    Each field of type Parameter is learned per channel, starts at 1 unless it has an initializer, and is passed to
+    both methods by name.
+    """
+
+    def value(self, x: Any, **parameters: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no value method")
+
+    def derivative(self, x: Any, y: Any, **parameters: Any) -> Any:
+        """dy/dx, or None for no gradient. With parameters: a tuple of that and the derivative for each."""
+        raise NotImplementedError(f"{type(self).__name__} has no derivative method")
+
+    def slots(self, *shapes: Shape) -> dict[str, Slot]:
+        return {name: Slot((checks.channels(shapes[0]),), Constant(1)) for name in parameter_fields(self)}
+
+    def forward(self, call: Call, x: Tensor, **parameters: Tensor) -> Tensor:
+        return self.value(x, **{name: per_channel(values, x) for name, values in parameters.items()})
+
+    def backward(self, call: Call, dy: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor | None]:
+        return self._chain(call, dy, x, parameters, power=1)
+
+    def curvature(self, call: Call, h: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor | None]:
+        return self._chain(call, h, x, parameters, power=2)
+
+    def _chain(self, call: Call, dy: Tensor, x: Tensor, parameters: dict[str, Tensor], power: int) -> list[Any]:
+        spread = {name: per_channel(values, x) for name, values in parameters.items()}
+        slopes = self.derivative(x, call.output, **spread)
+        dx, *rest = slopes if isinstance(slopes, tuple) else (slopes,)
+        checks.require(len(rest) >= len(spread), "derivative must return dy/dx and then one for each parameter")
+        pairs = zip(rest, spread.values(), strict=False)
+        learned = [(dy * slope**power).sum_to(values.shape).reshape(-1) for slope, values in pairs]
+        return [None if dx is None else dy * dx**power, *learned]
+
+
+def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    """(C,) as (1, C, 1, ...), to broadcast against `like`."""
+    return values.reshape(1, -1, *(1,) * (like.ndim - 2))

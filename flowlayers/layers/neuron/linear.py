@@ -1,0 +1,21 @@
+"""The base for layers that are linear in their input and in their weight."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.layers.call import Call
+from flowlayers.layers.layer import Layer, Learned
+
+
+class Linear(Layer):
+    """Each entry of the Jacobian is one weight or one input, so the curvature is the gradient with those squared."""
+
+    _: KW_ONLY
+    weight: Learned = True
+    bias: Learned = True
+
+    def curvature(self, call: Call, h: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        return self.backward(Call(call.program, call.name, call.training, call.state), h, x * x, weight=weight * weight)

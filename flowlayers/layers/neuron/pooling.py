@@ -1,0 +1,67 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from flowlayers.kernels.pixels import Links
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.kernels.views import Shape
+from flowlayers.layers import checks
+from flowlayers.layers.call import Call
+from flowlayers.layers.checks import Size
+from flowlayers.layers.layer import Layer, Span, register
+
+
+@register
+class Pooling(Layer):
+    """The maximum or average of each window of (N, C, H, W). `stride` defaults to `kernel`, which may be "global".
+
+    With `rounding="ceil"` a last window may hang over the edge, as long as it starts inside the image. An average
+    counts padding but not overhang. A maximum ignores both, and the first of equal values gets the gradient.
+    """
+
+    kind: Literal["max", "average"]
+    kernel: Size | Literal["global"]
+    stride: Size | None = None
+    pad: Size = 0
+    rounding: Literal["floor", "ceil"] = "floor"
+
+    def shape(self, x: Shape) -> Shape:
+        checks.one_of("kind", self.kind, "max", "average")
+        checks.one_of("rounding", self.rounding, "floor", "ceil")
+        checks.images(x)
+        return (*x[:2], len(self._line(0, x)), len(self._line(1, x)))
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        links = call.saved["links"] = Links.separable(x.shape[2:], self._line(0, x.shape), self._line(1, x.shape))
+        if self.kind == "average":
+            return links.sum(x)
+        y, call.saved["choices"] = links.maximum(x)
+        return y
+
+    def backward(self, call: Call, dy: Tensor, x: Tensor) -> Tensor:
+        links = call.saved["links"]
+        return links.return_to_chosen(dy, call.saved["choices"]) if self.kind == "max" else links.transposed().sum(dy)
+
+    def curvature(self, call: Call, h: Tensor, x: Tensor) -> Tensor:
+        return self.backward(call, h, x) if self.kind == "max" else call.saved["links"].squared().transposed().sum(h)
+
+    def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
+        kernel, stride, pad = self._window(axis, source)
+        return span[0] * stride - pad, span[1] * stride - pad + kernel - 1
+
+    def _window(self, axis: int, x: Shape) -> tuple[int, int, int]:
+        kernel = x[2:] if self.kernel == "global" else checks.pair("kernel", self.kernel)
+        stride = kernel if self.stride is None else checks.pair("stride", self.stride)
+        return kernel[axis], stride[axis], checks.pair("pad", self.pad, 0)[axis]
+
+    def _line(self, axis: int, x: Shape) -> list[dict[int, float]]:
+        size, (kernel, stride, pad) = x[2 + axis], self._window(axis, x)
+        checks.require(pad < (1 if self.kernel == "global" else kernel), f"pad {self.pad} is too wide for the kernel")
+        last = min(size + pad - kernel + (stride - 1) * (self.rounding == "ceil"), size - 1)
+        checks.require(last >= -pad, f"a kernel of {self.kernel}, with pad {self.pad}, leaves no output")
+        return [
+            dict.fromkeys(range(max(start, 0), min(start + kernel, size)), 1 / min(kernel, size + pad - start))
+            for start in range(-pad, last + 1, stride)
+        ]

@@ -1,0 +1,44 @@
+"""The symbols with which layers are wired into a graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from flowlayers.errors import NetError
+from flowlayers.layers.checks import is_whole
+
+if TYPE_CHECKING:
+    from flowlayers.layers.layer import Layer
+
+_serials = itertools.count()
+
+
+class Input:
+    """The field `name` of each batch. `shape` is one record's.
+
+    A net takes batches of any size. `batch_size` is only the size at which it is checked and summarised.
+    """
+
+    def __init__(self, name: str, shape: Sequence[int] = (), *, batch_size: int = 1) -> None:
+        if not isinstance(shape, Sequence) or not all(is_whole(size) and size > 0 for size in (*shape, batch_size)):
+            raise NetError(f"{name}: expects a shape of positive whole numbers such as (1, 28, 28), but got {shape!r}")
+        self.name, self.shape, self.batch_size = name, tuple(map(int, shape)), int(batch_size)
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One call of a layer. It can name only what existed before it, so a graph cannot hold a cycle."""
+
+    layer: Layer
+    inputs: tuple[Input | Output, ...]
+    name: str | None
+    serial: int = field(default_factory=_serials.__next__)
+
+
+@dataclass(frozen=True)
+class Output:
+    use: Use
+    index: int
