@@ -1,0 +1,59 @@
+"""Train conv nets from streamed data.
+
+Names are imported on first use, so that a program that only streams does not load the layers, nor `--help` anything.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flowlayers import data, errors, init, layers, optim, parsers, testing
+    from flowlayers.layers.parameter import Parameter
+    from flowlayers.layers.wiring import Input
+    from flowlayers.net.net import Net
+    from flowlayers.stream import Batch, Prefetch, Stream
+    from flowlayers.training.job import Job
+    from flowlayers.training.model import Model, load
+
+__all__ = [
+    "Batch",
+    "Input",
+    "Job",
+    "Model",
+    "Net",
+    "Parameter",
+    "Prefetch",
+    "Stream",
+    "data",
+    "errors",
+    "init",
+    "layers",
+    "load",
+    "optim",
+    "parsers",
+    "testing",
+]
+
+_HOMES = {
+    "Batch": "stream",
+    "Input": "layers.wiring",
+    "Job": "training.job",
+    "Model": "training.model",
+    "Net": "net.net",
+    "Parameter": "layers.parameter",
+    "Prefetch": "stream",
+    "Stream": "stream",
+    "load": "training.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"flowlayers.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"flowlayers.{name}")
+    raise AttributeError(f"module 'flowlayers' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The graph, its parameters, and the plan that runs it."""

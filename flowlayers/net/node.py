@@ -1,0 +1,77 @@
+"""A layer in its place in a net."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flowlayers.errors import NetError
+from flowlayers.kernels.views import Shape
+from flowlayers.layers import checks
+from flowlayers.layers.initializers import Slot
+from flowlayers.layers.layer import Layer, parameter_fields
+from flowlayers.layers.parameter import Parameter
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One of a net's parameters: its settings, and the slot of the first layer that uses it."""
+
+    settings: Parameter
+    slot: Slot
+    trainable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`inputs` and `outputs` name values; `parameters` maps the layer's fields to the net's names for them."""
+
+    name: str
+    layer: Layer
+    inputs: tuple[str, ...]
+    parameters: dict[str, str]
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        count = self.layer.gives
+        return (self.name,) if count == 1 else tuple(f"{self.name}:{index}" for index in range(count))
+
+    def runs_in(self, phase: str) -> bool:
+        return self.layer.phases is None or phase in self.layer.phases
+
+    @contextlib.contextmanager
+    def blamed(self, shapes: Mapping[str, Shape]) -> Iterator[None]:
+        """Puts the layer's name and its sources into the errors that it raises."""
+        try:
+            yield
+        except NetError as error:
+            sources = ", ".join(f"{name} gives {shapes[name]}" for name in self.inputs)
+            raise NetError(f"{self.name}: {error}" + f" ({sources})" * bool(sources)) from None
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        fewest, most = self.layer.takes
+        with self.blamed(shapes):
+            wanted = fewest if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
+            fits = fewest <= len(self.inputs) <= (most or len(self.inputs))
+            checks.require(fits, f"takes {wanted} input{'s' * (most != 1)}, but got {len(self.inputs)}")
+            phases = self.layer.phases
+            checks.require(not isinstance(phases, str), f"phases must be a tuple, such as ({phases!r},)")
+            result = self.layer.shape(*(shapes[name] for name in self.inputs))
+        listed = result if isinstance(result, list) else [result]
+        return {name: tuple(map(int, shape)) for name, shape in zip(self.outputs, listed, strict=True)}
+
+    def slots(self, shapes: Mapping[str, Shape]) -> dict[str, Slot]:
+        layer, fields = self.layer, parameter_fields(self.layer)
+        with self.blamed(shapes):
+            for field in fields:
+                value = getattr(layer, field)
+                fine = isinstance(value, Parameter) or (not value and field in layer.optional)
+                checks.require(fine, f"{field} must be an fl.Parameter, but is {value!r}")
+            slots = layer.slots(*(shapes[name] for name in self.inputs))
+        return {field: slot for field, slot in slots.items() if field not in fields or getattr(layer, field)}
+
+
+def as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]

@@ -1,0 +1,67 @@
+"""A net as a table."""
+
+from __future__ import annotations
+
+import math
+
+from flowlayers.kernels.device import open_device
+from flowlayers.kernels.operations import Gather, Operation, Product, Reduce
+from flowlayers.net.algorithms import BackPropagation
+from flowlayers.net.net import Net
+from flowlayers.net.plan import Plan, Request
+from flowlayers.net.store import Store
+
+
+def summarize(net: Net, batch_size: int | None) -> str:
+    size = batch_size or max(source.batch_size for source in net.inputs.values())
+    inputs = tuple((name, (size, *source.shape)) for name, source in net.inputs.items())
+    store = Store(net, open_device("cpu", threads=1))
+
+    def plan(request: Request, fuse: bool = True) -> Plan:
+        return Plan(store, request, BackPropagation(), fuse)
+
+    work: dict[str, int] = {}
+    for phase in ("test", "train"):
+        recording = plan(Request(phase, inputs), fuse=False).recording
+        operations = recording.program.operations
+        work |= {node.name: sum(_flops(operations[k]) for k in span) for node, span in recording.spans.items()}
+    shapes, counts = net.shapes(dict(inputs)), {name: math.prod(view.shape) for name, view in store.parameters.items()}
+    learned = {name: count for name, count in counts.items() if net.variables[name].slot.learned}
+    rows = [("layer", "type", "output", "parameters", "FLOPs")]
+    rows += [(name, "Input", _shape(shape), "", "") for name, shape in inputs]
+    uncounted = dict(learned)
+    for node in net.nodes:
+        own = sum(uncounted.pop(name, 0) for name in node.parameters.values())
+        held = f"{own:,}" if own else "tied" * bool(learned.keys() & node.parameters.values())
+        output = " + ".join(_shape(shapes[name]) for name in node.outputs)
+        rows.append((node.name, type(node.layer).__name__, output, held, f"{work.get(node.name, 0):,}"))
+    rows.append(("total", "", "", f"{sum(learned.values()):,}", f"{sum(work.values()):,}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True))
+        for row in rows
+    ]
+
+    training = plan(Request("train", inputs, reverse="backward"))
+    gradients = sum(counts[name] for name in training.gradients)
+    inference = plan(Request("test", inputs, net.predictions, measured=False))
+    sizes = (sum(counts.values()), training.layout.floats + gradients, inference.layout.floats)
+    weights, train, predict = (f"{4 * floats / 2**20:,.1f} MiB" for floats in sizes)
+    memory = (
+        f"weights {weights}; a batch of {size} takes {train} more to train, optimizer aside, or {predict} to predict"
+    )
+    return "\n".join([*(line.rstrip() for line in lines), memory])
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _flops(operation: Operation) -> int:
+    """A multiply-add counts as two, and any other step as one."""
+    if isinstance(operation, Product):
+        return 2 * len(operation.a.stack) * len(operation.a.rows) * len(operation.b.rows) * len(operation.b.columns)
+    if isinstance(operation, Gather):
+        return len(operation.sources) * operation.x.shape[0] * operation.x.shape[2]
+    steps = len(operation.formula.steps) + isinstance(operation, Reduce) * len(operation.outputs)
+    return math.prod(operation.outputs[0].shape) * steps

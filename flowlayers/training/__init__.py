@@ -1,0 +1,1 @@
+"""The compute stage: models, optimizers, jobs and their files."""

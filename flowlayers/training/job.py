@@ -1,0 +1,148 @@
+"""A whole training run: streams in, metrics and a model out."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flowlayers.errors import DataError, NetError, SettingError
+from flowlayers.layers.checks import is_whole
+from flowlayers.layers.loss.loss import Loss
+from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
+from flowlayers.net.description import describe
+from flowlayers.net.net import Net
+from flowlayers.net.recording import nodes_for
+from flowlayers.stream import Batch, Stream
+from flowlayers.training.averaging import Polyak, Snapshots
+from flowlayers.training.journal import MODEL_FILE, Journal, holds_run, open_journal
+from flowlayers.training.metrics import Means
+from flowlayers.training.model import Model
+from flowlayers.training.optimizers import Optimizer
+from flowlayers.training.plateau import Plateau
+from flowlayers.training.schedules import spanning
+
+
+@dataclass(frozen=True)
+class Job:
+    """Trains `net` on `train` for `steps` updates, or for `epochs`.
+
+    `validation` and `test` are each evaluated in full every `test_every` steps and at the end, as are further streams
+    in `evaluations`, whose keys name their phases. An update averages the gradients of `accumulate` batches. `weights`
+    is a file or a mapping to start from; with `partial`, what does not fit is reported and skipped.
+    """
+
+    net: Net
+    _: KW_ONLY
+    train: Stream
+    optimizer: Optimizer
+    steps: int | None = None
+    epochs: int | None = None
+    test: Stream | None = None
+    validation: Stream | None = None
+    evaluations: Mapping[str, Stream] | None = None
+    test_every: int | None = None
+    log_every: int = 100
+    seed: int = 0
+    accumulate: int = 1
+    algorithm: Algorithm | None = None
+    average: Polyak | None = None
+    plateau: Plateau | None = None
+    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    partial: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise SettingError("Job: takes either steps or epochs")
+        for name in ("steps", "epochs", "test_every", "log_every", "accumulate"):
+            if (value := getattr(self, name)) is not None and not (is_whole(value) and value >= 1):
+                raise SettingError(f"Job: {name} must be a whole number from 1 up, but is {value!r}")
+        if not isinstance(self.optimizer, Optimizer):
+            raise SettingError(f"Job: optimizer must be one such as fl.optim.SGD(0.01), but is {self.optimizer!r}")
+        if "train" in self._evaluated:
+            raise SettingError("Job: 'train' cannot name an evaluation")
+        for name, stream in {"train": self.train, **self._evaluated}.items():
+            if not isinstance(stream, Stream):
+                raise SettingError(f"Job: {name} must be a stream, such as fl.data.Lmdb(...) | fl.parsers.Image()")
+        if self.plateau and not (self.test_every and self._evaluated):
+            raise SettingError("Job: plateau needs a validation or test stream, and test_every")
+
+    def run(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        overwrite: bool = False,
+        quiet: bool = False,
+    ) -> Model:
+        """Trains a new model. The folder `out` gets metrics.jsonl as it goes, and model.safetensors at the end."""
+        folder = None if out is None else Path(out)
+        if folder is not None and holds_run(folder) and not overwrite:
+            raise SettingError(f"{folder}: already holds a run; choose another folder, or ask to overwrite it")
+        model = Model(self.net, device=device, threads=threads, seed=self.seed, algorithm=self.algorithm)
+        nodes = nodes_for(self.net, "train", self.net.outputs)
+        if not isinstance(self.algorithm, ContrastiveDivergence) and not any(isinstance(n.layer, Loss) for n in nodes):
+            raise NetError("Job: the net has no loss to train on; end it in a layer such as SoftmaxLoss")
+        if folder is not None:
+            describe(self.net)  # A net that cannot be saved should say so before it is trained.
+        model.preprocessing = (self.test or self.validation or self.train).preprocessing()
+        model.classes = None if self.train.classes is None else list(self.train.classes)
+        report = None if self.weights is None else model.load_weights(self.weights, partial=self.partial)
+        steps = self.steps or max(1, (self.epochs or 0) * self.train.steps_per_epoch // self.accumulate)
+        with open_journal(folder, steps, quiet) as journal:
+            journal.say(f"training on {model.device}" + (f"; {report}" if report else ""))
+            # The compute stage runs on the caller's thread, where Ctrl-C arrives and a CUDA context lives.
+            with self.train.run(epochs=None, workers=threads) as batches:
+                self._train(model, iter(batches), steps, journal, threads)
+        if folder is not None:
+            model.save(folder / MODEL_FILE)
+        return model
+
+    @property
+    def _evaluated(self) -> dict[str, Stream]:
+        streams = {"validation": self.validation, "test": self.test, **(self.evaluations or {})}
+        return {phase: stream for phase, stream in streams.items() if stream is not None}
+
+    def _train(self, model: Model, batches: Iterator[Batch], steps: int, journal: Journal, workers: int | None) -> None:
+        optimizer = planned = replace(self.optimizer, schedule=spanning(self.optimizer.schedule, steps))
+        snapshots = Snapshots(model, self.average) if self.average else None
+        means, interval = Means(), self.test_every or steps
+        journal.start_clock()
+        for step in range(1, steps + 1):
+            for _ in range(self.accumulate):
+                if (batch := next(batches, None)) is None:
+                    raise DataError(f"the training stream ended at step {step} of {steps}")
+                model.forward(batch, outputs=())
+                model.backward(accumulate=True)
+                means.add({key: (value, 1.0) for key, value in model.metrics.items()})
+            model.update(optimizer)
+            journal.advance()
+            to_evaluation = min(-step % interval, steps - step)
+            if step % self.log_every == 0 or step == steps:
+                rate = optimizer.rate * (optimizer.schedule(step - 1) if optimizer.schedule else 1)
+                journal.record("train", step, means.take(), rate=rate)
+            if snapshots:
+                snapshots.consider(to_evaluation)
+            if to_evaluation == 0:
+                with snapshots.adopted() if snapshots else contextlib.nullcontext():
+                    self._evaluate(model, journal, workers)
+                optimizer = replace(planned, rate=planned.rate * self._plateau_multiplier(journal))
+        if snapshots:
+            snapshots.adopt()
+
+    def _evaluate(self, model: Model, journal: Journal, workers: int | None) -> None:
+        for phase, stream in self._evaluated.items():
+            with stream.for_evaluation().run(epochs=1, workers=workers) as batches:
+                journal.record(phase, model.step, model.evaluate(batches, phase=phase))
+
+    def _plateau_multiplier(self, journal: Journal) -> float:
+        if self.plateau is None:
+            return 1.0
+        lines = [line for line in journal.lines if line["phase"] == next(iter(self._evaluated))]
+        if self.plateau.metric not in lines[0]:
+            raise SettingError(f"Plateau: the net reports no {self.plateau.metric!r}")
+        return self.plateau.multiplier([line[self.plateau.metric] for line in lines])

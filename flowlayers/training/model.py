@@ -1,0 +1,235 @@
+"""A net with values, on a device."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import DataError, DivergedError, Error, ModelFileError, NetError, SettingError
+from flowlayers.kernels.device import Device, open_device
+from flowlayers.layers.checks import is_whole
+from flowlayers.net.algorithms import Algorithm, BackPropagation
+from flowlayers.net.description import describe, rebuild
+from flowlayers.net.net import Net
+from flowlayers.net.plan import Plan, Request
+from flowlayers.net.store import Store
+from flowlayers.training import model_file
+from flowlayers.training.dump import Dump, first_fault
+from flowlayers.training.feeding import arrays_for
+from flowlayers.training.metrics import Means
+from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
+from flowlayers.training.runner import Runner
+from flowlayers.training.updating import Blend, Update
+from flowlayers.training.weights import LoadReport, NamedArrays, load_by_name
+
+Fields = Mapping[str, Any]
+
+
+class Model:
+    """`forward`, `backward` and `update` make one step. The same seed and thread count give the same bits.
+
+    `parameters` and `gradients` map names to arrays, and can be assigned to. `step` counts updates. `fuse=False` gives
+    each layer its own kernels. A model serves one thread at a time.
+    """
+
+    def __init__(
+        self,
+        net: Net,
+        *,
+        device: str | Device = "auto",
+        threads: int | None = None,
+        seed: int = 0,
+        algorithm: Algorithm | None = None,
+        fuse: bool = True,
+    ) -> None:
+        if not isinstance(net, Net):
+            raise SettingError(f"expects an fl.Net, but got a {type(net).__name__}; wrap the loss in fl.Net(...)")
+        if not is_whole(seed) or seed < 0:
+            raise SettingError(f"seed: expects a whole number from 0 up, but got {seed!r}")
+        self.net, self.device, self.seed, self.step = net, open_device(device, threads), seed, 0
+        self.preprocessing: Any = None
+        self.classes: list[str] | None = None
+        self._store = Store(net, self.device)
+        self._store.initialize(seed)
+        self._runner = Runner(self._store, algorithm or BackPropagation(), fuse)
+        self.parameters = NamedArrays(self.device, self._store.parameters)
+        self.gradients = NamedArrays(self.device, {})
+        self.measured: dict[str, tuple[float, float]] = {}
+        self._shown = tuple(dict.fromkeys(net.outputs + net.predictions))
+        self._seeds: tuple[str, ...] = ()
+        self._pending: Plan | None = None
+        self._last: tuple[Plan, tuple[int, ...]] | None = None
+        self._passes = self._records = self._curvature_records = 0
+        self._updates: dict[type, int] = {}
+        self._update = functools.lru_cache(4)(functools.partial(Update, self._store))
+        self._blend = functools.cache(functools.partial(Blend, self._store))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The loss, accuracy and other reports of the last `forward` and `backward`."""
+        return {key: value for key, (value, _) in self.measured.items()}
+
+    def forward(self, batch: Fields, *, phase: str = "train", outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        """The metrics, and `outputs` by name: by default the net's own, and the scores that its losses judge.
+
+        Only the "train" phase sets memory aside for gradients. Raises DivergedError if the loss is not finite.
+        """
+        shown, training = self._shown if outputs is None else tuple(outputs), phase == "train"
+        request = Request(phase, (), shown, reverse="backward" if training else None, seeds=self._seeds * training)
+        self._pending = None
+        plan = self._runner.forward(request, batch, self._clock)
+        self.measured = plan.metrics(0)
+        if plan.has_loss and not math.isfinite(loss := self.measured["loss"][0]):
+            fault = first_fault(self.net, self._inspect(batch, phase, None, {}).values, self.parameters)
+            raise DivergedError(f"the {phase} loss is {loss} after {self.step} updates: {fault}")
+        if training:
+            self._pending = plan
+        return plan.read(plan.outputs) | self.metrics
+
+    def backward(self, gradients: Fields | None = None, *, accumulate: bool = False) -> None:
+        """Finds the gradients for the last `forward`: of its loss, plus those given for any values by name.
+
+        With `accumulate` they are averaged, by records, with those found since the last update.
+        """
+        plan, given = self._pending, gradients or {}
+        if plan is None:
+            raise NetError("backward needs a forward in the train phase before it, each time")
+        if not plan.has_loss and not given:
+            raise NetError(f"the net has no loss, so backward needs gradients: backward({{{self._shown[0]!r}: array}})")
+        if plan.request.seeds != tuple(sorted(given)):
+            # Later forward passes plan for these gradients from the start.
+            self.net.check_names(given)
+            self._seeds = tuple(sorted(given))
+            plan = self._replay(plan, self._clock, seeds=self._seeds)
+        names, records = tuple(plan.gradients), plan.request.shapes[0][1][0]
+        earlier = self._records if accumulate else 0
+        if earlier:
+            self._blend("held", "backward", names)(1.0)
+        self._runner.reverse(plan, given)
+        if earlier:
+            self._blend("backward", "held", names)(earlier / (earlier + records))
+        self._pending, self._last = None, (plan, self._clock)
+        self._passes, self._records = self._passes + 1, earlier + records
+        self.gradients = NamedArrays(self.device, plan.gradients)
+        self.measured |= plan.metrics(1)
+
+    def update(self, optimizer: Optimizer) -> None:
+        """Applies the gradients. State such as momentum stays with the model, so the optimizer may be a new object."""
+        if self._last is None:
+            raise NetError("update needs a backward before it, each time")
+        if isinstance(optimizer, LevenbergMarquardt):
+            self._measure_curvature(optimizer, *self._last)
+        rate = optimizer.rate * (optimizer.schedule(self.step) if optimizer.schedule else 1)
+        updates = self._updates.get(type(optimizer), 0)
+        self._update(replace(optimizer, rate=1.0, schedule=None), tuple(self.gradients))(rate, updates)
+        self._updates[type(optimizer)] = updates + 1
+        self._pending, self._last, self._passes, self._records = None, None, 0, 0
+        self.step += 1
+
+    def predict(self, inputs: Fields, *, outputs: Sequence[str] | None = None, batch_size: int = 64) -> dict[str, Any]:
+        """The net's predictions, or other values by name, in the test phase. It needs no labels.
+
+        The inputs are what a stream's parsers would give, and go through `batch_size` records at a time.
+        """
+        request = Request("test", (), self.net.predictions if outputs is None else tuple(outputs), measured=False)
+        arrays = arrays_for(self.net, inputs, self._runner.fields(request))
+        if len(counts := {len(array) for array in arrays.values()}) > 1 or batch_size < 1:
+            raise NetError(f"expects inputs of one length and a positive batch_size, not {counts} and {batch_size}")
+        parts = []
+        for start in range(0, counts.pop(), batch_size):
+            batch = {name: array[start : start + batch_size] for name, array in arrays.items()}
+            plan = self._runner.forward(request, batch, self._clock)
+            parts.append(plan.read(plan.outputs))
+        return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
+
+    def evaluate(self, batches: Iterable[Fields], *, phase: str = "test") -> dict[str, float]:
+        """The means of the metrics over batches, such as `stream.epoch(0)`."""
+        means, count = Means(), 0
+        for count, batch in enumerate(batches, 1):  # noqa: B007
+            self.forward(batch, phase=phase, outputs=())
+            means.add(self.measured)
+        if not count:
+            raise DataError(f"{phase}: there is no batch to evaluate")
+        return means.take()
+
+    def dump(
+        self, batch: Fields, gradients: Fields | None = None, *, phase: str = "train", curvature: bool = False
+    ) -> Dump:
+        """Every value and gradient of a batch, or with `curvature` the second-order pass. The model is unchanged."""
+        return self._inspect(batch, phase, "curvature" if curvature else "backward", gradients or {})
+
+    def forget(self) -> None:
+        """Clears what layers remember between batches, as FeatureMemory must between videos."""
+        self._store.forget()
+
+    def load_weights(
+        self, source: str | os.PathLike[str] | Fields, *, partial: bool = False, trim: bool = False
+    ) -> LoadReport:
+        """Takes parameters by name from a safetensors file or a mapping.
+
+        With `partial`, those that are missing or of another shape keep their values. With `trim`, one that has fewer
+        or more features takes the leading ones that both sides have.
+        """
+        tensors = source if isinstance(source, Mapping) else model_file.read(Path(source))[0]
+        return load_by_name(self.parameters, tensors, partial, trim)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        header = {
+            "net": describe(self.net),
+            "step": self.step,
+            "preprocessing": self.preprocessing,
+            "classes": self.classes,
+        }
+        model_file.write(Path(path), self.parameters, header)
+
+    @property
+    def _clock(self) -> tuple[int, ...]:
+        return self.seed, self.step, self._passes
+
+    def _inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
+        request = Request(phase, (), reverse=reverse, seeds=tuple(sorted(gradients)), inspect=True)
+        with self._store.preserved():
+            plan = self._runner.forward(request, batch, self._clock)
+            self._runner.reverse(plan, gradients)
+        return Dump(plan.read(plan.inputs | plan.outputs), plan.read(plan.gradients))
+
+    def _replay(self, plan: Plan, clock: tuple[int, ...], **changes: Any) -> Plan:
+        """The same forward pass again, under a plan with another reverse pass."""
+        with self._store.preserved():
+            return self._runner.forward(replace(plan.request, **changes), plan.read(plan.inputs), clock)
+
+    def _measure_curvature(self, optimizer: LevenbergMarquardt, plan: Plan, clock: tuple[int, ...]) -> None:
+        if plan.seeds:
+            raise SettingError("LevenbergMarquardt needs the loss to be a layer of the net, to take its curvature")
+        if self.step % optimizer.every == 0:
+            self._curvature_records = 0
+        if self._curvature_records < optimizer.samples:
+            second = self._replay(plan, clock, reverse="curvature")
+            second.reverse()
+            records = plan.request.shapes[0][1][0]
+            self._curvature_records += records
+            self._blend("mean curvature", "curvature", tuple(second.gradients))(records / self._curvature_records)
+
+
+def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Model:
+    """The model in a file, or in a run's folder. No code is run or imported from it."""
+    tensors, header = model_file.read(Path(path))
+    if header is None:
+        raise ModelFileError(f"{path}: holds weights but no net; build the net, and call load_weights")
+    opened = open_device(device, threads)
+    try:
+        model = Model(rebuild(header["net"]), device=opened)
+        model.load_weights(tensors)
+        model.step, model.preprocessing, model.classes = header["step"], header["preprocessing"], header["classes"]
+    except Error as error:
+        raise ModelFileError(f"{path}: {error}") from error
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ModelFileError(f"{path}: its description of the net is damaged ({error!r})") from error
+    return model

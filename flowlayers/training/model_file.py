@@ -1,0 +1,52 @@
+"""The model file: safetensors, with the graph and the preprocessing as versioned JSON in its metadata."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from flowlayers.errors import ModelFileError
+
+VERSION = 1
+KEY = "flowlayers"
+
+
+def write(path: Path, tensors: Mapping[str, np.ndarray], header: dict[str, Any]) -> None:
+    """The file appears whole or not at all, and a failure leaves an older one as it was."""
+    contents = safetensors.numpy.save(dict(tensors), {KEY: json.dumps({"version": VERSION, **header})})
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(contents)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelFileError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
+    """The tensors of any safetensors file, or of the model in a run's folder, and our header if there is one."""
+    path = path / "model.safetensors" if path.is_dir() else path
+    if not path.is_file():
+        raise ModelFileError(f"{path}: no such file")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  It is no mapping.
+            text = (file.metadata() or {}).get(KEY)
+        header = None if text is None else dict(json.loads(text))
+    except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
+        raise ModelFileError(f"{path}: cannot be read as a safetensors file: {error}") from error
+    if header is not None and header.get("version") != VERSION:
+        raise ModelFileError(f"{path}: has format version {header.get('version')}, not {VERSION}; upgrade flowlayers")
+    return tensors, header

@@ -1,0 +1,87 @@
+"""The programs that work on all parameters at once: the update, and running means of gradients."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowlayers.kernels.linking import Layout
+from flowlayers.kernels.program import Program
+from flowlayers.kernels.tensor import Tensor
+from flowlayers.net.node import Variable
+from flowlayers.net.store import Store
+from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
+
+
+class Update:
+    """One pass over each named parameter. The rate is read from device memory, so a schedule rebuilds nothing."""
+
+    def __init__(self, store: Store, optimizer: Optimizer, names: Sequence[str]) -> None:
+        self._store, self._optimizer = store, optimizer
+        program, keys = Program(store.device), ["rate", *optimizer.scalars(0)]
+        self._scalars = store.device.array((len(keys),))
+        scalars = {key: program.tensor(self._scalars)[k] for k, key in enumerate(keys)}
+        gradients = {name: program.tensor(store.companion("backward", name)) for name in names}
+        if optimizer.clip_norm is not None and names:
+            norm = np.sqrt(functools.reduce(operator.add, ((g * g).sum() for g in gradients.values())))
+            shrink = optimizer.clip_norm / np.maximum(norm, optimizer.clip_norm)
+            gradients = {name: g * shrink for name, g in gradients.items()}
+        for name, gradient in gradients.items():
+            self._record(program, name, gradient, scalars)
+        (self._run,) = Layout(program).link()
+
+    def __call__(self, rate: float, updates: int) -> None:
+        self._store.device.write(self._scalars, [rate, *self._optimizer.scalars(updates).values()])
+        self._run()
+
+    def _record(self, program: Program, name: str, gradient: Any, scalars: dict[str, Tensor]) -> None:
+        store, optimizer = self._store, self._optimizer
+        variable, weight = store.net.variables[name], program.tensor(store.parameters[name])
+        rate = scalars["rate"] if variable.settings.rate == 1 else scalars["rate"] * variable.settings.rate
+        decay = variable.settings.decay * optimizer.weight_decay * weight
+        if optimizer.decays_gradient:
+            gradient = gradient + decay
+        if optimizer.l1_decay:
+            gradient = gradient + variable.settings.decay * optimizer.l1_decay * np.sign(weight)
+        state = {kind: program.tensor(store.companion(kind, name, start)) for kind, start in optimizer.state().items()}
+        known = {**scalars, **state}
+        if isinstance(optimizer, LevenbergMarquardt):
+            known["curvature"] = program.tensor(store.companion("mean curvature", name))
+        step, new = optimizer.rule(gradient, rate, known)
+        if not optimizer.decays_gradient:
+            step = step + rate * decay
+        program.assign((weight, weight - step), *((array, new[kind]) for kind, array in state.items()))
+        _constrain(weight, variable)
+
+
+def _constrain(weight: Tensor, variable: Variable) -> None:
+    settings, slot = variable.settings, variable.slot
+    if settings.norm is None and settings.norm_limit is None:
+        return
+    kept = slot.units if settings.norm_per == "output" else (slot.inputs_axis,)
+    norm = np.sqrt((weight * weight).sum([axis for axis in range(weight.ndim) if axis not in kept], keepdims=True))
+    if settings.norm is not None:
+        weight[:] = weight * np.where(norm > 0, settings.norm / norm, 1)
+    else:
+        weight[:] = weight * np.where(norm > settings.norm_limit, settings.norm_limit / norm, 1)
+
+
+class Blend:
+    """target += share·(source - target) for two kinds of companion of each named parameter."""
+
+    def __init__(self, store: Store, target: str, source: str, names: Sequence[str]) -> None:
+        self._device, self._share = store.device, store.device.array(())
+        program = Program(store.device)
+        share = program.tensor(self._share)
+        for name in names:
+            old, new = (program.tensor(store.companion(kind, name)) for kind in (target, source))
+            program.assign((old, np.where(share == 1, new, old + share * (new - old))))
+        (self._run,) = Layout(program).link()
+
+    def __call__(self, share: float) -> None:
+        self._device.write(self._share, share)
+        self._run()

@@ -1,0 +1,84 @@
+"""Reading and writing a model's arrays by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import NetError
+from flowlayers.kernels.device import Device
+from flowlayers.kernels.views import View
+
+
+class NamedArrays(Mapping[str, np.ndarray]):
+    """Arrays on a device. Reading gives a read-only copy, so that a change that would be lost is an error."""
+
+    def __init__(self, device: Device, views: Mapping[str, View]) -> None:
+        self._device, self._views = device, views
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        values = self._device.read(self._views[name])
+        values.flags.writeable = False
+        return values
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        if np.shape(values) != self._views[name].shape:
+            raise NetError(f"{name}: is {self._views[name].shape}, but was given {np.shape(values)}")
+        self._device.write(self._views[name], values)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._views
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._views)
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+
+@dataclass
+class LoadReport:
+    """What became of each name. `skipped` gives the reason for each parameter that kept its values."""
+
+    loaded: list[str] = field(default_factory=list)
+    trimmed: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        parts = {
+            "loaded in part": self.trimmed,
+            "not loaded": [f"{name} ({reason})" for name, reason in self.skipped.items()],
+            "not used": self.unused if len(self.unused) <= 6 else [*self.unused[:5], f"{len(self.unused) - 5} more"],
+        }
+        lines = [f"{title}: {', '.join(names)}" for title, names in parts.items() if names]
+        return "; ".join([f"loaded {len(self.loaded)} parameters", *lines])
+
+
+def load_by_name(parameters: NamedArrays, source: Mapping[str, Any], partial: bool, trim: bool) -> LoadReport:
+    """Changes nothing unless it succeeds."""
+    report, staged = LoadReport(unused=[name for name in source if name not in parameters]), {}
+    for name, current in parameters.items():
+        given = np.asarray(source[name]) if name in source else None
+        if given is None:
+            report.skipped[name] = "missing"
+        elif given.shape == current.shape:
+            staged[name] = given
+            report.loaded.append(name)
+        elif trim and given.ndim == current.ndim and (given.ndim != 4 or given.shape[2:] == current.shape[2:]):
+            shared = tuple(slice(size) for size in map(min, given.shape, current.shape))
+            staged[name] = current.copy()
+            staged[name][shared] = given[shared]
+            report.trimmed.append(name)
+        else:
+            report.skipped[name] = f"the net has {current.shape}, the weights {given.shape}"
+    if report.skipped and not (partial and staged):
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in list(report.skipped.items())[:6])
+        advice = "partial loading skips these" if staged else "no parameter fits"
+        raise NetError(f"the weights do not fit the net: {reasons} ({advice})")
+    for name, values in staged.items():
+        parameters[name] = values
+    return report
