@@ -10,16 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit, types
 
+from flowlayers.data.system_calls import read_spans
 from flowlayers.errors import DataError
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _HEAD = 1 << 17  # covers both meta pages of an LMDB, which change with every commit
-
-_pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
 
 
 class File(ABC):
@@ -79,7 +77,7 @@ class LocalFile(File):
         try:
             if not self._readahead and hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            failed = _read_spans(descriptor, out, starts, offsets, lengths)
+            failed = read_spans(descriptor, out, starts, offsets, lengths)
             status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
@@ -92,20 +90,6 @@ class LocalFile(File):
         if hasattr(os, "posix_fadvise"):
             with self.open() as file:
                 os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
-
-
-@njit(cache=True, nogil=True)
-def _read_spans(descriptor: int, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> int:
-    """Returns the offset at which reading failed, or -1."""
-    for span in range(len(starts)):
-        done = 0
-        while done < lengths[span]:
-            address = np.uintp(out.ctypes.data) + np.uintp(starts[span] + done)
-            count = _pread(np.intc(descriptor), address, np.uintp(lengths[span] - done), offsets[span] + done)
-            if count <= 0:
-                return offsets[span] + done
-            done += count
-    return -1
 
 
 def is_url(path: str) -> bool:

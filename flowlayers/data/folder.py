@@ -13,6 +13,7 @@ from flowlayers.data.files import PathLike
 from flowlayers.data.list_file import read_list
 from flowlayers.data.names import is_image_name, is_litter
 from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, spread
+from flowlayers.data.system_calls import read_files
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.checks import whole
 from flowlayers.stream.position import digest
@@ -117,9 +118,10 @@ class Folder(BulkSource):
 
     def _read(self, indices: np.ndarray) -> Rows:
         records: list[Mapping[str, Any] | str] = []
-        for index in indices.tolist():
+        paths = [self._path(index) for index in indices.tolist()]
+        for index, whole_file in zip(indices.tolist(), read_files(paths, self._limit), strict=True):
             check_stopped()
-            data = self._read_file(index)
+            data = whole_file or self._read_file(index)
             records.append({"image": data} if isinstance(data, bytes) else data)
         rows = Rows.from_records(records)
         if len(self._numbers):

@@ -1,5 +1,6 @@
 """Image files to upright (H, W, C) arrays."""
 
+import contextlib
 import struct
 import threading
 import zlib
@@ -12,6 +13,7 @@ from flowlayers.errors import DataError
 from flowlayers.parsers.headers import Header, png_chunks, read_header
 
 _PNG_GREY, _PNG_PALETTE = 0, 3
+_TALLEST_BLOCK = 16
 _REDUCED = {
     1: 0,
     2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
@@ -48,6 +50,20 @@ def decode_picture(data: bytes, header: Header, grey: bool, reduction: int = 1) 
     elif not grey:
         pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
     return _upright(pixels, header)
+
+
+def decode_top(data: bytes, header: Header, grey: bool, reduction: int, rows: int) -> np.ndarray:
+    """As `decode_picture`, but the result may end anywhere after its first `rows` rows.
+
+    OpenCV cannot decode a region, but it stops early if a JPEG claims to be shorter. The end marker is left off, or
+    libjpeg would warn of the bytes before it.
+    """
+    height = -(-(rows + 2) * reduction // _TALLEST_BLOCK) * _TALLEST_BLOCK  # chroma looks at the rows below
+    if header.height_at and header.orientation == 1 and height < header.height:
+        shorter = data[: header.height_at] + height.to_bytes(2) + data[header.height_at + 2 : header.end]
+        with contextlib.suppress(DataError):  # the whole file has the last word
+            return decode_picture(shorter, header, grey, reduction)
+    return decode_picture(data, header, grey, reduction)
 
 
 def decode_values(data: bytes, header: Header, indices: bool) -> np.ndarray:

@@ -25,6 +25,10 @@ class Header(NamedTuple):
     orientation: int = 1
     components: int = 0
     """Of a JPEG: 1 for grey, 3 for colour, 4 for CMYK."""
+    height_at: int = 0
+    """Of a JPEG that is one plain run of rows: where it states its height."""
+    end: int = 0
+    """Of a JPEG: where its end marker is."""
 
 
 def read_header(data: bytes) -> Header:
@@ -67,10 +71,10 @@ def _orientation(exif: bytes) -> int:
 
 
 def _jpeg(data: bytes) -> tuple[int, ...]:
-    state, height, width, components, exif, exif_end = _walk_jpeg(np.frombuffer(data, np.uint8))
+    state, height, width, components, height_at, end, exif, exif_end = _walk_jpeg(np.frombuffer(data, np.uint8))
     if state != _SOUND:
         raise DataError("is a truncated JPEG file" if state == _TRUNCATED else "is a corrupt JPEG file")
-    return height, width, _orientation(data[exif:exif_end]) if exif else 1, components
+    return height, width, _orientation(data[exif:exif_end]) if exif else 1, components, height_at, end
 
 
 @njit(cache=True)
@@ -96,18 +100,19 @@ def _next_marker(data: np.ndarray, at: int) -> int:
 
 
 @njit(cache=True)
-def _walk_jpeg(data: np.ndarray) -> tuple[int, int, int, int, int, int]:
+def _walk_jpeg(data: np.ndarray) -> tuple[int, ...]:
     """Follows the markers to the end of the image, since decoders paint a damaged file grey and carry on.
 
-    Returns its state, height, width and components, and the bounds of its EXIF data.
+    Returns its state, the numbers of a `Header`, and the bounds of its EXIF data.
     """
-    height = width = components = exif = exif_end = scans = 0
-    progressive = False
+    height = width = components = height_at = exif = exif_end = scans = 0
+    progressive = restarts = False
     at = _next_marker(data, 2)
     while at + 1 < len(data):
         marker = data[at + 1]
         if marker == 0xD9:
-            return (_SOUND if scans else _CORRUPT), height, width, components, exif, exif_end
+            height_at = height_at if scans == 1 and not restarts and not progressive else 0
+            return (_SOUND if scans else _CORRUPT), height, width, components, height_at, at, exif, exif_end
         if at + 3 >= len(data):
             break
         end = at + 2 + _word(data, at + 2)
@@ -115,18 +120,20 @@ def _walk_jpeg(data: np.ndarray) -> tuple[int, int, int, int, int, int]:
             break
         is_frame = 0xC0 <= marker <= 0xCF and marker != 0xC4 and marker != 0xC8 and marker != 0xCC
         if marker < 0xC0 or marker == 0xD8 or (is_frame and (components > 0 or end < at + 10)):
-            return _CORRUPT, 0, 0, 0, 0, 0
+            return _CORRUPT, 0, 0, 0, 0, 0, 0, 0
         if is_frame:
-            height, width = _word(data, at + 5), _word(data, at + 7)
+            height, width, height_at = _word(data, at + 5), _word(data, at + 7), at + 5 if marker == 0xC0 else 0
             components, progressive = _word(data, at + 8) & 0xFF, marker & 3 == 2
+        elif marker == 0xDD:
+            restarts = True
         elif marker == 0xDA:
             scans += 1
         elif marker == 0xE1 and exif == 0 and end > at + 10 and data[at + 4] == 0x45 and data[at + 5] == 0x78:  # "Ex"
             exif, exif_end = at + 4, end
         at = _next_marker(data, end)
         if scans and not progressive and marker != 0xDA and at > end + 8:  # a segment in the middle of compressed data
-            return _CORRUPT, 0, 0, 0, 0, 0
-    return _TRUNCATED, 0, 0, 0, 0, 0
+            return _CORRUPT, 0, 0, 0, 0, 0, 0, 0
+    return _TRUNCATED, 0, 0, 0, 0, 0, 0, 0
 
 
 def _png(data: bytes) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers import turbojpeg
 from flowlayers.parsers.color import jitter
-from flowlayers.parsers.decoding import DecodedCache, checked_header, decode_picture, with_channels
+from flowlayers.parsers.decoding import DecodedCache, checked_header, decode_picture, decode_top, with_channels
 from flowlayers.parsers.finishing import cut_out, finish_pixels, finish_planes
 from flowlayers.parsers.geometry import DRAWS, Geometry, Size, View, resample
 from flowlayers.parsers.headers import Header
@@ -219,7 +219,7 @@ def _whole(recipe: Recipe, data: bytes, header: Header, reduction: int) -> np.nd
 
 
 def _decode_box(recipe: Recipe, data: bytes, header: Header, view: View) -> np.ndarray:
-    """The view's box: from the cache, by decoding just that region, or by decoding all. The pixels are the same."""
+    """The view's box: from the cache, by decoding just that region, or the rows down to it. The pixels are the same."""
     reduction, box, size = 1, view.box, view.stored
     if header.format == "jpg" and recipe.reduced_decoding:
         spare = min(box.height // view.scaled[0], box.width // view.scaled[1])
@@ -233,8 +233,8 @@ def _decode_box(recipe: Recipe, data: bytes, header: Header, view: View) -> np.n
             region = library.decode(data, reduction, recipe.color == "grey", box, size[1])
             if region is not None:
                 return region
-        pixels = _whole(recipe, data, header, reduction)
-    if pixels.shape[:2] != size:
+        pixels = decode_top(data, header, recipe.color == "grey", reduction, box.top + box.height)
+    if pixels.shape[1] != size[1] or len(pixels) < box.top + box.height:
         raise DataError(f"is a corrupt {header.format.upper()} file: it is not the size that its header says")
     return box.of(pixels)
 

@@ -27,6 +27,7 @@ class Draft:
     places: np.ndarray = field(init=False)
     records: np.ndarray = field(init=False)
     rows: Rows = field(init=False)
+    read_bytes: int = 0
     parsed: int = 0
     """How many parsers it has been through."""
     attempt: int = 0
@@ -62,7 +63,7 @@ class Assembly:
 
     async def read(self, drafts: Sequence[Draft], worker: Worker) -> None:
         """Reads the records of `drafts`."""
-        await worker.run(guarded, self._read, drafts)
+        await worker.run(self._read_all, drafts)
         await self._mend(drafts, worker)
 
     async def parse(self, drafts: Sequence[Draft], stop: int, worker: Worker) -> None:
@@ -82,7 +83,22 @@ class Assembly:
                 await worker.run(guarded, self._parser_of(end), waiting)
             await self._mend(waiting, worker)
 
-    def _read(self, draft: Draft) -> None:
+    def _read_all(self, drafts: Sequence[Draft]) -> None:
+        """One call of the source serves them all, so they also fail together."""
+
+        def read(first: Draft) -> None:
+            for draft in drafts:
+                self._locate(draft)
+            rows = self._source._read(np.concatenate([draft.records for draft in drafts]))
+            for draft, part in zip(drafts, rows.split([len(draft.records) for draft in drafts]), strict=True):
+                draft.rows, draft.read_bytes = part, part.nbytes
+                self._finish(draft)
+
+        guarded(read, drafts[:1])
+        for draft in drafts:
+            draft.error = drafts[0].error
+
+    def _locate(self, draft: Draft) -> None:
         if draft.attempt == 0:
             draft.places = self._order.places(draft.step)
             if len(draft.places) == 0:  # an empty share still needs its fields' shapes, so one record is parsed
@@ -90,8 +106,6 @@ class Assembly:
             draft.records = self._order.records(draft.epoch, draft.places)
         else:
             draft.records = self._order.stand_ins(draft.epoch, draft.places, draft.attempt)
-        draft.rows = self._source._read(draft.records)
-        self._finish(draft)
 
     def _parser_of(self, stop: int) -> Callable[[Draft], None]:
         def parse(draft: Draft) -> None:

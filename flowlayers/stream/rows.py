@@ -1,6 +1,6 @@
 """Several records, held as one column a field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,14 @@ class Rows:
                 rows.fields[name][row] = value
         return rows
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the values take."""
+        values = (
+            value for column in self.fields.values() for value in (column if isinstance(column, list) else [column])
+        )
+        return sum(len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 8) for value in values)
+
     def record(self, row: int) -> Record:
         """The fields of one row."""
         return {name: value for name, column in self.fields.items() if (value := column[row]) is not None}
@@ -47,6 +55,14 @@ class Rows:
                 if value is None:
                     self.bad.setdefault(row, f"has no field {name!r}; its fields are {list(self.record(row))}")
         return column
+
+    def split(self, counts: Sequence[int]) -> Iterator["Rows"]:
+        """Consecutive parts of so many rows."""
+        start = 0
+        for count in counts:
+            fields = {name: column[start : start + count] for name, column in self.fields.items()}
+            yield Rows(count, fields, {row - start: why for row, why in self.bad.items() if 0 <= row - start < count})
+            start += count
 
     def put(self, rows: Sequence[int], other: "Rows") -> None:
         """Replaces `rows` by the rows of `other`, in new columns."""
