@@ -152,6 +152,12 @@ class Assembly:
                 await worker.run(guarded, functools.partial(self._fill, holes, spare.rows), [draft])
 
     def _fill(self, holes: Sequence[int], stand_ins: Rows, draft: Draft) -> None:
+        for name in {name for parser in self._parsers[: draft.parsed] for name in parser.renames()}:
+            old, new = draft.rows.fields.get(name, []), stand_ins.fields.get(name, [])
+            arrays = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
+            if arrays and len(holes) < draft.rows.count and (have := np.shape(new)[1:]) != (need := np.shape(old)[1:]):
+                place = self._source.describe(int(draft.records[holes[0]]))
+                raise DataError(f"{place}: its {name!r} has shape {have}, but its batch {need}; give the parser a size")
         draft.rows.put(holes, stand_ins)
         self._finish(draft)
 

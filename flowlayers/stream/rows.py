@@ -65,7 +65,10 @@ class Rows:
             start += count
 
     def put(self, rows: Sequence[int], other: "Rows") -> None:
-        """Replaces `rows` by the rows of `other`, in new columns."""
+        """Replaces the ascending `rows` by the rows of `other`, in new columns."""
+        if len(rows) == self.count:
+            self.fields, self.bad = dict(other.fields), dict(other.bad)
+            return
         for name in self.fields | other.fields:
             old, new = self.fields.get(name, [None] * self.count), other.fields.get(name, [None] * other.count)
             if isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and _alike(old, new):

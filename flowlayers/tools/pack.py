@@ -1,5 +1,6 @@
 """Packs any source as an LMDB, a shard or tar files, checking, resizing and averaging its images on the way."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -66,7 +67,8 @@ def pack(
         if append:
             raise SettingError("a mean file would cover only the appended records; pack the whole shard to get one")
 
-    convert = _Converter(Image(resize=resize, antialias=True, color="grey" if color == "grey" else None), encoding)
+    parser = Image(resize=resize, antialias=True, color="grey" if color == "grey" else None)
+    convert = _Converter(parser, dataclasses.replace(parser, dtype="uint8"), encoding, mean_file is not None)
     settings = PLAIN_ORDER | {"shuffle": source.settings.shuffle, "batch_size": 16, "rank": 0, "world_size": 1}
     mean = _Mean()
     with (source.with_settings(**settings) | Map(convert)).run() as batches:
@@ -97,27 +99,25 @@ def pack(
 
 @dataclass(frozen=True)
 class _Converter:
-    """Gives the record to store, and its (C, H, W) pixels. Every file is decoded, so that no bad one gets in."""
+    """Gives the record to store, and its pixels if wanted. Every file is decoded, so that no bad one gets in."""
 
-    parser: Image
+    to_floats: Image
+    to_bytes: Image
     encoding: str
+    wants_pixels: bool
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
-        image = record.get("image")
-        changes = self.parser.resize is not None or self.parser.color is not None
-        is_file = isinstance(image, bytes)
-        if not (is_file or changes or self.encoding in ("jpg", "png")):
-            return {"packed": (record, image)}
-        pixels = self.parser.apply(image)
-        if isinstance(image, bytes) or np.asarray(image).dtype == np.uint8:
-            pixels = pixels.astype(np.uint8)
-        encoding = self.encoding
-        if encoding == "keep" and isinstance(image, bytes):
-            if not changes:
-                return {"packed": (record, pixels)}
-            encoding = "jpg" if image_format(image) == "jpg" else "png"
-        stored = _encode(pixels, encoding) if encoding in ("jpg", "png") else pixels
-        return {"packed": (record | {"image": stored}, pixels)}
+        image: Any = record.get("image")
+        pixels, encoding = image, self.encoding
+        changes = self.to_bytes.resize is not None or self.to_bytes.color is not None
+        if isinstance(image, bytes) or changes or encoding in ("jpg", "png"):
+            is_bytes = isinstance(image, bytes) or np.asarray(image).dtype == np.uint8
+            pixels = (self.to_bytes if is_bytes else self.to_floats).apply(image)
+            if encoding == "keep" and changes:
+                encoding = "raw" if not isinstance(image, bytes) else "jpg" if image_format(image) == "jpg" else "png"
+            if encoding != "keep":
+                record = record | {"image": pixels if encoding == "raw" else _encode(pixels, encoding)}
+        return {"packed": (record, pixels if self.wants_pixels else None)}
 
 
 def _encode(pixels: np.ndarray, suffix: str) -> bytes:
