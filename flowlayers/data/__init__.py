@@ -9,6 +9,7 @@ from flowlayers.data.records import Records
 from flowlayers.data.shard import Shard, write_shard
 from flowlayers.data.source import Source
 from flowlayers.data.tar import Tar, write_tar
+from flowlayers.data.train_test import train_test
 
 __all__ = [
     "Arrays",
@@ -21,6 +22,7 @@ __all__ = [
     "Source",
     "Tar",
     "Zip",
+    "train_test",
     "write_lmdb",
     "write_shard",
     "write_tar",

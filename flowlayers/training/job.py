@@ -18,7 +18,7 @@ from flowlayers.net.net import Net
 from flowlayers.net.recording import nodes_for
 from flowlayers.stream import Batch, Stream
 from flowlayers.training.averaging import Polyak, Snapshots
-from flowlayers.training.journal import MODEL_FILE, Journal, holds_run, open_journal
+from flowlayers.training.journal import MODEL_FILE, Journal, check_free, open_journal
 from flowlayers.training.metrics import Means
 from flowlayers.training.model import Model
 from flowlayers.training.optimizers import Optimizer
@@ -81,15 +81,15 @@ class Job:
     ) -> Model:
         """Trains a new model. The folder `out` gets metrics.jsonl as it goes, and model.safetensors at the end."""
         folder = None if out is None else Path(out)
-        if folder is not None and holds_run(folder) and not overwrite:
-            raise SettingError(f"{folder}: already holds a run; choose another folder, or ask to overwrite it")
+        if folder is not None:
+            check_free(folder, overwrite)
         model = Model(self.net, device=device, threads=threads, seed=self.seed, algorithm=self.algorithm)
         nodes = nodes_for(self.net, "train", self.net.outputs)
         if not isinstance(self.algorithm, ContrastiveDivergence) and not any(isinstance(n.layer, Loss) for n in nodes):
             raise NetError("Job: the net has no loss to train on; end it in a layer such as SoftmaxLoss")
         if folder is not None:
             describe(self.net)  # A net that cannot be saved should say so before it is trained.
-        model.preprocessing = (self.test or self.validation or self.train).preprocessing()
+        model.preprocessing = next(iter(self._evaluated.values()), self.train).preprocessing()
         model.classes = None if self.train.classes is None else list(self.train.classes)
         report = None if self.weights is None else model.load_weights(self.weights, partial=self.partial)
         steps = self.steps or max(1, (self.epochs or 0) * self.train.steps_per_epoch // self.accumulate)

@@ -49,9 +49,14 @@ class Journal:
             self.say(f"step {step} {phase}: {figures}")
 
 
-def holds_run(folder: Path) -> bool:
+def check_free(folder: Path, overwrite: bool) -> None:
     metrics = folder / METRICS_FILE
-    return (folder / MODEL_FILE).exists() or (metrics.is_file() and metrics.stat().st_size > 0)
+    if not overwrite and ((folder / MODEL_FILE).exists() or (metrics.is_file() and metrics.stat().st_size > 0)):
+        raise SettingError(f"{folder} already holds a run; choose another folder, or overwrite it with --overwrite")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / METRICS_FILE).read_text("utf-8").splitlines()]
 
 
 @contextlib.contextmanager

@@ -76,6 +76,11 @@ class Model:
         """The loss, accuracy and other reports of the last `forward` and `backward`."""
         return {key: value for key, (value, _) in self.measured.items()}
 
+    @property
+    def prediction_inputs(self) -> list[str]:
+        """The fields that `predict` needs."""
+        return list(self._runner.fields(Request("test", (), self.net.predictions, measured=False)))
+
     def forward(self, batch: Fields, *, phase: str = "train", outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """The metrics, and `outputs` by name: by default the net's own, and the scores that its losses judge.
 

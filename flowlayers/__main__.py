@@ -1,0 +1,3 @@
+from flowlayers.cli import main
+
+main(prog_name="flowlayers")

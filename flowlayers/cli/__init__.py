@@ -1,0 +1,41 @@
+"""The `flowlayers` command: argument parsing and printing, and nothing else."""
+
+import logging
+from typing import Any
+
+import click
+
+from flowlayers.cli.data import inspect, pack
+from flowlayers.cli.models import demo, predict, train
+from flowlayers.errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (Error, OSError, MemoryError) as error:
+            raise click.ClickException(str(error) or "out of memory") from error
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            raise click.exceptions.Exit(130) from None
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(record.getMessage(), file=click.get_text_stream("stderr"))
+
+
+@click.group(cls=_Commands, commands=[demo, train, predict, pack, inspect])
+@click.version_option(package_name="flowlayers")
+@click.pass_context
+def main(context: click.Context) -> None:
+    """Train conv nets from streamed data."""
+    log, handler = logging.getLogger("flowlayers"), _Notices()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    context.call_on_close(lambda: log.removeHandler(handler))

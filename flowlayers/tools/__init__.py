@@ -1,0 +1,1 @@
+"""Whole tasks that the command line and Python share."""

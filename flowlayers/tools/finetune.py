@@ -1,0 +1,102 @@
+"""ResNet-18, trained on ImageNet, with a new head for a folder of photos."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flowlayers import data, layers, parsers
+from flowlayers.errors import DataError, ModelFileError, SettingError
+from flowlayers.layers.initializers import Constant, Msra
+from flowlayers.layers.parameter import Parameter
+from flowlayers.layers.wiring import Input
+from flowlayers.net.net import Net
+from flowlayers.stream import Prefetch
+from flowlayers.training.job import Job
+from flowlayers.training.optimizers import AdamW
+from flowlayers.training.schedules import Cosine, WarmUp
+
+PRETRAINED = "timm/resnet18.a1_in1k"
+IMAGENET: dict[str, Any] = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375), "antialias": True}
+
+
+def resnet18(image: Any, frozen_stages: int = 0, running: bool | None = None) -> Any:
+    """The 512 pooled features. Layers are named as in PyTorch's files. Stage 0 is the stem, and 1 to 4 the blocks."""
+
+    def unit(x: Any, names: tuple[str, str], stage: int, filters: int, kernel: int, stride: int = 1) -> Any:
+        frozen, weight = stage < frozen_stages, Parameter(Msra("out"))
+        x = layers.Convolution(
+            filters, kernel, stride, kernel // 2, weight=weight, bias=False, name=names[0], frozen=frozen
+        )(x)
+        return layers.BatchNorm(running=running, name=names[1], frozen=frozen)(x)
+
+    x = layers.Pooling("max", 3, stride=2, pad=1)(layers.ReLU()(unit(image, ("conv1", "bn1"), 0, 64, 7, 2)))
+    for stage, filters in enumerate((64, 128, 256, 512), 1):
+        for block in (0, 1):
+            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
+            y = layers.ReLU()(unit(x, (f"{name}.conv1", f"{name}.bn1"), stage, filters, 3, stride))
+            y = unit(y, (f"{name}.conv2", f"{name}.bn2"), stage, filters, 3)
+            if stride == 2:
+                x = unit(x, (f"{name}.downsample.0", f"{name}.downsample.1"), stage, filters, 1, stride)
+            x = layers.ReLU()(layers.Add()(y, x))
+    return layers.Pooling("average", "global", name="features")(x)
+
+
+def pretrained_weights() -> str:
+    """The path of the ImageNet weights, which are downloaded once (47 MB)."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(PRETRAINED, "model.safetensors")
+    except OSError as error:
+        raise ModelFileError(f"cannot fetch {PRETRAINED}: {error}; pass its model.safetensors as --weights") from error
+
+
+def build(
+    folder: str,
+    folds: int = 5,
+    fold: int | None = 0,
+    epochs: int = 8,
+    batch_size: int = 16,
+    rate: float = 5e-4,
+    frozen_stages: int = 4,
+    size: int = 224,
+    max_bad_records: int = 0,
+    weights: str | None = None,
+) -> Job:
+    """Trains a new head and, more gently, the stages from `frozen_stages` on; 5 leaves only the head.
+
+    Each class is dealt into `folds` parts, and part `fold` is the test set. With None, all photos are trained on.
+    """
+    photos = data.Folder(folder, batch_size=batch_size, max_bad_records=max_bad_records)
+    train, test = _held_out(photos, folds, fold)
+    if train.classes is None or len(train.classes) < 2:
+        raise DataError(f"{train!r} needs one subfolder of photos for each of two or more classes")
+    if frozen_stages not in range(6):
+        raise SettingError(f"frozen_stages must be from 0 to 5, but is {frozen_stages!r}")
+    # Batches are small, so BatchNorm keeps ImageNet's statistics.
+    features = resnet18(Input("image", (3, size, size)), frozen_stages, running=True)
+    head = layers.InnerProduct(len(train.classes), weight=Parameter(Constant(0), rate=10), name="scores")
+    augment = parsers.Image(size, crop="random_resized", area=(0.5, 1), mirror=True, color="rgb", **IMAGENET)
+    centre = parsers.Image(size, resize=size, crop="center", color="rgb", **IMAGENET)
+    return Job(
+        Net(layers.SoftmaxLoss(smoothing=0.1)(head(features), Input("label"))),
+        train=train | augment | parsers.Label() | Prefetch(),
+        test=None if test is None else test | centre | parsers.Label() | Prefetch(),
+        optimizer=AdamW(rate, weight_decay=0.05, schedule=WarmUp(10, Cosine())),
+        epochs=epochs,
+        log_every=20,
+        weights=weights or pretrained_weights(),
+        partial=True,
+    )
+
+
+def _held_out(photos: data.Source, folds: int, fold: int | None) -> tuple[data.Source, data.Source | None]:
+    if fold is None:
+        return photos.with_settings(shuffle=True), None
+    if folds not in range(2, len(photos) + 1) or fold not in range(folds):
+        raise SettingError(f"folds must be from 2 to the {len(photos)} photos, and fold under it, not {folds}, {fold}")
+    by_class = np.lexsort((np.random.default_rng(0).random(len(photos)), photos.labels()))
+    tested = np.isin(np.arange(len(photos)), by_class[fold::folds])
+    return photos.subset(~tested, shuffle=True), photos.subset(tested)

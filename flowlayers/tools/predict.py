@@ -1,0 +1,151 @@
+"""Runs a model on files, and stores what it gives."""
+
+from __future__ import annotations
+
+import csv
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowlayers.data.names import is_image_name, is_litter
+from flowlayers.errors import DataError, SettingError
+from flowlayers.layers import SoftmaxLoss
+from flowlayers.layers.neuron.softmax import Softmax
+from flowlayers.parsers import prepare
+from flowlayers.stream.stream import PREPROCESSING_VERSION
+from flowlayers.training.model import Model
+
+BATCH = 64
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """`outputs` has a row for each of `names`. A classifier also gives each row's best class and its probability."""
+
+    names: list[str]
+    outputs: dict[str, np.ndarray]
+    best: list[tuple[str, float]] | None
+
+
+def predict_files(model: Model, paths: Sequence[str]) -> Predictions:
+    """Takes image files, folders of them, .npy arrays, and for a net of several inputs .npz files.
+
+    Images and uint8 arrays are pixels, and get the model's preprocessing. Other arrays go into the net as they are.
+    """
+    names: list[str] = []
+    parts = []
+    for labels, batch in _batches(model, paths):
+        names += labels
+        parts.append(model.predict(batch))
+    for key in parts[0]:
+        if len(shapes := {part[key].shape[1:] for part in parts}) > 1:
+            raise DataError(f"the inputs give {key} in several shapes, {sorted(shapes)}; predict them apart")
+    outputs = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    return Predictions(names, outputs, _best_classes(model, outputs))
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix not in (".npz", ".csv"):
+        raise SettingError(f"{path}: the output must end in .npz or .csv")
+    if not path.parent.is_dir():
+        raise SettingError(f"{path}: the folder {path.parent} does not exist")
+
+
+def write_predictions(path: Path, predictions: Predictions) -> None:
+    if path.suffix == ".npz":
+        with zipfile.ZipFile(path, "w") as archive:  # np.savez cannot take an output that is named "file".
+            for key, values in predictions.outputs.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, values)
+        return
+    flat = {key: values.reshape(len(predictions.names), -1) for key, values in predictions.outputs.items()}
+    columns = [f"{key}[{index}]" for key, values in flat.items() for index in range(values.shape[1])]
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_as_text, ["input", *(["class", "probability"] if predictions.best else []), *columns]))
+        for row, name in enumerate(predictions.names):
+            best = [_as_text(predictions.best[row][0]), f"{predictions.best[row][1]:.6g}"] if predictions.best else []
+            writer.writerow([_as_text(name), *best, *(value for values in flat.values() for value in values[row])])
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+
+
+def _batches(model: Model, paths: Sequence[str]) -> Iterator[tuple[list[str], Mapping[str, Any]]]:
+    images: list[Path] = []
+    for path in map(Path, paths):
+        if not path.exists():
+            raise DataError(f"{path} does not exist")
+        if path.suffix.lower() in (".npy", ".npz"):
+            yield from _image_batches(model, images)
+            images = []
+            yield _array_batch(model, path)
+        else:
+            images += _images_in(path) if path.is_dir() else [path]
+    yield from _image_batches(model, images)
+
+
+def _images_in(folder: Path) -> list[Path]:
+    visible = (path for path in folder.rglob("*") if not any(map(is_litter, path.relative_to(folder).parts)))
+    found = sorted(path for path in visible if is_image_name(path.name) and path.is_file())
+    if not found:
+        raise DataError(f"{folder} holds no images")
+    return found
+
+
+def _image_batches(model: Model, images: list[Path]) -> Iterator[tuple[list[str], Mapping[str, Any]]]:
+    for start in range(0, len(images), BATCH):
+        some = images[start : start + BATCH]
+        yield list(map(str, some)), _prepared(model, _only_input(model), some)
+
+
+def _array_batch(model: Model, path: Path) -> tuple[list[str], Mapping[str, Any]]:
+    try:
+        loaded = np.load(path)
+        arrays = dict(loaded) if isinstance(loaded, Mapping) else {None: loaded}
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} cannot be read as NumPy arrays: {error}") from error
+    batch = {}
+    for key, array in arrays.items():
+        name = key or _only_input(model)
+        if name in model.net.inputs:
+            shape = model.net.inputs[name].shape
+            if array.shape in (shape, shape[1:]) and array.ndim and (array.shape == shape or shape[0] == 1):
+                array = array.reshape(1, *shape)
+            if len(shape) == 3 and array.dtype == np.uint8:
+                array = _prepared(model, name, array)[name]
+            batch[name] = array[:, None] if len(shape) == 3 and array.ndim == 3 else array
+    count = next((len(array) for array in batch.values() if array.ndim), 0)
+    return [f"{path}[{row}]" for row in range(count)], batch
+
+
+def _only_input(model: Model) -> str:
+    fields = model.prediction_inputs
+    if len(fields) > 1:
+        raise DataError(f"the net takes {', '.join(fields)}; give a .npz file with an array for each")
+    return fields[0]
+
+
+def _prepared(model: Model, field: str, inputs: Any) -> dict[str, np.ndarray]:
+    shape = model.net.inputs[field].shape
+    if len(shape) != 3:
+        raise DataError(f"{field} has the shape {shape}, which is no image's; give a .npy file")
+    return prepare(model.preprocessing or {"version": PREPROCESSING_VERSION, "fields": {}}, inputs, {field: shape})
+
+
+def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, float]] | None:
+    for node in reversed(model.net.nodes):
+        key = node.inputs[0] if isinstance(node.layer, SoftmaxLoss) else node.name
+        if isinstance(node.layer, SoftmaxLoss | Softmax) and key in outputs and outputs[key].ndim == 2:
+            chances = outputs[key].astype(np.float64)
+            if isinstance(node.layer, SoftmaxLoss):
+                chances = np.exp(chances - np.logaddexp.reduce(chances, axis=1, keepdims=True))
+            names = dict(enumerate(model.classes or ()))
+            return [(names.get(int(row.argmax()), str(row.argmax())), float(row.max())) for row in chances]
+    return None
