@@ -17,6 +17,7 @@ from flowlayers.data.remote import RemoteFile
 from flowlayers.data.source import BulkSource
 from flowlayers.data.values import Values
 from flowlayers.errors import DataError
+from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.checks import one_of, whole
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
@@ -50,6 +51,7 @@ class IndexedSource(BulkSource):
         if len(self) == 0:
             detail = " that key_filter accepts" if len(index) else "".join(f"; {text}" for text in self.damage[:1])
             raise DataError(f"{self!r} holds no records{detail}")
+        self._buffers = Buffers(spare=4)
         self._recent_blocks: OrderedDict[int, None] = OrderedDict()
 
     def __len__(self) -> int:
@@ -122,7 +124,8 @@ class IndexedSource(BulkSource):
     def _fetch(self, spans: np.ndarray) -> Values:
         offsets, lengths = spans[:, OFFSET].copy(), spans[:, LENGTH].copy()
         ends = np.cumsum(lengths)
-        values = Values(np.empty(ends[-1], np.uint8), ends - lengths, ends)
+        room = self._buffers.empty((1 << int(ends[-1]).bit_length(),), np.uint8)  # few sizes, so that they are reused
+        values = Values(room[: ends[-1]], ends - lengths, ends)
         if len(self._files) == 1:
             self._files[0].read_into(values.data, values.starts, offsets, lengths)
             return values

@@ -4,7 +4,9 @@ It takes only what Caffe's and SINGA's tools write. At anything unusual it decli
 """
 
 import numpy as np
-from numba import njit
+from numba import njit, types
+
+_memmove = types.ExternalFunction("memmove", types.uintp(types.uintp, types.uintp, types.uintp))
 
 # A tag is the field's number times 8, plus 0 for a varint or 2 for bytes.
 _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _ENCODED = 1 * 8, 2 * 8, 3 * 8, 4 * 8 + 2, 5 * 8, 7 * 8
@@ -13,13 +15,12 @@ _SHAPE, _IMAGE_LABEL, _PIXEL = 1 * 8, 2 * 8, 3 * 8 + 2
 
 
 def unpack_raw(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """(images, labels), if every value is a raw image of the same shape."""
+    """(images, labels), if every value is a raw image of the same shape. The images then take over `data`."""
     shape, labels = np.zeros(3, np.int64), np.empty(len(starts), np.int64)
-    pixels = np.empty(len(data), np.uint8)
-    size = _unpack(data, starts, ends, shape, labels, pixels)
+    size = _unpack(data, starts, ends, shape, labels)
     if size == 0:
         return None
-    return pixels[: size * len(starts)].reshape(len(starts), *(side for side in shape.tolist() if side)), labels
+    return data[: size * len(starts)].reshape(len(starts), *(side for side in shape.tolist() if side)), labels
 
 
 @njit(cache=True, inline="always")
@@ -59,21 +60,17 @@ def _scan(data: np.ndarray, at: int, end: int, shape: np.ndarray) -> tuple[int, 
 
 
 @njit(cache=True, nogil=True)
-def _unpack(
-    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, shape: np.ndarray, labels: np.ndarray, pixels: np.ndarray
-) -> int:
-    """Returns the bytes in one image, or 0 to decline."""
-    own = np.zeros(3, np.int64)
-    size = 0
+def _unpack(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, shape: np.ndarray, labels: np.ndarray) -> int:
+    """Moves the images to the front of `data` and returns the bytes in one; or returns 0, with `data` untouched."""
+    own, firsts = np.zeros(3, np.int64), np.empty(len(starts), np.int64)
     for row in range(len(starts)):
-        start, labels[row] = _scan(data, starts[row], ends[row], own)
+        firsts[row], labels[row] = _scan(data, starts[row], ends[row], own)
         for side in range(3):
             if row == 0:
                 shape[side] = own[side]
-            if start < 0 or own[side] != shape[side]:
+            if firsts[row] < 0 or own[side] != shape[side]:
                 return 0
-        size = shape[0] * shape[1] * max(shape[2], 1)
-        source, target = data[start : start + size], pixels[row * size : (row + 1) * size]
-        for i in range(size):
-            target[i] = source[i]
+    size, address = shape[0] * shape[1] * max(shape[2], 1), np.uintp(data.ctypes.data)
+    for row in range(len(starts)):
+        _memmove(address + np.uintp(row * size), address + np.uintp(firsts[row]), np.uintp(size))
     return size

@@ -50,6 +50,9 @@ def finish_planes(
             if not 0 <= top + y < height:
                 _normalise(blank, offset, gain, out[n, y])
                 continue
+            if channels == 1 and not mirror and length == len(row):
+                _normalise(images[n, 0, top + y, first : first + length], offset, gain, out[n, y])
+                continue
             if channels == 3:
                 red, green, blue = images[n, 0, top + y], images[n, 1, top + y], images[n, 2, top + y]
                 stop = first + length

@@ -63,7 +63,7 @@ def test_the_fast_path_agrees_with_protobuf_or_declines(encode, label, data):
     changes = data.draw(st.dictionaries(st.integers(0, len(value) - 1), st.integers(0, 60), max_size=2))
     for at, byte in changes.items():
         value[at] = byte
-    fast = unpack_raw(np.frombuffer(value, np.uint8), np.array([0]), np.array([len(value)]))
+    fast = unpack_raw(np.frombuffer(value, np.uint8).copy(), np.array([0]), np.array([len(value)]))
     assert fast or changes
     if fast:
         assert plain([{"image": fast[0][0], "label": fast[1][0]}]) == plain([decode_value(bytes(value))])
