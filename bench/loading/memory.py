@@ -45,9 +45,7 @@ def main() -> None:
     from datums import database
 
     scratch = options(__doc__).parse_args().scratch
-    print(
-        "| records | file | index built in | first batch, imports included | epochs | heap: first quarter | last quarter |"
-    )
+    print("| records | file | index built in | first batch | epochs | heap, first quarter | last quarter |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     heaps = {}
     with tempfile.TemporaryDirectory() as cache:
@@ -61,10 +59,9 @@ def main() -> None:
             cold, warm = child(path, 0), child(path, epochs)
             early, heaps[count] = statistics.median(warm["heap"][:10]), statistics.median(warm["heap"][-10:])
             size = (path / "data.mdb").stat().st_size / 1e9
+            megabytes = f"{early / 1e6:.1f} MB | {heaps[count] / 1e6:.1f} MB"
             times = f"{cold['open']:.2f} s | {warm['first']:.2f} s"
-            print(
-                f"| {count:,} | {size:.1f} GB | {times} | {epochs} | {early / 1e6:.1f} MB | {heaps[count] / 1e6:.1f} MB |"
-            )
+            print(f"| {count:,} | {size:.1f} GB | {times} | {epochs} | {megabytes} |")
     print(f"\nHeap for each further record: {(heaps[1_000_000] - heaps[100_000]) / 900_000:.1f} bytes")
 
 

@@ -52,7 +52,10 @@ class Folder(BulkSource):
         self._shown_root = path if path.is_dir() else Path(path.parent if root is None else root).expanduser()
         self._root = os.fsencode(self._shown_root.absolute())
         try:
-            self._store(self._scan(path) if path.is_dir() else read_list(path))
+            if path.is_dir():
+                self._store((os.fsencode(name), label) for name, label in self._scan(path))
+            else:
+                self._store((name.encode(), label) for name, label in read_list(path))
         except OSError as error:
             raise DataError(f"cannot list {error.filename}: {error.strerror}") from error
         if len(self) == 0:
@@ -78,11 +81,11 @@ class Folder(BulkSource):
     def labels(self) -> np.ndarray:
         return self._numbers if len(self._numbers) else np.full(len(self), NO_LABEL)
 
-    def _store(self, entries: Iterable[tuple[str, int | None]]) -> None:
+    def _store(self, entries: Iterable[tuple[bytes, int | None]]) -> None:
         """Keeps the names end to end: a million of them as Python strings would take three times the memory."""
         names, self._bounds, labels = bytearray(), array.array("q", [0]), array.array("q")
         for name, label in entries:
-            names += os.fsencode(name)
+            names += name
             self._bounds.append(len(names))
             if label is not None:
                 labels.append(label)

@@ -96,7 +96,7 @@ def flush_to_disk(path: Path) -> None:
 def refuse_existing(target: Path, overwrite: bool) -> None:
     """Stops a write that would replace data unasked."""
     if target.exists() and not overwrite:
-        raise SettingError(f"{target} exists already; choose another path, or ask to overwrite it")
+        raise SettingError(f"{target} exists already; choose another path, or overwrite it (--overwrite)")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Memory for batches, used again once nobody holds it. Fresh memory would cost a page fault every 4 KiB."""
 
+import contextlib
 import math
 import weakref
 from collections import deque
@@ -12,10 +13,14 @@ _SMALLEST = 1 << 16  # below this the allocator is as good as a pool
 
 
 class Buffers:
-    """A pool that keeps up to `spare` free buffers, and allocates rather than waits. Any thread may use it."""
+    """A pool that allocates rather than waits. Any thread may use it.
+
+    It keeps up to `spare` free buffers; or more, if they are small, up to `spare_bytes`.
+    """
 
     def __init__(self, spare: int = 0) -> None:
-        self._free: deque[memoryview] = deque(maxlen=spare)
+        self.spare, self.spare_bytes = spare, 0
+        self._free: deque[memoryview] = deque()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array. Its memory returns to the pool when it and every view or tensor of it are gone."""
@@ -25,12 +30,14 @@ class Buffers:
         memory = self._take(size)
         # NumPy makes every view point at `owner`, because `owner` itself stands on something that is not an array.
         owner = np.frombuffer(memory, dtype)
-        weakref.finalize(owner, self._free.append, memory).atexit = False
+        weakref.finalize(owner, self._give_back, memory).atexit = False
         return owner.reshape(shape)
 
-    def close(self) -> None:
-        """Frees the spare buffers."""
-        self._free.clear()
+    def _give_back(self, memory: memoryview) -> None:
+        self._free.append(memory)
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            while len(self._free) > self.spare and sum(map(len, self._free.copy())) > self.spare_bytes:
+                self._free.popleft()
 
     def _take(self, size: int) -> memoryview:
         for _ in range(len(self._free)):

@@ -34,6 +34,7 @@ class Flow:
         parsers: Sequence[Parser],
         prefetch: Prefetch,
         order: Order,
+        buffers: Buffers,
         first: int,
         stop: int | None,
         workers: int,
@@ -46,8 +47,9 @@ class Flow:
         self._crew = Crew()
         self._may_group = source._local and all(parser._built_in for parser in parsers) and self._upload is None
         self._packet_size = 1
-        self._buffers = Buffers(spare=(workers + 2) * (_PACKET_BATCHES if self._may_group else 1))
-        self._assembly = Assembly(source, parsers, order, self._buffers)
+        buffers.spare = workers + prefetch.depth + 3
+        buffers.spare_bytes = buffers.spare * _PACKET_BYTES
+        self._assembly = Assembly(source, parsers, order, buffers)
 
         self._stages: list[Stage[Packet]] = []
         readers = source.settings.readers or source._readers
@@ -72,7 +74,6 @@ class Flow:
             await run_stages(self._packets(), self._stages, measure_and_deliver, self._outlet)
         finally:
             await self._crew.dismiss()
-            self._buffers.close()
 
     def _packets(self) -> Iterator[Packet]:
         numbers = itertools.count(self.first) if self.stop is None else iter(range(self.first, self.stop))

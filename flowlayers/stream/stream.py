@@ -13,6 +13,7 @@ import trio
 
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.batches import AsyncBatches, Batches
+from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.checks import whole
 from flowlayers.stream.flow import Flow
 from flowlayers.stream.layers import DataLayer, Parser, Prefetch
@@ -28,7 +29,7 @@ TracePath = str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """Made with `source | parser | ... | Prefetch()`. It holds no running state.
+    """Made with `source | parser | ... | Prefetch()`. Between runs it holds only spare memory for batches.
 
     Its batches depend on the data, the settings and the epoch, and never on timing or the number of workers.
     """
@@ -128,6 +129,11 @@ class Stream:
         return Order(len(self.source), self.source.settings, self.source._groups())
 
     @cached_property
+    def _buffers(self) -> Buffers:
+        """Kept from run to run, so that a loop over `epoch` does not fault its memory in again each time."""
+        return Buffers()
+
+    @cached_property
     def _identity(self) -> dict[str, Any]:
         return identify(self.source, self.parsers)
 
@@ -141,4 +147,4 @@ class Stream:
         workers = cpus_per_rank() if workers is None else whole("workers", workers, 1)
         order, prefetch = self._order, self.prefetch or Prefetch()
         trace = None if path is None else Trace(path, clock())
-        return Flow(self.source, self.parsers, prefetch, order, first, stop, workers, clock, trace)
+        return Flow(self.source, self.parsers, prefetch, order, self._buffers, first, stop, workers, clock, trace)
