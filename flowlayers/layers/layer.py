@@ -20,6 +20,10 @@ Learned = Parameter | bool
 """A field that holds a parameter: its settings, True for the default ones, or False for none."""
 
 
+class NoCurvature(NetError):
+    """The layer has no second-order pass."""
+
+
 @dataclass_transform(frozen_default=True, eq_default=False)
 class _Settings:
     def __init_subclass__(cls) -> None:
@@ -83,7 +87,7 @@ class Layer(_Settings):
 
     def curvature(self, call: Call, h: Any, *inputs: Any, **parameters: Any) -> Any:
         """(J∘J)ᵀ·h, the diagonal Gauss-Newton pass, in the form that `backward` returns."""
-        raise NetError("has no curvature method, which LevenbergMarquardt needs")
+        raise NoCurvature("has no curvature method, which LevenbergMarquardt needs")
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
         """The input rows (`axis` 0) or columns (1) on which those in `span` of the output depend."""

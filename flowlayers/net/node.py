@@ -48,7 +48,7 @@ class Node:
             yield
         except NetError as error:
             sources = ", ".join(f"{name} gives {shapes[name]}" for name in self.inputs)
-            raise NetError(f"{self.name}: {error}" + f" ({sources})" * bool(sources)) from None
+            raise type(error)(f"{self.name}: {error}" + f" ({sources})" * bool(sources)) from None
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         fewest, most = self.layer.takes

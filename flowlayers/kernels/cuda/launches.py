@@ -46,6 +46,7 @@ class Launch:
     blocks: int
     threads: int
     arguments: tuple[Any, ...]
+    shared_bytes: int = 0
 
 
 def depth_splits(stack: int, rows: int, columns: int, depth: int, geometry: Geometry) -> int:
@@ -98,7 +99,9 @@ def _product(operation: Product, geometry: Geometry) -> Iterator[Launch]:
         tiles = operation.splits * _tiles(len(out.stack), len(out.rows), len(out_columns), geometry)
         arguments = (*matrices, Storage(bias.buffer, bias.offset) if bias else Storage(out.buffer), settings)
         kernel = product.product_kernel(geometry.tiling)
-        yield Launch(kernel, min(tiles, geometry.blocks), geometry.tiling.threads**2, arguments)
+        yield Launch(
+            kernel, min(tiles, geometry.blocks), geometry.tiling.threads**2, arguments, geometry.tiling.shared_bytes
+        )
 
 
 def _tiles(stack: int, rows: int, columns: int, geometry: Geometry) -> int:

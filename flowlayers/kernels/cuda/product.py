@@ -30,13 +30,21 @@ class Tiling:
     def side(self) -> int:
         return self.threads * self.sums
 
+    @property
+    def pitch(self) -> int:
+        """Floats in a row of a slice. One more than a side keeps writes along the depth out of each other's banks."""
+        return self.side + 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * 4 * self.depth * self.pitch
+
 
 @functools.cache
 def product_kernel(tiling: Tiling) -> Any:
     """kernel(a, b, out, bias, settings), where each matrix is (values, stack, rows, columns)."""
     threads, count, slice_depth, side = tiling.threads, tiling.sums, tiling.depth, tiling.side
-    staged = (slice_depth, side + 1)  # The odd stride keeps writes along the depth out of each other's banks.
-    square = (count, count)
+    pitch, square = tiling.pitch, (count, count)
 
     @cuda.jit(device=True)
     def stage(target: Any, values: Any, base: int, across: Any, first: int, along: Any, span: Any, deep: int) -> None:
@@ -52,13 +60,14 @@ def product_kernel(tiling: Tiling) -> Any:
             value = float32(0)
             if first + i < len(across) and span[0] + k < span[1]:
                 value = values[base + across[first + i] + along[span[0] + k]]
-            target[k, i] = value
+            target[k * pitch + i] = value
 
     @cuda.jit
     def product(a: Any, b: Any, out: Any, bias: Any, settings: Any) -> None:
         splits, split_size, mode, a_deep, b_deep = settings
-        a_slice = cuda.shared.array(staged, float32)  # The simulator tells shared arrays apart by their line.
-        b_slice = cuda.shared.array(staged, float32)
+        # Sized at the launch: the simulator's threads race to create an array of fixed size, and may get one each.
+        shared = cuda.shared.array(0, float32)
+        a_slice, b_slice = shared[: slice_depth * pitch], shared[slice_depth * pitch : 2 * slice_depth * pitch]
         sums = cuda.local.array(square, float32)
         rows, columns, depth = len(out[2]), len(out[3]), len(a[3])
         down, across = (rows + side - 1) // side, (columns + side - 1) // side
@@ -77,7 +86,8 @@ def product_kernel(tiling: Tiling) -> Any:
                 for k in range(slice_depth):
                     for i in range(count):
                         for j in range(count):
-                            sums[i, j] += a_slice[k, my_row + i * threads] * b_slice[k, my_column + j * threads]
+                            left_factor = a_slice[k * pitch + my_row + i * threads]
+                            sums[i, j] += left_factor * b_slice[k * pitch + my_column + j * threads]
                 cuda.syncthreads()
             for i in range(count):
                 for j in range(count):

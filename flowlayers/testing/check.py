@@ -1,0 +1,216 @@
+"""One call that tests a layer in every way that we know."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import DeviceError, DivergedError, ModelFileError, NetError
+from flowlayers.layers.layer import Layer, NoCurvature
+from flowlayers.layers.loss.loss import Loss
+from flowlayers.layers.wiring import Input
+from flowlayers.net.description import describe
+from flowlayers.net.net import Net
+from flowlayers.net.node import as_list
+from flowlayers.testing.differences import columns
+from flowlayers.training.dump import Dump
+from flowlayers.training.model import Model, load
+
+TOLERANCE = 1e-4
+"""The largest error, as a share of the largest expected value, or of 1 if that is more."""
+ROUGH_TOLERANCE = 2e-2
+"""The same for derivatives with no reference, where the differences are taken in float32."""
+MOST_PROBES = 48
+"""Elements of each input and parameter at which differences are taken."""
+
+
+@dataclass
+class Report:
+    """The checks that `passed`, and the reason for each that was `skipped`."""
+
+    passed: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join([f"passed: {', '.join(self.passed)}", *(f"skipped {k}: {v}" for k, v in self.skipped.items())])
+
+
+def check_layer(
+    layer: Layer,
+    *inputs: np.ndarray,
+    reference: Callable[..., Any] | None = None,
+    phase: str = "train",
+    constant: Collection[int] = (),
+    seed: int = 0,
+) -> Report:
+    """Raises AssertionError at the first check that fails, and otherwise says what was checked and what was not.
+
+    reference: the layer in NumPy. It gets float64 inputs, and the parameters by name.
+    constant: the positions of float inputs that must get no gradient. Whole-number inputs never get one.
+
+    Parameters and upstream gradients are random. A NaN always fails.
+    """
+    try:
+        trial = _Trial(layer, inputs, reference, phase, constant, np.random.default_rng(seed))
+        trial.check_values()
+        trial.check_derivatives()
+        trial.check_fusion()
+        trial.check_cuda()
+        trial.check_round_trip()
+    except (NetError, DivergedError) as error:
+        raise AssertionError(str(error)) from error
+    return trial.report
+
+
+class _Trial:
+    def __init__(
+        self,
+        layer: Layer,
+        inputs: Sequence[np.ndarray],
+        reference: Callable[..., Any] | None,
+        phase: str,
+        constant: Collection[int],
+        random: np.random.Generator,
+    ) -> None:
+        self.layer, self.reference, self.phase, self.random, self.report = layer, reference, phase, random, Report()
+        given = {f"input{k}": np.asarray(x) for k, x in enumerate(inputs)}
+        self.constant = {name for k, (name, x) in enumerate(given.items()) if k in constant or x.dtype.kind != "f"}
+        self.batch = {name: x.astype(np.float32) for name, x in given.items()}
+        symbols = [Input(name, x.shape[1:], batch_size=len(x)) for name, x in self.batch.items()]
+        self.net = Net(*as_list(layer(*symbols, name="layer")))
+        self.parameters = {
+            name: random.uniform(-1 if variable.slot.learned else 0.5, 1, variable.slot.shape).astype(np.float32)
+            for name, variable in self.net.variables.items()
+        }
+        self.model = self._model("cpu")
+        shapes = self.net.shapes({name: x.shape for name, x in self.batch.items()})
+        self.upstream = {name: random.normal(size=shapes[name]).astype(np.float32) for name in self.net.outputs}
+        self.seeds = {name: random.uniform(0.5, 2, shapes[name]).astype(np.float32) for name in self.net.outputs}
+        self.first = self.model.dump(self.batch, self.upstream, phase=phase)
+        self.report.passed.append("shape rule")
+        self.second: Dump | None = None
+        try:
+            self.second = self.model.dump(self.batch, self.seeds, phase=phase, curvature=True)
+        except NoCurvature:
+            self.report.skipped["curvature"] = "the layer does not define it"
+
+    def check_values(self) -> None:
+        for dump in filter(None, (self.first, self.second)):
+            for kind, arrays in (("value", dump.values), ("derivative", dump.gradients)):
+                for name, array in arrays.items():
+                    _assert(bool(np.isfinite(array).all()), f"the {kind} of {name} holds NaN or infinity")
+        if self.reference is None:
+            self.report.skipped["values"] = "no reference was given"
+            return
+        expected = self._expected(self._point())
+        _assert(len(expected) == len(self.net.outputs), f"the reference gives {len(expected)} outputs")
+        for name, values in zip(self.net.outputs, expected, strict=True):
+            _compare(f"the values of {name}", self.first.values[name], values, TOLERANCE)
+        self.report.passed.append("values")
+
+    def check_derivatives(self) -> None:
+        step, tolerance = (1e-4, TOLERANCE) if self.reference else (1e-2, ROUGH_TOLERANCE)
+        is_loss, point = isinstance(self.layer, Loss), self._point()
+        second = None if is_loss and not self.reference else self.second
+        if self.second and not second:
+            self.report.skipped["curvature"] = "for a loss, it needs a reference"
+        upstream, seeds = (_flat(each.values()) for each in (self.upstream, self.seeds))
+        for name, values in point.items():
+            gradient = self.first.gradients.get(name, np.zeros(values.shape))
+            if name in self.constant or (name in self.net.variables and not self.net.variables[name].slot.learned):
+                _assert(not gradient.any(), f"{name} is constant, but got a gradient")
+                continue
+            found = columns(self._outputs, point, name, self.random.permutation(values.size)[:MOST_PROBES], step)
+            if not found.places.size:
+                self.report.skipped[f"derivatives for {name}"] = "every element that was tried lies at a kink"
+                continue
+            _compare(f"the gradient of {name}", gradient.flat[found.places], found.first @ upstream, tolerance)
+            if second:
+                actual = second.gradients.get(name, np.zeros(values.shape)).flat[found.places]
+                expected = (found.second if is_loss else found.first**2) @ seeds
+                _compare(f"the curvature of {name}", actual, expected, tolerance)
+        self.model.load_weights(self.parameters)
+        self.report.passed += ["gradients", *(["curvature"] if second else [])]
+
+    def check_fusion(self) -> None:
+        """A dump runs each layer alone; training fuses, and drops the gradients that it does not need."""
+        model = self._model("cpu")
+        outputs = model.forward(self.batch, phase=self.phase)
+        if self.phase == "train":
+            model.backward(self.upstream)
+        fused = Dump({name: outputs[name] for name in self.net.outputs}, dict(model.gradients))
+        self._agree("fused", fused, self.first)
+        self.report.passed.append("fusion")
+
+    def check_cuda(self) -> None:
+        try:
+            model = self._model("cuda")
+        except DeviceError as error:
+            self.report.skipped["cuda"] = f"{error}. NUMBA_ENABLE_CUDASIM=1 checks it in the simulator"
+            return
+        self._agree("on cuda", model.dump(self.batch, self.upstream, phase=self.phase), self.first)
+        if self.second:
+            self._agree("on cuda", model.dump(self.batch, self.seeds, phase=self.phase, curvature=True), self.second)
+        self.report.passed.append("cuda")
+
+    def check_round_trip(self) -> None:
+        try:
+            describe(self.net)
+        except ModelFileError as error:
+            self.report.skipped["round trip"] = str(error)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save(Path(folder, "model"))
+            loaded = load(Path(folder, "model"), device="cpu")
+        self._agree("after loading", loaded.dump(self.batch, self.upstream, phase=self.phase), self.first, 0)
+        self.report.passed.append("round trip")
+
+    def _model(self, device: str) -> Model:
+        model = Model(self.net, device=device)
+        model.load_weights(self.parameters)
+        return model
+
+    def _point(self) -> dict[str, np.ndarray]:
+        return {name: values.astype(np.float64) for name, values in (self.batch | self.parameters).items()}
+
+    def _expected(self, point: Mapping[str, np.ndarray]) -> list[Any]:
+        assert self.reference
+        parameters = {key: point[name] for key, name in self.net.nodes[0].parameters.items()}
+        return as_list(self.reference(*(point[name] for name in self.batch), **parameters))
+
+    def _outputs(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
+        if self.reference:
+            return _flat(self._expected(point))
+        self.model.load_weights(point)
+        self.model.forget()
+        outputs = self.model.forward(point, phase=self.phase)
+        return _flat(outputs[name] for name in self.net.outputs)
+
+    def _agree(self, where: str, actual: Dump, expected: Dump, tolerance: float = TOLERANCE) -> None:
+        for name, values in actual.values.items():
+            _compare(f"the values of {name} {where}", values, expected.values[name], tolerance)
+        for name, values in actual.gradients.items():
+            _compare(f"the derivative for {name} {where}", values, expected.gradients[name], tolerance)
+
+
+def _flat(arrays: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(array) for array in arrays], dtype=np.float64)
+
+
+def _compare(what: str, actual: Any, expected: Any, tolerance: float) -> None:
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    _assert(actual.shape == expected.shape, f"{what}: got the shape {actual.shape}, expected {expected.shape}")
+    errors = np.abs(actual - expected)
+    worst = np.argmax(errors)  # A NaN, if there is one; and that fails the comparison.
+    close = errors.flat[worst] <= tolerance * max(1.0, np.abs(expected).max())
+    _assert(close, f"{what}: got {actual.flat[worst]:.7g}, expected {expected.flat[worst]:.7g}")
+
+
+def _assert(condition: bool, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)

@@ -1,0 +1,25 @@
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flowlayers.layers.layer import REGISTRY
+from flowlayers.testing import check_layer
+from tests.layers.cases import CASES
+from tests.layers.references import REFERENCES
+
+BUILT_IN = sorted(name for name, kind in REGISTRY.items() if kind.__module__.startswith("flowlayers."))
+WITH_MANY_SETTINGS = {"Convolution", "Deconvolution", "InnerProduct", "Pooling", "SoftmaxLoss", "BatchNorm", "LRN"}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_values_gradients_and_curvature_match_the_reference_on_both_back_ends(name, simulator):
+    @settings(max_examples=14 if name in WITH_MANY_SETTINGS else 7)
+    @given(CASES[name], st.integers(0, 99))
+    def check(case, seed):
+        layer, inputs, options = case
+        report = check_layer(layer, *inputs, reference=partial(REFERENCES[name], layer), seed=seed, **options)
+        assert not report.skipped
+
+    check()
