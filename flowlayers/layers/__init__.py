@@ -9,6 +9,7 @@ from flowlayers.layers.loss.classification import Accuracy, SoftmaxLoss
 from flowlayers.layers.loss.contrastive import ContrastiveLoss
 from flowlayers.layers.loss.loss import Loss
 from flowlayers.layers.loss.regression import EuclideanLoss, SigmoidCrossEntropyLoss
+from flowlayers.layers.loss.total import SumLoss
 from flowlayers.layers.neuron.activations import Binarize, Power, RangeLookup, ReLU, Sigmoid, Tanh, Threshold
 from flowlayers.layers.neuron.arithmetic import Add, Maximum, Multiply, Subtract
 from flowlayers.layers.neuron.batch_norm import BatchNorm
@@ -69,6 +70,7 @@ __all__ = [
     "Split",
     "StopGradient",
     "Subtract",
+    "SumLoss",
     "Tanh",
     "Threshold",
     "Upsample",

@@ -13,15 +13,17 @@ from flowlayers.layers.initializers import Initializer
 class Parameter:
     """Layers that are given the same Parameter object share its values; equal settings alone tie nothing.
 
-    `rate` and `decay` multiply the optimizer's. After each update, the weights of each unit are scaled to an L2 norm
-    of exactly `norm`, or of at most `norm_limit`: an output unit's incoming weights, or with `norm_per="input"` an
-    input's outgoing ones. The name defaults to `<first layer that uses it>.<field>`.
+    `rate` and `decay` multiply the optimizer's, and `gain` multiplies the gradient before decay is added: 1/2 gives the
+    mean over two layers that share it. After each update, the weights of each unit are scaled to an L2 norm of exactly
+    `norm`, or of at most `norm_limit`: an output unit's incoming weights, or with `norm_per="input"` an input's
+    outgoing ones. The name defaults to `<first layer that uses it>.<field>`.
     """
 
     initializer: Initializer | None = None
     _: KW_ONLY
     rate: float = 1.0
     decay: float = 1.0
+    gain: float = 1.0
     frozen: bool = False
     norm: float | None = None
     norm_limit: float | None = None
@@ -33,6 +35,8 @@ class Parameter:
             raise SettingError(f"Parameter: expects an initializer such as fl.init.Xavier(), not {self.initializer!r}")
         if not (self.rate >= 0 and self.decay >= 0):
             raise SettingError(f"Parameter: rate and decay cannot be negative, but are {self.rate} and {self.decay}")
+        if not self.gain > 0:
+            raise SettingError(f"Parameter: gain must be above 0, but is {self.gain}")
         if any(norm is not None and not norm > 0 for norm in (self.norm, self.norm_limit)):
             raise SettingError("Parameter: norm and norm_limit must be above 0, or None to switch them off")
         if self.norm_per not in ("output", "input"):

@@ -36,12 +36,14 @@ class BackPropagation:
 class ContrastiveDivergence:
     """Trains the RBM that ends the net, by `k` steps of Gibbs sampling; the layers under it stay as they are.
 
-    Hidden units are sampled and visible ones are not. A `persistent` chain goes on from where the last step left it,
-    not from the data. The loss shown is the squared error per record of one reconstruction from the hidden means.
+    Hidden units are sampled, and visible ones only with `sample_visible`. A `persistent` chain goes on from where the
+    last step left it, not from the data. The loss shown is the squared error per record of one reconstruction from the
+    hidden means.
     """
 
     k: int = 1
     persistent: bool = False
+    sample_visible: bool = False
 
     def __post_init__(self) -> None:
         if not is_whole(self.k) or self.k < 1:
@@ -64,6 +66,8 @@ class ContrastiveDivergence:
         dream: Any = chain
         for _ in range(self.k):
             visible = rbm.reconstruct(call, rbm.sample(call, dream), parameters["weight"], parameters["visible_bias"])
+            if self.sample_visible:
+                visible = (call.uniform(visible.shape) < visible).real()
             dream = rbm.forward(call, visible, **parameters)
         gradients = {
             "weight": (dream.T @ visible - hidden.T @ data) / data.shape[0],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,10 @@ class Job:
     `validation` and `test` are each evaluated in full every `test_every` steps and at the end, as are further streams
     in `evaluations`, whose keys name their phases. An update averages the gradients of `accumulate` batches. `weights`
     is a file or a mapping to start from; with `partial`, what does not fit is reported and skipped.
+
+    `evaluate_at` gives a phase its own steps in place of `test_every`; 0 is before the first update. A stream with an
+    `epoch_size` is evaluated on that many records at a time, carrying on where it left off. `after_step` is called
+    with the model after each update and its evaluations, as for saving it now and then.
     """
 
     net: Net
@@ -53,6 +57,8 @@ class Job:
     plateau: Plateau | None = None
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
     partial: bool = False
+    evaluate_at: Mapping[str, Container[int]] | None = None
+    after_step: Callable[[Model], None] | None = None
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -67,6 +73,8 @@ class Job:
         for name, stream in {"train": self.train, **self._evaluated}.items():
             if not isinstance(stream, Stream):
                 raise SettingError(f"Job: {name} must be a stream, such as fl.data.Lmdb(...) | fl.parsers.Image()")
+        if unknown := set(self.evaluate_at or ()) - set(self._evaluated):
+            raise SettingError(f"Job: evaluate_at names {', '.join(sorted(unknown))}, for which there is no stream")
         if self.plateau and not (self.test_every and self._evaluated):
             raise SettingError("Job: plateau needs a validation or test stream, and test_every")
 
@@ -112,6 +120,8 @@ class Job:
         snapshots = Snapshots(model, self.average) if self.average else None
         means, interval = Means(), self.test_every or steps
         journal.start_clock()
+        self._evaluate(model, journal, workers, self._due(0, regular=False))
+        journal.start_clock()
         for step in range(1, steps + 1):
             for _ in range(self.accumulate):
                 if (batch := next(batches, None)) is None:
@@ -127,22 +137,30 @@ class Job:
                 journal.record("train", step, means.take(), rate=rate)
             if snapshots:
                 snapshots.consider(to_evaluation)
-            if to_evaluation == 0:
+            if due := (list(self._evaluated) if step == steps else self._due(step, regular=to_evaluation == 0)):
                 with snapshots.adopted() if snapshots else contextlib.nullcontext():
-                    self._evaluate(model, journal, workers)
+                    self._evaluate(model, journal, workers, due)
                 optimizer = replace(planned, rate=planned.rate * self._plateau_multiplier(journal))
+            if self.after_step:
+                self.after_step(model)
         if snapshots:
             snapshots.adopt()
 
-    def _evaluate(self, model: Model, journal: Journal, workers: int | None) -> None:
-        for phase, stream in self._evaluated.items():
-            with stream.for_evaluation().run(epochs=1, workers=workers) as batches:
+    def _due(self, step: int, regular: bool) -> list[str]:
+        own = self.evaluate_at or {}
+        return [phase for phase in self._evaluated if (step in own[phase] if phase in own else regular)]
+
+    def _evaluate(self, model: Model, journal: Journal, workers: int | None, phases: list[str]) -> None:
+        for phase in phases:
+            stream = self._evaluated[phase].for_evaluation()
+            epoch = sum(line["phase"] == phase for line in journal.lines) if stream.source.settings.epoch_size else 0
+            with stream.epoch(epoch, workers=workers) as batches:
                 journal.record(phase, model.step, model.evaluate(batches, phase=phase))
 
     def _plateau_multiplier(self, journal: Journal) -> float:
         if self.plateau is None:
             return 1.0
         lines = [line for line in journal.lines if line["phase"] == next(iter(self._evaluated))]
-        if self.plateau.metric not in lines[0]:
+        if lines and self.plateau.metric not in lines[0]:
             raise SettingError(f"Plateau: the net reports no {self.plateau.metric!r}")
         return self.plateau.multiplier([line[self.plateau.metric] for line in lines])

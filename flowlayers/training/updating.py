@@ -42,6 +42,8 @@ class Update:
         store, optimizer = self._store, self._optimizer
         variable, weight = store.net.variables[name], program.tensor(store.parameters[name])
         rate = scalars["rate"] if variable.settings.rate == 1 else scalars["rate"] * variable.settings.rate
+        if variable.settings.gain != 1:
+            gradient = gradient * variable.settings.gain
         decay = variable.settings.decay * optimizer.weight_decay * weight
         if optimizer.decays_gradient:
             gradient = gradient + decay
@@ -78,6 +80,7 @@ class Blend:
         program = Program(store.device)
         share = program.tensor(self._share)
         for name in names:
+            new: Any
             old, new = (program.tensor(store.companion(kind, name)) for kind in (target, source))
             program.assign((old, np.where(share == 1, new, old + share * (new - old))))
         (self._run,) = Layout(program).link()

@@ -9,18 +9,26 @@ _Descriptor = descriptor_pb2.FieldDescriptorProto
 
 
 class Field(NamedTuple):
-    """One field. `type` is a protobuf scalar type, such as "int32", or the name of a message in the same schema."""
+    """One field. `type` is a protobuf scalar type, such as "int32", or a message or an enum of the same schema."""
 
     name: str
     number: int
     type: str
     repeated: bool = False
     packed: bool = False
+    default: str | None = None
 
 
-def build_messages(package: str, tables: Mapping[str, Sequence[Field]]) -> dict[str, Any]:
+def build_messages(
+    package: str, tables: Mapping[str, Sequence[Field]], enums: Mapping[str, Sequence[str]] | None = None
+) -> dict[str, Any]:
     """Message classes by name. They live in a pool of their own, so they never clash with a user's `caffe_pb2`."""
     file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package, syntax="proto2")
+    for name, values in (enums or {}).items():
+        # Each has a message of its own around it, since the values of enums side by side must all differ.
+        enum = file.message_type.add(name=name).enum_type.add(name="Value")
+        for number, value in enumerate(values):
+            enum.value.add(name=value, number=number)
     for name, fields in tables.items():
         message = file.message_type.add(name=name)
         for field in fields:
@@ -28,8 +36,12 @@ def build_messages(package: str, tables: Mapping[str, Sequence[Field]]) -> dict[
             entry = message.field.add(name=field.name, number=field.number, label=label)
             if field.type in tables:
                 entry.type, entry.type_name = _Descriptor.TYPE_MESSAGE, f".{package}.{field.type}"
+            elif field.type in (enums or {}):
+                entry.type, entry.type_name = _Descriptor.TYPE_ENUM, f".{package}.{field.type}.Value"
             else:
                 entry.type = _Descriptor.Type.Value(f"TYPE_{field.type.upper()}")
+            if field.default is not None:
+                entry.default_value = field.default
             if field.packed:
                 entry.options.packed = True
     pool = descriptor_pool.DescriptorPool()

@@ -16,26 +16,32 @@ Normalization = Literal["valid", "all", "batch", "none"]
 
 
 class Loss(Layer):
-    """A scalar that training lowers. A net's loss is the sum of its Loss layers, each times its `scale`."""
+    """A scalar that training lowers. A net's loss is the sum of its Loss layers, each times its `scale`.
+
+    One with a scale of 0 is only watched, and reports what it would be as `<name>.unscaled`.
+    """
 
     _: KW_ONLY
     scale: float = 1.0
 
     takes: ClassVar[tuple[int, int | None]] = (2, 2)
 
-    def value(self, call: Call, *inputs: Any) -> Any:
+    def value(self, call: Call, *inputs: Any, **_: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no value method")
 
-    def gradient(self, call: Call, *inputs: Any) -> list[Any]:
+    def gradient(self, call: Call, *inputs: Any, **_: Any) -> list[Any]:
         """The derivative of `value` for each input that has one."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient method")
 
-    def hessian(self, call: Call, *inputs: Any) -> list[Any]:
+    def hessian(self, call: Call, *inputs: Any, **_: Any) -> list[Any]:
         """The second derivative of `value` in each single element, which seeds the curvature pass."""
         return super().curvature(call, None)
 
     def forward(self, call: Call, *inputs: Tensor) -> Tensor:
-        return self.value(call, *inputs) * self.scale
+        value = self.value(call, *inputs)
+        if self.scale == 0:
+            call.report("unscaled", value)
+        return value * self.scale
 
     def backward(self, call: Call, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
         return [gradient * (dy * self.scale) for gradient in self.gradient(call, *inputs)]

@@ -21,6 +21,8 @@ class BatchNorm(Layer):
 
     Training takes the batch's mean and biased variance, and moves `running_mean` and `running_var` (unbiased) a share
     `momentum` of the way to them. Other phases, and a frozen layer, take the running ones. `running` overrides that.
+    With `debiased` they are weighted means of the batches alone, with no trace of their starting values; the sum of
+    the weights is kept in `running_count`.
     """
 
     momentum: float = 0.1
@@ -28,6 +30,7 @@ class BatchNorm(Layer):
     running: bool | None = None
     weight: Learned = True
     bias: Learned = True
+    debiased: bool = False
 
     optional: ClassVar[tuple[str, ...]] = ("weight", "bias")
 
@@ -43,6 +46,7 @@ class BatchNorm(Layer):
             "bias": Slot(size, Constant(0)),
             "running_mean": Slot(size, Constant(0), learned=False),
             "running_var": Slot(size, Constant(1), learned=False),
+            **({"running_count": Slot((1,), Constant(0), learned=False)} if self.debiased else {}),
         }
 
     def forward(self, call: Call, x: Tensor, **parameters: Tensor) -> Tensor:
@@ -54,7 +58,8 @@ class BatchNorm(Layer):
             if call.training and not self.frozen:
                 targets = (mean, variance * (count / max(1, count - 1)))
                 pairs = zip(running, targets, strict=True)
-                call.program.assign(*((old, old + self.momentum * (new - old)) for old, new in pairs))
+                share = self._advance(values["running_count"]) if self.debiased else self.momentum
+                call.program.assign(*((old, old + share * (new - old)) for old, new in pairs))
         inverse = 1 / np.sqrt(variance + self.epsilon)
         call.saved.update(mean=mean, inverse=inverse, gain=inverse * values.get("weight", 1))
         return (x - mean) * call.saved["gain"] + values.get("bias", 0)
@@ -73,6 +78,11 @@ class BatchNorm(Layer):
         if self._uses_batch(call):
             h = h * (1 - 2 * (1 + z * z) / count) + (total + z * (2 * first + z * second)) / count**2
         return [h * call.saved["gain"] ** 2, *self._learned(second, total)]
+
+    def _advance(self, count: Tensor) -> Tensor:
+        """Counts one more batch, and returns its share of the running values."""
+        count[:] = (1 - self.momentum) * count + 1
+        return 1 / count
 
     def _uses_batch(self, call: Call) -> bool:
         return call.training and not self.frozen if self.running is None else not self.running

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,8 +14,25 @@ from flowlayers.layers.layer import Learned, register
 from flowlayers.layers.neuron.elementwise import Elementwise
 
 
+class _Affine(Elementwise):
+    """The parameters span `axes` axes from `axis` on: by default the channels. 0 is one number, and -1 all the rest."""
+
+    _: KW_ONLY
+    axis: int = 1
+    axes: int = 1
+
+    def aligned(self, shape: Shape, axes: int) -> Shape:
+        first = self.axis % axes if shape else 0
+        return (*(1,) * first, *shape, *(1,) * (axes - first - len(shape)))
+
+    def _spanned(self, x: Shape) -> Shape:
+        rest = x[checks.axis_of(x, self.axis) :] if self.axes else ()
+        checks.require(checks.whole("axes", self.axes, -1) <= len(rest), f"has no {self.axes} axes from {self.axis} on")
+        return rest if self.axes == -1 else rest[: self.axes]
+
+
 @register
-class Bias(Elementwise):
+class Bias(_Affine):
     """x + bias[c]."""
 
     bias: Learned = True
@@ -22,7 +40,7 @@ class Bias(Elementwise):
     optional: ClassVar[tuple[str, ...]] = ()
 
     def slots(self, x: Shape) -> dict[str, Slot]:
-        return {"bias": Slot((checks.channels(x),), Constant(0))}
+        return {"bias": Slot(self._spanned(x), Constant(0))}
 
     def value(self, x: Any, bias: Any) -> Any:
         return x + bias
@@ -32,14 +50,14 @@ class Bias(Elementwise):
 
 
 @register
-class Scale(Elementwise):
+class Scale(_Affine):
     """x·weight[c], plus bias[c] if there is one."""
 
     weight: Learned = True
     bias: Learned = False
 
     def slots(self, x: Shape) -> dict[str, Slot]:
-        size = (checks.channels(x),)
+        size = self._spanned(x)
         return {"weight": Slot(size, Constant(1)), "bias": Slot(size, Constant(0))}
 
     def value(self, x: Any, weight: Any, bias: Any = 0) -> Any:

@@ -19,18 +19,25 @@ class Elementwise(Layer):
     both methods by name.
     """
 
-    def value(self, x: Any, **parameters: Any) -> Any:
+    def value(self, x: Any, *_: Any, **parameters: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no value method")
 
-    def derivative(self, x: Any, y: Any, **parameters: Any) -> Any:
+    def derivative(self, x: Any, y: Any, *_: Any, **parameters: Any) -> Any:
         """dy/dx, or None for no gradient. With parameters: a tuple of that and the derivative for each."""
         raise NotImplementedError(f"{type(self).__name__} has no derivative method")
 
-    def slots(self, *shapes: Shape) -> dict[str, Slot]:
-        return {name: Slot((checks.channels(shapes[0]),), Constant(1)) for name in parameter_fields(self)}
+    def slots(self, x: Shape) -> dict[str, Slot]:
+        return {name: Slot((checks.channels(x),), Constant(1)) for name in parameter_fields(self)}
+
+    def aligned(self, shape: Shape, axes: int) -> Shape:
+        """The shape in which a parameter of `shape` is broadcast against an input with so many axes."""
+        return (1, *shape, *(1,) * (axes - 1 - len(shape)))
 
     def forward(self, call: Call, x: Tensor, **parameters: Tensor) -> Tensor:
-        return self.value(x, **{name: per_channel(values, x) for name, values in parameters.items()})
+        return self.value(x, **self._spread(parameters, x))
+
+    def _spread(self, parameters: dict[str, Tensor], x: Tensor) -> dict[str, Tensor]:
+        return {name: values.reshape(*self.aligned(values.shape, x.ndim)) for name, values in parameters.items()}
 
     def backward(self, call: Call, dy: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor | None]:
         return self._chain(call, dy, x, parameters, power=1)
@@ -39,12 +46,12 @@ class Elementwise(Layer):
         return self._chain(call, h, x, parameters, power=2)
 
     def _chain(self, call: Call, dy: Tensor, x: Tensor, parameters: dict[str, Tensor], power: int) -> list[Any]:
-        spread = {name: per_channel(values, x) for name, values in parameters.items()}
+        spread = self._spread(parameters, x)
         slopes = self.derivative(x, call.output, **spread)
         dx, *rest = slopes if isinstance(slopes, tuple) else (slopes,)
         checks.require(len(rest) >= len(spread), "derivative must return dy/dx and then one for each parameter")
-        pairs = zip(rest, spread.values(), strict=False)
-        learned = [(dy * slope**power).sum_to(values.shape).reshape(-1) for slope, values in pairs]
+        pairs = zip(rest, spread.values(), parameters.values(), strict=False)
+        learned = [(dy * slope**power).sum_to(wide.shape).reshape(*own.shape) for slope, wide, own in pairs]
         return [None if dx is None else dy * dx**power, *learned]
 
 
