@@ -1,6 +1,7 @@
 """The `flowlayers` command: argument parsing and printing, and nothing else."""
 
 import logging
+import sys
 from typing import Any
 
 import click
@@ -27,7 +28,7 @@ class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write(record.getMessage(), file=click.get_text_stream("stderr"))
+        tqdm.write(record.getMessage(), file=sys.stderr)
 
 
 @click.group(cls=_Commands, commands=[demo, train, predict, pack, inspect])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, TypeVar, dataclass_transform
@@ -49,8 +50,12 @@ class Layer(_Settings):
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if _holds_parameter(field) and getattr(self, field.name) is True:
+            value = getattr(self, field.name)
+            if _holds_parameter(field) and value is True:
                 object.__setattr__(self, field.name, Parameter())
+            elif isinstance(value, Parameter) and value is field.default:
+                # Left as it is, the class's one default would tie all its layers together.
+                object.__setattr__(self, field.name, copy.copy(value))
 
     def __call__(self, *inputs: Input | Output, name: str | None = None) -> Any:
         """Wires the layer in, and returns its output, or a tuple of several. Each call shares the parameters."""
@@ -67,25 +72,25 @@ class Layer(_Settings):
         """The number of outputs. With several, `shape` and `forward` return lists, and `backward` gets one."""
         return 1
 
-    def shape(self, *shapes: Shape) -> Any:
+    def shape(self, *shapes: Any, **_: Any) -> Any:
         """The output's shape. Raises NetError for settings or inputs that cannot work."""
         return shapes[0]
 
-    def slots(self, *shapes: Shape) -> dict[str, Slot]:
+    def slots(self, *shapes: Any, **_: Any) -> dict[str, Slot]:
         """The parameters, by the name of their field. Those whose field is False are left out afterwards."""
         return {}
 
     def forward(self, call: Call, *inputs: Any, **parameters: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
-    def backward(self, call: Call, dy: Any, *inputs: Any, **parameters: Any) -> Any:
+    def backward(self, call: Call, dy: Any, /, *inputs: Any, **parameters: Any) -> Any:
         """Jᵀ·dy for each input and then each parameter; None, or nothing at the end, where there is no gradient.
 
         What nobody needs is dropped before it runs, so a layer simply gives them all.
         """
         raise NetError("has no backward method; write one, or put StopGradient after the layer")
 
-    def curvature(self, call: Call, h: Any, *inputs: Any, **parameters: Any) -> Any:
+    def curvature(self, call: Call, h: Any, /, *inputs: Any, **parameters: Any) -> Any:
         """(J∘J)ᵀ·h, the diagonal Gauss-Newton pass, in the form that `backward` returns."""
         raise NoCurvature("has no curvature method, which LevenbergMarquardt needs")
 

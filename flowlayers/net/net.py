@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from flowlayers.errors import NetError
 from flowlayers.kernels.views import Shape
@@ -111,6 +114,8 @@ class Net:
                     if name in self.variables or name in shapes:
                         raise NetError(f"{node.name}: the name {name!r} is taken; to tie weights, pass one Parameter")
                     self.variables[name] = Variable(settings, slot, slot.learned and not settings.frozen)
+                    if slot.mask is not None and (unused := np.flatnonzero(~slot.mask.any((0, 2, 3))).tolist()):
+                        warnings.warn(f"{node.name}: the table uses no input channel of {unused}", stacklevel=3)
                 name = node.parameters[field] = owners[identity]
                 first = self.variables[name]
                 if slot.shape != first.slot.shape:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from flowlayers.errors import NetError
@@ -58,6 +60,9 @@ class Node:
             checks.require(fits, f"takes {wanted} input{'s' * (most != 1)}, but got {len(self.inputs)}")
             phases = self.layer.phases
             checks.require(not isinstance(phases, str), f"phases must be a tuple, such as ({phases!r},)")
+            for field in dataclasses.fields(self.layer):
+                if field.type in (float, "float") and not isinstance(value := getattr(self.layer, field.name), Real):
+                    raise NetError(f"{field.name} must be a number, but is {value!r}")
             result = self.layer.shape(*(shapes[name] for name in self.inputs))
         listed = result if isinstance(result, list) else [result]
         return {name: tuple(map(int, shape)) for name, shape in zip(self.outputs, listed, strict=True)}

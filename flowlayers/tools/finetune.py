@@ -14,6 +14,7 @@ from flowlayers.layers.wiring import Input
 from flowlayers.net.net import Net
 from flowlayers.stream import Prefetch
 from flowlayers.training.job import Job
+from flowlayers.training.model import Model
 from flowlayers.training.optimizers import AdamW
 from flowlayers.training.schedules import Cosine, WarmUp
 
@@ -78,6 +79,8 @@ def build(
     # Batches are small, so BatchNorm keeps ImageNet's statistics.
     features = resnet18(Input("image", (3, size, size)), frozen_stages, running=True)
     head = layers.InnerProduct(len(train.classes), weight=Parameter(Constant(0), rate=10), name="scores")
+    backbone = Model(Net(features), device="cpu")
+    backbone.load_weights(weights or pretrained_weights())  # Only the head may go without weights.
     augment = parsers.Image(size, crop="random_resized", area=(0.5, 1), mirror=True, color="rgb", **IMAGENET)
     centre = parsers.Image(size, resize=size, crop="center", color="rgb", **IMAGENET)
     return Job(
@@ -87,7 +90,7 @@ def build(
         optimizer=AdamW(rate, weight_decay=0.05, schedule=WarmUp(10, Cosine())),
         epochs=epochs,
         log_every=20,
-        weights=weights or pretrained_weights(),
+        weights=dict(backbone.parameters),
         partial=True,
     )
 

@@ -17,7 +17,7 @@ from flowlayers.errors import SettingError
 METRICS_FILE, MODEL_FILE = "metrics.jsonl", "model.safetensors"
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):
     monitor_interval = 0  # Its watcher thread would outlive the run.
 
 

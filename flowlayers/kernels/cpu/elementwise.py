@@ -104,9 +104,11 @@ def _evaluate_block(_: Any, recipe: Any, operands: Any, constants: Any, place: A
             write([builder.load(total) for total in totals], run, column, count)
 
         if combine:
-            vectors.sweep(*column_span, reduce_column)
+            vectors.sweep(column_span[0], column_span[1], reduce_column)
         else:
             with cgutils.for_range_slice(builder, *row_span, INDEX(1)) as (row, _):
-                vectors.sweep(*column_span, lambda at, count: write(results(row, at, count), row, at, count))
+                vectors.sweep(
+                    column_span[0], column_span[1], lambda at, count: write(results(row, at, count), row, at, count)
+                )
 
     return types.void(recipe, operands, constants, place, rows, columns), emit

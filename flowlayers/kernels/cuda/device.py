@@ -49,7 +49,7 @@ class Gpu(Device):
         wanted = [launch for operation in operations for launch in launches(operation, self._geometry)]
         with self._current, warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*Grid size")  # A bias has too few values to fill a GPU.
-            bound = [
+            bound: list[Any] = [
                 (each.kernel, (each.blocks, each.threads, 0, each.shared_bytes), _on_device(each.arguments))
                 for each in wanted
             ]

@@ -13,7 +13,7 @@ from typing import Any
 
 from numpy import float32
 
-from flowlayers.kernels.cuda.toolkit import cuda
+from flowlayers.kernels.cuda.toolkit import FLOAT32, cuda
 
 OVERWRITE, ADD_BIAS, ADD = range(3)
 
@@ -66,7 +66,7 @@ def product_kernel(tiling: Tiling) -> Any:
     def product(a: Any, b: Any, out: Any, bias: Any, settings: Any) -> None:
         splits, split_size, mode, a_deep, b_deep = settings
         # Sized at the launch: the simulator's threads race to create an array of fixed size, and may get one each.
-        shared = cuda.shared.array(0, float32)
+        shared = cuda.shared.array(0, FLOAT32)
         a_slice, b_slice = shared[: slice_depth * pitch], shared[slice_depth * pitch : 2 * slice_depth * pitch]
         sums = cuda.local.array(square, float32)
         rows, columns, depth = len(out[2]), len(out[3]), len(a[3])

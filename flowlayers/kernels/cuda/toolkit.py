@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numba import config
+from numba import config, float32
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 
@@ -17,7 +17,9 @@ from numba import cuda  # noqa: E402
 from flowlayers.kernels.formula import Formula  # noqa: E402
 from flowlayers.kernels.lowering import Lowering  # noqa: E402
 
-__all__ = ["SIMULATED", "cuda", "device_function"]
+__all__ = ["FLOAT32", "SIMULATED", "cuda", "device_function"]
+
+FLOAT32 = float32
 
 
 def device_function(formula: Formula) -> Callable[[Any, Any], None]:

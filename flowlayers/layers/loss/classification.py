@@ -39,7 +39,7 @@ class Classifier(Layer):
         valid: Any = np.ones_like(labels) if self.ignore_label is None else np.where(labels == self.ignore_label, 0, 1)
         picked, found = call.program.reduce("add", [np.where(hit, scores, 0), hit], [1])  # type: ignore[list-item]
         # The model refuses a bad label in a batch. One that a layer computed ends here, as a loss of NaN.
-        picked = np.where(found > 0, picked, np.nan)  # type: ignore[assignment]
+        picked = picked.apply("where", found > 0, picked, np.nan)
         rivals = (scores >= picked).sum(1, keepdims=True)
         count = valid.sum()
         call.report("accuracy", (valid * ((rivals >= 1) & (rivals <= self.top_k))).sum() / np.maximum(count, 1), count)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -76,8 +75,6 @@ class Convolution(_Windowed):
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         mask = self._mask(x[1])
-        if mask is not None and (unused := np.flatnonzero(~mask.any(axis=(0, 2, 3))).tolist()):
-            warnings.warn(f"{self.name or 'Convolution'}: the table uses no input channel of {unused}", stacklevel=1)
         weight = Slot((self.filters, x[1] // self.groups, *self.windows.kernel), Xavier(), mask=mask)
         return {"weight": weight, "bias": Slot((self.filters,), Constant(0))}
 

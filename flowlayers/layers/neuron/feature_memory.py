@@ -35,6 +35,7 @@ class FeatureMemory(Layer):
     def forward(self, call: Call, x: Any, boxes: Tensor) -> Tensor:
         if call.training:
             return x
+        frame: Any
         frame, older = (call.memory(key, x.shape, -np.inf) for key in ("frame", "older"))
         top, left, height, width = (boxes[:, :, k].reshape(*boxes.shape[:2], 1, 1) for k in range(4))
         row, column = np.arange(x.shape[2])[:, None], np.arange(x.shape[3])

@@ -1,0 +1,71 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import flowlayers
+from flowlayers.errors import DeviceError, SettingError
+from flowlayers.kernels.device import open_device
+from tests.layers.cases import CASES
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def test_cuda_kernels_compile_to_ptx_in_float32_and_registers():
+    optimizers = ["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "AdamW", "LevenbergMarquardt"]
+    found = json.loads(python("-m", "tests.kernels.compile_for_gpu", *CASES, *optimizers, NUMBA_ENABLE_CUDASIM="0"))
+    assert {each["kernel"] for each in found} == {"elementwise", "gather", "product"}
+    assert [each for each in found if (each["entries"], each["doubles"], each["local"]) != (1, 0, 0)] == []
+
+
+@pytest.mark.skipif(os.environ["NUMBA_ENABLE_CUDASIM"] != "1", reason="needs the simulator")
+def test_auto_never_takes_the_simulator():
+    assert str(open_device("auto", threads=3)) == "cpu (3 threads)"
+    assert "simulator" in str(open_device("cuda"))
+    with pytest.raises(DeviceError, match="cuda:1"):
+        open_device("cuda:1")
+
+
+def test_cuda_without_a_gpu_says_so():
+    script = "from flowlayers.kernels.device import *\ntry: open_device('cuda')\nexcept DeviceError as e: print(e)"
+    assert "found no GPU" in python("-c", script, NUMBA_ENABLE_CUDASIM="0", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.parametrize(("name", "threads"), [("gpu", None), ("cuda:x", None), ("cpu", 0)])
+def test_impossible_devices_are_refused(name, threads):
+    with pytest.raises(SettingError, match="expects"):
+        open_device(name, threads)
+
+
+def test_the_kernel_cache_is_hit_by_new_shapes_and_dropped_when_a_helper_changes(tmp_path):
+    shutil.copytree(
+        Path(flowlayers.__file__).parent, tmp_path / "flowlayers", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    shutil.copy(Path(__file__).with_name("running.py"), tmp_path)
+    script = (
+        "import logging, sys, numpy as np, running\n"
+        "logging.basicConfig(level='INFO', stream=sys.stdout)\n"
+        "print(running.run(lambda x: -x, np.ones(int(sys.argv[1])))[0])"
+    )
+    assert "compiling" in python("-c", script, 5, cwd=tmp_path)
+    assert python("-c", script, 99, cwd=tmp_path) == "-1.0\n"
+    helper = tmp_path / "flowlayers" / "kernels" / "lowering.py"
+    helper.write_text(helper.read_text("utf-8").replace('"subtract", -0.0, x', '"subtract", 8.0, x'), "utf-8")
+    assert python("-c", script, 5, cwd=tmp_path).endswith("\n7.0\n")
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="narrows an x86 CPU")
+def test_products_are_right_on_a_cpu_with_narrower_vectors():
+    test = "tests/kernels/test_products.py::test_matrix_products"
+    assert "1 passed" in python("-m", "pytest", "-q", test, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")

@@ -1,0 +1,82 @@
+"""Products at sizes that reach the CPU's blocking, threading and split sums, which the layer tests are too small for."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flowlayers import layers
+from flowlayers.kernels.convolution import Windows
+from flowlayers.testing import arrays
+from tests.kernels.running import run
+from tests.layers import references
+
+THREADS = st.integers(1, 5)
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=1e-5 * max(1, np.abs(expected).max()), rtol=0, equal_nan=False)
+
+
+@settings(max_examples=120)
+@given(st.data(), THREADS, st.booleans(), st.booleans())
+def test_matrix_products(data, threads, transposed, with_bias):
+    rows, depth = (data.draw(st.integers(1, 30) | st.sampled_from([321, 700, 2500])) for _ in range(2))
+    columns = data.draw(st.integers(1, 70) | st.sampled_from([128, 137, 300]))
+    a, b, bias = (data.draw(arrays(shape)) for shape in ((rows, depth), (depth, columns), (columns,)))
+
+    def multiply(a, b, bias):
+        return a.program.einsum("ik,kj->ij", a, b.T if transposed else b, bias=bias if with_bias else None)
+
+    actual = run(multiply, a, b.T if transposed else b, bias, threads=threads)
+    assert_close(actual, a.astype(np.float64) @ b + bias * with_bias)
+
+
+@settings(max_examples=60)
+@given(st.data(), THREADS)
+def test_convolution_and_both_gradients(data, threads):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    kernel, stride, dilation, groups = draw(3, 1, 2, 5), draw(1, 1, 2, 3), draw(1, 1, 2), draw(1, 1, 2)
+    channels, filters = groups * draw(1, 3, 20, 45), groups * draw(4, 20, 50, 70)
+    layer = layers.Convolution(filters, kernel, stride, draw(0, kernel // 2, kernel), dilation, groups)
+    x = data.draw(arrays((draw(1, 3, 7), channels, draw(9, 14), draw(9, 20))))
+    weight = data.draw(arrays((filters, channels // groups, kernel, kernel)))
+    dy = data.draw(arrays(layer.shape(x.shape)))
+    windows = layer.windows
+
+    def all_three(x, weight, dy):
+        seen = windows.of(windows.padded(x * 1))
+        return (
+            windows.convolve(seen, weight),
+            windows.input_gradient(dy, weight, x.shape[2:]),
+            windows.weight_gradient(seen, dy),
+        )
+
+    y, dx, dweight = run(all_three, x, weight, dy, threads=threads)
+    x, weight, dy = (each.astype(np.float64) for each in (x, weight, dy))
+    assert_close(y, references.convolution(layer, x, weight))
+    by_group = dy.reshape(len(x), groups, -1, *dy.shape[2:])
+    expected = np.einsum("ngchwij,ngfhw->gfcij", references.windows(layer, x), by_group, optimize=True)
+    assert_close(dweight, expected.reshape(weight.shape))
+    spread = references.deconvolution(layers.Deconvolution(channels, kernel, stride, 0, dilation, groups), dy, weight)
+    spread = np.pad(spread, [(0, 0), (0, 0), (0, stride), (0, stride)])[:, :, layer.pad :, layer.pad :]
+    assert_close(dx, spread[:, :, : x.shape[2], : x.shape[3]])
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 19, 14), (3, 50, 5)], ids=["tile edges", "split sum"])
+def test_products_on_cuda(simulator, rows, depth, columns):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(rows, depth)), random.normal(size=(columns, depth))
+    assert_close(run(lambda a, b: a @ b.T, a, b, device="cuda"), a @ b.T)
+
+
+def test_threads_give_the_same_bits_each_time():
+    random = np.random.default_rng(0)
+    dy, weight = random.normal(size=(9, 30, 8, 8)), random.normal(size=(30, 20, 5, 5))
+
+    def gradient(dy, weight):
+        return Windows((5, 5)).input_gradient(dy, weight, (12, 12))
+
+    assert len({run(gradient, dy, weight, threads=4).tobytes() for _ in range(10)}) == 1
