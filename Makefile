@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-bench
-	$(BIN)/python bench/training.py
+	$(BIN)/python bench/training/table.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from flowlayers.kernels import winograd
 from flowlayers.kernels.pixels import zero_padded
 from flowlayers.kernels.program import Program
 from flowlayers.kernels.tensor import Tensor
@@ -33,11 +34,11 @@ class Windows:
         """How many windows fit down and across an image, before its padding."""
         return tuple((size[k] + 2 * self.pad[k] - self.reach[k]) // self.stride[k] + 1 for k in (0, 1))
 
-    def padded(self, x: Tensor) -> Tensor:
-        return zero_padded(x, self.pad[0], self.pad[0], self.pad[1], self.pad[1])
+    def over(self, x: Tensor) -> Tensor:
+        """The windows of images, as a view with axes nhwgijc."""
+        return self._of(zero_padded(x, self.pad[0], self.pad[0], self.pad[1], self.pad[1]))
 
-    def of(self, padded: Tensor) -> Tensor:
-        """The windows of padded images, as a view with axes nhwgijc."""
+    def _of(self, padded: Tensor) -> Tensor:
         images, channels, height, width = padded.shape
         image, channel, row, column = padded.stored().strides
         count = self.count((height - 2 * self.pad[0], width - 2 * self.pad[1]))
@@ -47,28 +48,38 @@ class Windows:
         shape = (images, *count, self.groups, *self.kernel, share)
         return padded.strided(shape, (image, *positions, channel * share, *taps, channel))
 
-    def convolve(self, windows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = windows.program.einsum("nhwgijc,gfcij->nhwgf", windows, self._by_group(weight), bias=bias)
-        return _images(y)
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        size = self.count(x.shape[2:])
+        if self._winograd_pays(x, weight.shape[0], size, size):
+            return winograd.convolve(x, weight, self.pad, bias)
+        weight = self._by_group(weight)
+        if x.program.weights_are_steady:
+            # Done once, this spares each batch the gathering of the weights.
+            weight = x.program.tensor(weight.dense((0, 3, 4, 2, 1)))
+        return _images(x.program.einsum("nhwgijc,gfcij->nhwgf", self.over(x), weight, bias=bias))
 
-    def weight_gradient(self, windows: Tensor, dy: Tensor) -> Tensor:
-        gradient = dy.program.einsum("nhwgijc,nhwgf->ijcgf", windows, self.pixels(dy))
+    def weight_gradient(self, x: Tensor, dy: Tensor) -> Tensor:
+        if self._winograd_pays(x, dy.shape[1], dy.shape[2:], dy.shape[2:]):
+            return winograd.weight_gradient(x, dy, self.pad, self.kernel[0])
+        gradient = dy.program.einsum("nhwgijc,nhwgf->ijcgf", self.over(x), self.pixels(dy))
         return gradient.reshape(*gradient.shape[:3], -1).transpose(3, 2, 0, 1)
 
     def input_gradient(self, dy: Tensor, weight: Tensor, size: Shape) -> Tensor:
         """The gradient for images of (height, width) `size`. Call this first: it may choose where `dy` is stored."""
         margin = (self.reach[0] - 1 - self.pad[0], self.reach[1] - 1 - self.pad[1])
-        little_waste = size[0] * size[1] <= 1.2 * dy.shape[2] * dy.shape[3]
-        if self.stride == (1, 1) and min(margin) >= 0 and little_waste:
-            # A convolution of dy with the flipped kernel, which writes each result once.
-            reverse = Windows(self.kernel, pad=margin, dilation=self.dilation, groups=self.groups)
-            flipped = self._by_group(weight)[:, :, :, ::-1, ::-1]
-            return _images(dy.program.einsum("nhwgijf,gfcij->nhwgc", reverse.of(reverse.padded(dy)), flipped))
+        # At stride 1 it is a convolution of dy with the flipped kernel, which writes each result once.
+        if self.stride == (1, 1) and min(margin) >= 0:
+            if self._winograd_pays(dy, weight.shape[1], size, dy.shape[2:]):
+                return winograd.convolve(dy, weight.transpose(1, 0, 2, 3)[:, :, ::-1, ::-1], margin, None)
+            if size[0] * size[1] <= 1.2 * dy.shape[2] * dy.shape[3]:
+                reverse = Windows(self.kernel, pad=margin, dilation=self.dilation, groups=self.groups)
+                flipped = self._by_group(weight)[:, :, :, ::-1, ::-1]
+                return _images(dy.program.einsum("nhwgijf,gfcij->nhwgc", reverse.over(dy), flipped))
         # Each window's share is added to the images, so nothing is multiplied by a zero. Windows are taken down the
         # columns, so that those in one register tile do not overlap.
         images, windows = self.blank(dy.program, (dy.shape[0], self.groups * weight.shape[1], *size))
         by_column = self.pixels(dy).transpose(0, 2, 1, 3, 4), self._by_group(weight)
-        dy.program.einsum("nwhgf,gfcij->nwhgijc", *by_column, add_to=windows.transpose(0, 2, 1, 3, 4, 5, 6))
+        dy.program.einsum("nwhgf,gfcij->nwhgijc", *by_column, into=windows.transpose(0, 2, 1, 3, 4, 5, 6), add=True)
         return images
 
     def blank(self, program: Program, shape: Shape) -> tuple[Tensor, Tensor]:
@@ -76,7 +87,16 @@ class Windows:
         (top, left), (height, width) = self.pad, shape[2:]
         padded = program.empty((*shape[:2], height + 2 * top, width + 2 * left))
         padded[:] = 0
-        return padded[:, :, top : top + height, left : left + width], self.of(padded)
+        return padded[:, :, top : top + height, left : left + width], self._of(padded)
+
+    def _winograd_pays(self, x: Tensor, filters: int, size: Shape, direct_size: Shape) -> bool:
+        """For an output of `size`, against a direct product over the windows of `direct_size`."""
+        plain = (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
+        if not (plain and self.kernel in ((3, 3), (4, 4), (5, 5)) and x.program.device.suits_winograd):
+            return False
+        (images, channels), side = x.shape[:2], self.kernel[0]
+        direct = side * side * channels * filters * (images * direct_size[0] * direct_size[1] / 16 + 1)
+        return min(channels, filters) >= 24 and winograd.cycles(images, size, channels, filters, side) < direct
 
     def _by_group(self, weight: Tensor) -> Tensor:
         return weight.reshape(self.groups, -1, *weight.shape[1:])

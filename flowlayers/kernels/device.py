@@ -17,6 +17,9 @@ from flowlayers.kernels.views import Buffer, Shape, View
 class Device(ABC):
     """Memory, and a way to run operations on it. `str(device)` says which hardware it is."""
 
+    suits_winograd = False
+    """Whether a kernel may take the 72 arrays of a Winograd transform."""
+
     @abstractmethod
     def allocate(self, size: int, fill: float) -> Any:
         """A flat float32 array, which can be sliced."""
@@ -36,6 +39,9 @@ class Device(ABC):
     @abstractmethod
     def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
         """Compiles what is missing and fixes every argument. Calling the result runs the operations in order."""
+
+    def wait(self) -> None:  # noqa: B027  On a CPU, a call has finished when it returns.
+        """Returns once all that was started has finished."""
 
     def array(self, shape: Shape, fill: float = 0.0) -> View:
         """A row-major array that outlives the programs that use it."""

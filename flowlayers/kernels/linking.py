@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -20,11 +21,16 @@ class Layout:
     its last, so an operation may be run again only after those before it.
     """
 
-    def __init__(self, program: Program, visible: Iterable[View] = ()) -> None:
+    def __init__(self, program: Program, visible: Iterable[View] = (), steady: Iterable[View] = ()) -> None:
+        """Operations that depend on `steady` views alone are set apart as the `preparation`, whose results last."""
         pinned = {view.buffer for view in visible}
         self._program = program
         self.operations = _needed(program.operations, pinned)
-        self._places, self.floats = _place(_lifetimes(list(self.operations.values()), pinned))
+        early = _steady(self.operations, {view.buffer for view in steady})
+        self.preparation = [self.operations.pop(number) for number in early]
+        prepared = {buffer for operation in self.preparation for buffer in operation.writes}
+        pinned |= prepared.intersection(buffer for operation in self.operations.values() for buffer in operation.reads)
+        self._places, self.floats = _place(_lifetimes([*self.preparation, *self.operations.values()], pinned))
 
     def link(self, *cuts: int) -> list[Callable[[], None]]:
         """The program as functions to call in turn, cut before the operations numbered in `cuts`."""
@@ -37,6 +43,17 @@ class Layout:
             device.bind([operation for number, operation in self.operations.items() if start <= number < stop])
             for start, stop in itertools.pairwise([0, *cuts, len(self._program.operations)])
         ]
+
+
+def _steady(operations: dict[int, Operation], steady: set[Buffer]) -> list[int]:
+    writers = collections.Counter(buffer for operation in operations.values() for buffer in set(operation.writes))
+    steady, numbers = steady - writers.keys(), []
+    for number, operation in operations.items():
+        alone = all(writers[buffer] == 1 and buffer.storage is None for buffer in operation.writes)
+        if alone and operation.reads and steady.issuperset(operation.reads):
+            steady.update(operation.writes)
+            numbers.append(number)
+    return numbers
 
 
 def _needed(operations: Sequence[Operation], pinned: set[Buffer]) -> dict[int, Operation]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -103,3 +104,13 @@ class Gather:
 
 
 Operation = Map | Product | Gather
+
+
+def flops(operation: Operation) -> int:
+    """A multiply-add counts as two, and any other step as one."""
+    if isinstance(operation, Product):
+        return 2 * len(operation.a.stack) * len(operation.a.rows) * len(operation.b.rows) * len(operation.b.columns)
+    if isinstance(operation, Gather):
+        return len(operation.sources) * operation.x.shape[0] * operation.x.shape[2]
+    steps = len(operation.formula.steps) + isinstance(operation, Reduce) * len(operation.outputs)
+    return math.prod(operation.outputs[0].shape) * steps

@@ -74,13 +74,21 @@ def _by_pixel(x: Tensor) -> View:
 
 
 def zero_padded(x: Tensor, top: int, bottom: int, left: int, right: int) -> Tensor:
-    """(N, C, H, W) with a border of zeros. An expression is computed straight into its place there."""
-    if not any((top, bottom, left, right)):
-        return x
+    """(N, C, H, W) with a border of zeros.
+
+    An expression is computed straight into its place there. Either way x is read from there from now on, so that it
+    is held once, and a later call finds the border ready.
+    """
     images, channels, height, width = x.shape
-    padded = x.program.empty((images, channels, top + height + bottom, left + width + right))
-    middle = padded[:, :, top : top + height]
-    padded[:, :, :top] = padded[:, :, top + height :] = 0
-    middle[:, :, :, :left] = middle[:, :, :, left + width :] = 0
-    x.move_into(middle[:, :, :, left : left + width])
-    return padded
+    shape = (images, channels, top + height + bottom, left + width + right)
+    if any(wanted > held for wanted, held in zip((top, bottom, left, right), x.zeros_around, strict=True)):
+        padded = x.program.empty(shape)
+        middle = padded[:, :, top : top + height]
+        padded[:, :, :top] = padded[:, :, top + height :] = 0
+        middle[:, :, :, :left] = middle[:, :, :, left + width :] = 0
+        middle[:, :, :, left : left + width] = x
+        x.view, x.zeros_around = middle[:, :, :, left : left + width].view, (top, bottom, left, right)
+    view = x.stored()
+    return x.program.tensor(
+        replace(view, offset=view.offset - top * view.strides[2] - left * view.strides[3], shape=shape)
+    )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -19,9 +20,20 @@ from flowlayers.kernels.views import Buffer, Shape, View, channels_last, dense_s
 class Program:
     """Operations for one device, in the order in which they will run."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, weights_are_steady: bool = False) -> None:
+        """With `weights_are_steady`, work on weights alone will be done once and not for each batch."""
+        self.device, self.weights_are_steady = device, weights_are_steady
         self.operations: list[Operation] = []
+        self.cuts_expressions = True
+
+    @contextlib.contextmanager
+    def uncut(self) -> Iterator[None]:
+        """Expressions that are built in here stay whole, however many arrays they read."""
+        self.cuts_expressions = False
+        try:
+            yield
+        finally:
+            self.cuts_expressions = True
 
     def tensor(self, view: View) -> Tensor:
         return Tensor(self, view.shape, view)
@@ -77,7 +89,10 @@ class Program:
         views = [view.broadcast(shape).transpose(order) for view in (*inputs, result)]
         loops = merge_axes(views[-1].shape, [view.strides for view in views])
         kept = [loop for loop in loops if loop[1][-1]]
-        *others, (length, strides) = sorted((loop for loop in loops if not loop[1][-1]), key=lambda loop: loop[0])
+        # Of the loops to reduce, the innermost that is long enough to be worth a launch.
+        *others, (length, strides) = sorted(
+            (loop for loop in loops if not loop[1][-1]), key=lambda loop: min(loop[0], 7)
+        )
 
         # `others` are left to the next launch. With nothing else to vectorise over, the run itself is folded.
         if not kept and not others and length > 256:
@@ -105,12 +120,20 @@ class Program:
         return [total.strided(result.shape, result.strides) for total in totals]
 
     def einsum(
-        self, spec: str, a: Tensor, b: Tensor, *, bias: Tensor | None = None, add_to: Tensor | None = None
+        self,
+        spec: str,
+        a: Tensor,
+        b: Tensor,
+        *,
+        bias: Tensor | None = None,
+        into: Tensor | None = None,
+        add: bool = False,
     ) -> Tensor:
         """A matrix product in NumPy's einsum notation. The result is row-major, so end it with letters of `b`.
 
-        `bias` has the result's axes that `b` has too. `add_to` takes the product in place of a new result. It may be
-        overlapping windows, if its first axis is the image and, the axes from `b` are the taps and then the channel.
+        `bias` has the result's axes that `b` has too. `into` takes the product in place of a new result, or with `add`
+        has it added. It may then be overlapping windows, if its first axis from `a` is the image, and the axes from `b`
+        are the taps and then the channel.
         """
         operands, result = spec.split("->")
         left, right = operands.split(",")
@@ -126,10 +149,10 @@ class Program:
             return Matrices(view.buffer, tables[0] + view.offset, *tables[1:])
 
         factors = matrices(a.stored(), left, rows, depth), matrices(b.stored(), right, depth, columns)
-        if add_to is not None:
-            scatter = (sizes[rows[0]], counts[2] // sizes[columns[-1]])
-            self.operations.append(Product(*factors, matrices(add_to.stored(), result, rows, columns), scatter=scatter))
-            return add_to
+        if into is not None:
+            scatter = (sizes[rows[0]], counts[2] // sizes[columns[-1]]) if add else None
+            self.operations.append(Product(*factors, matrices(into.stored(), result, rows, columns), scatter=scatter))
+            return into
         shape = tuple(sizes[letter] for letter in result)
         splits = self.device.depth_splits(*counts) if bias is None else 1
         partials = View.dense((splits, *shape))

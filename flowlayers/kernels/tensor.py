@@ -44,6 +44,8 @@ class Tensor(NDArrayOperatorsMixin):
     ) -> None:
         self.program, self.shape, self.view = program, shape, view
         self.step, self.arguments, self.kind = step, arguments, kind
+        self.zeros_around = (0, 0, 0, 0)
+        """For images: the rows and columns of zeros that lie above, below, left and right of `view`."""
 
     @property
     def ndim(self) -> int:
@@ -84,7 +86,7 @@ class Tensor(NDArrayOperatorsMixin):
             condition = operands[0]
             arguments[0] = condition if getattr(condition, "kind", None) is bool else arguments[0] != 0
         shape = np.broadcast_shapes(*(argument.shape for argument in arguments))
-        crowded = len(operands_of(arguments)) > MOST_OPERANDS
+        crowded = self.program.cuts_expressions and len(operands_of(arguments)) > MOST_OPERANDS
         for argument in arguments:
             # What is broadcast, such as a per-channel scale, is computed once and not again for each pixel.
             if argument.kind is float and (crowded or argument.size < math.prod(shape)) and operands_of([argument]):

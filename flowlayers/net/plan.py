@@ -40,13 +40,12 @@ class Request:
 class Plan:
     """Write `inputs`, call `forward`, write `seeds`, call `reverse`. Neither call allocates an array."""
 
-    forward: Callable[[], None]
     reverse: Callable[[], None]
 
     def __init__(self, store: Store, request: Request, algorithm: Algorithm, fuse: bool) -> None:
         self.request, self._store = request, store
         self.random_key: View | None = None
-        net, program = store.net, Program(store.device)
+        net, program = store.net, Program(store.device, weights_are_steady=request.reverse is None and fuse)
         self._program = program
         self.inputs = {name: View.dense(shape, channels_last(len(shape))) for name, shape in request.shapes}
         nodes = nodes_for(net, request.phase, [*request.outputs, *request.seeds, *(net.outputs * request.measured)])
@@ -58,7 +57,7 @@ class Plan:
         loss = algorithm.loss(recording) if request.measured else None
         self.has_loss = loss is not None
         self._metrics = [self._gather_metrics(loss, set())] if request.measured else []
-        self._cut = len(program.operations)
+        self.cut = len(program.operations)
 
         self.seeds = {name: program.empty(recording.shapes[name]).stored() for name in request.seeds}
         self.gradients: dict[str, View] = {}
@@ -72,7 +71,8 @@ class Plan:
                     program.deliver(self.gradients[name], gradient)
             self._metrics.append(self._gather_metrics(None, {key for keys, _ in self._metrics for key in keys}))
         visible = [view for views in (self.inputs, self.outputs, self.seeds, self.gradients) for view in views.values()]
-        self.layout = Layout(program, [*visible, *(view for _, view in self._metrics if view)])
+        steady = store.parameters.values() if program.weights_are_steady else ()
+        self.layout = Layout(program, [*visible, *(view for _, view in self._metrics if view)], steady)
         self.classifiers = [
             (node.name, node.inputs[1], recording.shapes[node.inputs[0]][1], node.layer.ignore_label)
             for node in nodes
@@ -81,7 +81,16 @@ class Plan:
         """(layer, input, classes, ignored label) for each layer that takes its labels straight from the batch."""
 
     def link(self) -> None:
-        self.forward, self.reverse = self.layout.link(self._cut)
+        self._forward, self.reverse = self.layout.link(self.cut)
+        self._prepare, self._prepared_for = self._store.device.bind(self.layout.preparation), -1
+
+    def forward(self) -> None:
+        if self.layout.preparation and self._prepared_for != self._store.version:
+            self._prepare()
+            self._prepared_for = self._store.version
+        if self.request.phase == "train":
+            self._store.touch()  # Running statistics move.
+        self._forward()
 
     def metrics(self, part: int) -> dict[str, tuple[float, float]]:
         """(value, weight in a mean over batches) of each metric of the forward (0) or the reverse (1) pass."""

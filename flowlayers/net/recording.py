@@ -60,13 +60,14 @@ class Recording:
         self.calls = {node: Call(program, node.name, training, state) for node in nodes}
         self.spans: dict[Node, range] = {}
         """The operations that each node's forward pass added."""
+        self.reverse_spans: dict[Node, range] = {}
         readers = collections.Counter(name for node in nodes for name in node.inputs)
         for node in nodes:
             start = len(program.operations)
             self._forward(node)
-            for name in node.outputs:
-                if not fuse or readers[name] > 1:
-                    self.values[name].stored()
+            # A value with several readers is stored only now, since the first may have had a place for it.
+            for name in [name for name in node.inputs if readers[name] > 1] if fuse else node.outputs:
+                self.values[name].stored()
             self.spans[node] = range(start, len(program.operations))
 
     def arguments(self, node: Node) -> tuple[list[Tensor], dict[str, Tensor]]:
@@ -89,8 +90,11 @@ class Recording:
         gradients = dict(seeds)
         for node in reversed(self.nodes):
             if node.outputs[0] in live and any(name in gradients for name in node.outputs):
+                start = len(self.program.operations)
+                self.calls[node].needs_input_gradient = everywhere or not live.isdisjoint(node.inputs)
                 for name, gradient in self._backward(node, method, gradients):
                     gradients[name] = gradients[name] + gradient if name in gradients else gradient
+                self.reverse_spans[node] = range(start, len(self.program.operations))
         return gradients
 
     def _forward(self, node: Node) -> None:

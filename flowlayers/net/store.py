@@ -18,10 +18,14 @@ class Store:
     """The parameters, and arrays that are made when first asked for: gradients, optimizer state, layers' memories."""
 
     def __init__(self, net: Net, device: Device) -> None:
-        self.net, self.device = net, device
+        self.net, self.device, self.version = net, device, 0
         self.parameters = {name: device.array(variable.slot.shape) for name, variable in net.variables.items()}
         self._companions: dict[tuple[str, str], View] = {}
         self._memories: dict[tuple[str, Shape], tuple[View, float]] = {}
+
+    def touch(self) -> None:
+        """Whoever changes a parameter calls this, so that what plans have derived from it is made again."""
+        self.version += 1
 
     def initialize(self, seed: int) -> None:
         """A parameter's values depend on the seed and its name, so adding a layer leaves the others as they were."""
@@ -56,5 +60,6 @@ class Store:
             yield
         finally:
             self.forget()
+            self.touch()
             for view, values in before.items():
                 self.device.write(view, values)

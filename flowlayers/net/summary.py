@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from flowlayers.kernels.device import open_device
-from flowlayers.kernels.operations import Gather, Operation, Product, Reduce
+from flowlayers.kernels.operations import flops
 from flowlayers.net.algorithms import BackPropagation
 from flowlayers.net.net import Net
 from flowlayers.net.plan import Plan, Request
@@ -21,10 +22,11 @@ def summarize(net: Net, batch_size: int | None) -> str:
         return Plan(store, request, BackPropagation(), fuse)
 
     work: dict[str, int] = {}
+    store.device.suits_winograd = False  # FLOPs are those of the definition.
     for phase in ("test", "train"):
         recording = plan(Request(phase, inputs), fuse=False).recording
         operations = recording.program.operations
-        work |= {node.name: sum(_flops(operations[k]) for k in span) for node, span in recording.spans.items()}
+        work |= {node.name: sum(flops(operations[k]) for k in span) for node, span in recording.spans.items()}
     shapes, counts = net.shapes(dict(inputs)), {name: math.prod(view.shape) for name, view in store.parameters.items()}
     learned = {name: count for name, count in counts.items() if net.variables[name].slot.learned}
     rows = [("layer", "type", "output", "parameters", "FLOPs")]
@@ -36,12 +38,8 @@ def summarize(net: Net, batch_size: int | None) -> str:
         output = " + ".join(_shape(shapes[name]) for name in node.outputs)
         rows.append((node.name, type(node.layer).__name__, output, held, f"{work.get(node.name, 0):,}"))
     rows.append(("total", "", "", f"{sum(learned.values()):,}", f"{sum(work.values()):,}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True))
-        for row in rows
-    ]
 
+    store.device.suits_winograd = True
     training = plan(Request("train", inputs, reverse="backward"))
     gradients = sum(counts[name] for name in training.gradients)
     inference = plan(Request("test", inputs, net.predictions, measured=False))
@@ -50,18 +48,14 @@ def summarize(net: Net, batch_size: int | None) -> str:
     memory = (
         f"weights {weights}; a batch of {size} takes {train} more to train, optimizer aside, or {predict} to predict"
     )
-    return "\n".join([*(line.rstrip() for line in lines), memory])
+    return table(rows, "<<<>>") + "\n" + memory
+
+
+def table(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """Columns of text, each set to the left or right by its "<" or ">" in `sides`."""
+    layouts = [f"{side}{max(map(len, column))}" for side, column in zip(sides, zip(*rows, strict=True), strict=True)]
+    return "\n".join("  ".join(map(format, row, layouts)).rstrip() for row in rows)
 
 
 def _shape(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"
-
-
-def _flops(operation: Operation) -> int:
-    """A multiply-add counts as two, and any other step as one."""
-    if isinstance(operation, Product):
-        return 2 * len(operation.a.stack) * len(operation.a.rows) * len(operation.b.rows) * len(operation.b.columns)
-    if isinstance(operation, Gather):
-        return len(operation.sources) * operation.x.shape[0] * operation.x.shape[2]
-    steps = len(operation.formula.steps) + isinstance(operation, Reduce) * len(operation.outputs)
-    return math.prod(operation.outputs[0].shape) * steps

@@ -25,6 +25,7 @@ from flowlayers.training.dump import Dump, first_fault
 from flowlayers.training.feeding import arrays_for
 from flowlayers.training.metrics import Means
 from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
+from flowlayers.training.profile import Profile, measure
 from flowlayers.training.runner import Runner
 from flowlayers.training.updating import Blend, Update
 from flowlayers.training.weights import LoadReport, NamedArrays, load_by_name
@@ -59,8 +60,8 @@ class Model:
         self._store = Store(net, self.device)
         self._store.initialize(seed)
         self._runner = Runner(self._store, algorithm or BackPropagation(), fuse)
-        self.parameters = NamedArrays(self.device, self._store.parameters)
-        self.gradients = NamedArrays(self.device, {})
+        self.parameters = NamedArrays(self._store, self._store.parameters)
+        self.gradients = NamedArrays(self._store, {})
         self.measured: dict[str, tuple[float, float]] = {}
         self._shown = tuple(dict.fromkeys(net.outputs + net.predictions))
         self._seeds: tuple[str, ...] = ()
@@ -122,7 +123,7 @@ class Model:
             self._blend("backward", "held", names)(earlier / (earlier + records))
         self._pending, self._last = None, (plan, self._clock)
         self._passes, self._records = self._passes + 1, earlier + records
-        self.gradients = NamedArrays(self.device, plan.gradients)
+        self.gradients = NamedArrays(self._store, plan.gradients)
         self.measured |= plan.metrics(1)
 
     def update(self, optimizer: Optimizer) -> None:
@@ -170,6 +171,13 @@ class Model:
         """Every value and gradient of a batch, or with `curvature` the second-order pass. The model is unchanged."""
         return self._inspect(batch, phase, "curvature" if curvature else "backward", gradients or {})
 
+    def profile(self, batch: Fields, *, phase: str = "train", repeats: int = 10) -> Profile:
+        """Times each layer on a batch; print the result. The parameters are unchanged, but the gradients are lost."""
+        self._pending = self._last = None
+        with self._store.preserved():
+            request = Request(phase, (), reverse="backward" if phase == "train" else None)
+            return measure(self._runner.forward(request, batch, self._clock), repeats)
+
     def forget(self) -> None:
         """Clears what layers remember between batches, as FeatureMemory must between videos."""
         self._store.forget()
@@ -186,13 +194,15 @@ class Model:
         return load_by_name(self.parameters, tensors, partial, trim)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        header = {
+        model_file.write(Path(path), self.parameters, self._header())
+
+    def _header(self) -> dict[str, Any]:
+        return {
             "net": describe(self.net),
             "step": self.step,
             "preprocessing": self.preprocessing,
             "classes": self.classes,
         }
-        model_file.write(Path(path), self.parameters, header)
 
     @property
     def _clock(self) -> tuple[int, ...]:
@@ -225,7 +235,13 @@ class Model:
 
 def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Model:
     """The model in a file, or in a run's folder. No code is run or imported from it."""
-    tensors, header = model_file.read(Path(path))
+    return restore(path, *model_file.read(Path(path)), device=device, threads=threads)
+
+
+def restore(
+    path: object, tensors: Fields, header: Fields | None, *, device: str = "auto", threads: int | None = None
+) -> Model:
+    """The model whose tensors and header were read from `path`."""
     if header is None:
         raise ModelFileError(f"{path}: holds weights but no net; build the net, and call load_weights")
     opened = open_device(device, threads)

@@ -35,6 +35,7 @@ class Update:
         (self._run,) = Layout(program).link()
 
     def __call__(self, rate: float, updates: int) -> None:
+        self._store.touch()
         self._store.device.write(self._scalars, [rate, *self._optimizer.scalars(updates).values()])
         self._run()
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import NetError
-from flowlayers.kernels.device import Device
 from flowlayers.kernels.views import View
+from flowlayers.net.store import Store
 
 
 class NamedArrays(Mapping[str, np.ndarray]):
     """Arrays on a device. Reading gives a read-only copy, so that a change that would be lost is an error."""
 
-    def __init__(self, device: Device, views: Mapping[str, View]) -> None:
-        self._device, self._views = device, views
+    def __init__(self, store: Store, views: Mapping[str, View]) -> None:
+        self._store, self._device, self._views = store, store.device, views
 
     def __getitem__(self, name: str) -> np.ndarray:
         values = self._device.read(self._views[name])
@@ -27,6 +27,7 @@ class NamedArrays(Mapping[str, np.ndarray]):
     def __setitem__(self, name: str, values: Any) -> None:
         if np.shape(values) != self._views[name].shape:
             raise NetError(f"{name}: is {self._views[name].shape}, but was given {np.shape(values)}")
+        self._store.touch()
         self._device.write(self._views[name], values)
 
     def __contains__(self, name: object) -> bool:

@@ -25,6 +25,8 @@ from tests.layers.cases import CASES
 class Collector(Cpu):
     """Holds host memory, and notes the launches that a GPU would be given."""
 
+    suits_winograd = False
+
     def __init__(self):
         super().__init__(1)
         self.kernels = {}

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import flowlayers as fl
 from flowlayers import layers
+from flowlayers.kernels import winograd
 from flowlayers.kernels.convolution import Windows
 from flowlayers.testing import arrays
 from tests.kernels.running import run
@@ -14,8 +16,8 @@ from tests.layers import references
 THREADS = st.integers(1, 5)
 
 
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=1e-5 * max(1, np.abs(expected).max()), rtol=0, equal_nan=False)
+def assert_close(actual, expected, share=1e-5):
+    np.testing.assert_allclose(actual, expected, atol=share * max(1, np.abs(expected).max()), rtol=0, equal_nan=False)
 
 
 @settings(max_examples=120)
@@ -47,7 +49,7 @@ def test_convolution_and_both_gradients(data, threads):
     windows = layer.windows
 
     def all_three(x, weight, dy):
-        seen = windows.of(windows.padded(x * 1))
+        seen = x * 1
         return (
             windows.convolve(seen, weight),
             windows.input_gradient(dy, weight, x.shape[2:]),
@@ -63,6 +65,45 @@ def test_convolution_and_both_gradients(data, threads):
     spread = references.deconvolution(layers.Deconvolution(channels, kernel, stride, 0, dilation, groups), dy, weight)
     spread = np.pad(spread, [(0, 0), (0, 0), (0, stride), (0, stride)])[:, :, layer.pad :, layer.pad :]
     assert_close(dx, spread[:, :, : x.shape[2], : x.shape[3]])
+
+
+@settings(max_examples=40)
+@given(st.data(), THREADS, st.sampled_from([3, 3, 5, 4]))
+def test_winograd_agrees_with_the_direct_sum(data, threads, kernel):
+    """Called directly, so that it also meets sizes at which it would not be chosen."""
+    images, channels, filters = (data.draw(st.sampled_from(each)) for each in ((1, 2, 29), (2, 8, 27), (3, 16, 33)))
+    pad = data.draw(st.tuples(*[st.integers(0, kernel)] * 2))
+    layer = layers.Convolution(filters, kernel, pad=pad)
+    x = data.draw(arrays((images, channels, *data.draw(st.tuples(*[st.integers(kernel, 19)] * 2)))))
+    weight, bias, dy = (
+        data.draw(arrays(s)) for s in ((filters, channels, kernel, kernel), (filters,), layer.shape(x.shape))
+    )
+
+    def both(x, weight, bias, dy):
+        return winograd.convolve(x, weight, pad, bias), winograd.weight_gradient(x, dy, pad, kernel)
+
+    y, dweight = run(both, x, weight, bias, dy, threads=threads)
+    x = x.astype(np.float64)
+    assert_close(y, references.convolution(layer, x, weight, bias), 2e-5)
+    assert_close(dweight, np.einsum("ngchwij,nfhw->fcij", references.windows(layer, x), dy, optimize=True), 2e-5)
+
+
+def test_a_wide_residual_block_takes_winograd_and_matches_the_direct_path():
+    x = layers.Convolution(40, 1)(fl.Input("x", (3, 13, 10)))
+    y = layers.Convolution(40, 3, pad=1)(layers.Tanh()(layers.BatchNorm()(layers.Convolution(48, 3, pad=1)(x))))
+    net = fl.Net(layers.EuclideanLoss(scale=0.01)(layers.Add(name="sum")(x, y), fl.Input("target", (40, 13, 10))))
+    random = np.random.default_rng(0)
+    batch = {"x": random.normal(size=(9, 3, 13, 10)), "target": random.normal(size=(9, 40, 13, 10))}
+    fast, direct = fl.Model(net, device="cpu"), fl.Model(net, device="cpu", fuse=False)
+    direct.device.suits_winograd = False
+    for model in (fast, direct):
+        model.forward(batch)
+        model.backward()
+    for name, gradient in direct.gradients.items():
+        assert_close(fast.gradients[name], gradient)
+    assert_close(fast.predict(batch)["sum"], direct.predict(batch)["sum"])
+    work = [model.profile(batch, repeats=1).layers["convolution2"].flops for model in (fast, direct)]
+    assert work[0] < 0.6 * work[1]
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 19, 14), (3, 50, 5)], ids=["tile edges", "split sum"])

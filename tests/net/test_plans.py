@@ -102,7 +102,8 @@ def test_a_forward_only_plan_reuses_memory_and_holds_no_gradients():
             x = L.ReLU()(L.Convolution(4, 3, pad=1)(x))
         return x
 
-    assert plan_of(deep(12), None).layout.floats == plan_of(deep(3), None).layout.floats
+    weights = 160  # Each layer keeps its 144 weights, aligned, in the order that its kernel reads.
+    assert plan_of(deep(12), None).layout.floats == plan_of(deep(3), None).layout.floats + 9 * weights
     assert plan_of(deep(12), None).layout.floats < plan_of(deep(12)).layout.floats / 3
     assert plan_of(deep(3), None).gradients == {}
 

@@ -116,6 +116,33 @@ def test_a_nan_names_the_first_layer_that_made_it():
         model.forward(BATCH)
 
 
+@pytest.mark.parametrize("change", ["update", "assign", "statistics"])
+def test_predictions_follow_every_change_of_the_parameters(change):
+    model, plain = small(extra=L.BatchNorm()), small(extra=L.BatchNorm(), fuse=False)
+    before = model.predict(BATCH)["scores"]
+    if change == "assign":
+        model.parameters["conv.weight"] = -model.parameters["conv.weight"]
+    else:
+        model.forward(BATCH)
+    if change == "update":
+        model.backward()
+        before = model.predict(BATCH)["scores"]
+        model.update(fl.optim.SGD(0.5))
+    plain.load_weights(model.parameters)
+    np.testing.assert_allclose(model.predict(BATCH)["scores"], plain.predict(BATCH)["scores"], atol=1e-5)
+    assert abs(model.predict(BATCH)["scores"] - before).max() > 0.01
+
+
+def test_a_profile_accounts_for_each_layer_and_changes_no_parameter():
+    model = small(extra=L.BatchNorm())
+    before, profile = dict(model.parameters), model.profile(BATCH, repeats=2)
+    np.testing.assert_equal(dict(model.parameters), before)
+    assert {node.name for node in model.net.nodes} <= set(profile.layers)
+    forward = 2 * 7 * 4 * 4 * 4 * 2 * 3 * 3
+    assert 2 * forward <= profile.layers["conv"].flops < 2.2 * forward  # The images need no gradient.
+    assert str(profile).splitlines()[-1].split()[::3] == ["total", "100.0%"]
+
+
 def test_calls_out_of_order_are_refused():
     model = small()
     with pytest.raises(NetError, match="label: the net needs this field, but the batch has image"):

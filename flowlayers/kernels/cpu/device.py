@@ -20,6 +20,8 @@ from flowlayers.threads import available_cpus
 
 
 class Cpu(Device):
+    suits_winograd = True
+
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
             raise SettingError(f"threads: expects at least 1, but got {threads}")

@@ -42,6 +42,10 @@ class Gpu(Device):
         with self._current:
             return view.over(view.buffer.storage.copy_to_host()).copy()
 
+    def wait(self) -> None:
+        with self._current:
+            cuda.synchronize()
+
     def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
         return depth_splits(stack, rows, columns, depth, self._geometry)
 

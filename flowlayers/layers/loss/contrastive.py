@@ -19,11 +19,12 @@ class ContrastiveLoss(Loss):
     """Σ(d² where `similar` is not 0, else max(margin - d, 0)²) / 2N, for the inputs a, b, similar and d = ‖a - b‖.
 
     With `squared`, the margin is on d²: max(margin - d², 0). The accuracy takes pairs nearer than half the margin
-    (or its root) as similar.
+    (or its root) as similar. `epsilon` is added to d where the gradient divides by it.
     """
 
     margin: float = 1.0
     squared: bool = False
+    epsilon: float = 0.0
 
     takes: ClassVar[tuple[int, int | None]] = (3, 3)
 
@@ -39,7 +40,7 @@ class ContrastiveLoss(Loss):
         distance, similar = np.sqrt(square), similar.reshape(*square.shape) != 0
         gap = np.maximum(self.margin - (square if self.squared else distance), 0)
         # Each pair's gradient is pull·(a - b). At distance 0 no direction is better than another.
-        push = np.where(gap > 0, 1, 0) if self.squared else np.where(distance > 0, gap / distance, 0)
+        push = np.where(gap > 0, 1, 0) if self.squared else np.where(distance > 0, gap / (distance + self.epsilon), 0)
         call.saved.update(pull=np.where(similar, 1, -push) / a.shape[0], distance=distance)
         near = distance < (math.sqrt(self.margin) if self.squared else self.margin) / 2
         call.report("accuracy", (near == similar).mean())

@@ -47,11 +47,6 @@ class _Windowed(Linear):
     def _size(self, size: Shape) -> Shape:
         return self.windows.count(size)
 
-    def _windows_of(self, call: Call, x: Tensor) -> Tensor:
-        if "windows" not in call.saved:
-            call.saved["windows"] = self.windows.of(self.windows.padded(x))
-        return call.saved["windows"]
-
 
 @register
 class Convolution(_Windowed):
@@ -79,11 +74,13 @@ class Convolution(_Windowed):
         return {"weight": weight, "bias": Slot((self.filters,), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.windows.convolve(self._windows_of(call, x), self._connected(weight), bias)
+        return self.windows.convolve(x, self._connected(weight), bias)
 
-    def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Tensor, ...]:
-        dx = self.windows.input_gradient(dy, self._connected(weight), x.shape[2:])
-        return dx, self._connected(self.windows.weight_gradient(self._windows_of(call, x), dy)), dy.sum((0, 2, 3))
+    def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Any, ...]:
+        dx = (
+            self.windows.input_gradient(dy, self._connected(weight), x.shape[2:]) if call.needs_input_gradient else None
+        )
+        return dx, self._connected(self.windows.weight_gradient(x, dy)), dy.sum((0, 2, 3))
 
     def _mask(self, channels: int) -> np.ndarray | None:
         if self.table is None:
@@ -110,8 +107,7 @@ class Deconvolution(_Windowed):
         return y if bias is None else y + per_channel(bias, y)
 
     def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Tensor, ...]:
-        windows = self.windows.of(self.windows.padded(dy))
-        return self.windows.convolve(windows, weight), self.windows.weight_gradient(windows, x), dy.sum((0, 2, 3))
+        return self.windows.convolve(dy, weight), self.windows.weight_gradient(dy, x), dy.sum((0, 2, 3))
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
         stride, pad, reach = self.windows.stride[axis], self.windows.pad[axis], self.windows.reach[axis]
@@ -135,7 +131,7 @@ class LocallyConnected(_Windowed):
         return {"weight": weight, "bias": Slot((self.filters, *size), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        pixels = call.program.einsum("nhwgijc,hwgfcij->nhwgf", self._windows_of(call, x), self._by_group(weight))
+        pixels = call.program.einsum("nhwgijc,hwgfcij->nhwgf", self.windows.over(x), self._by_group(weight))
         y = pixels.reshape(*pixels.shape[:3], -1).transpose(0, 3, 1, 2)
         return y if bias is None else y + bias
 
@@ -146,7 +142,7 @@ class LocallyConnected(_Windowed):
         for tap in np.ndindex(self.windows.kernel):
             index: Any = (slice(None),) * 4 + tap
             windows[index] = windows[index] + shares[index]
-        gradient = call.program.einsum("nhwgf,nhwgijc->hwgfcij", pixels, self._windows_of(call, x))
+        gradient = call.program.einsum("nhwgf,nhwgijc->hwgfcij", pixels, self.windows.over(x))
         return dx, gradient.reshape(*weight.shape), dy.sum(0)
 
     def _by_group(self, weight: Tensor) -> Tensor:

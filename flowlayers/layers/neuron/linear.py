@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 from flowlayers.kernels.tensor import Tensor
@@ -18,4 +18,4 @@ class Linear(Layer):
     bias: Learned = True
 
     def curvature(self, call: Call, h: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        return self.backward(Call(call.program, call.name, call.training, call.state), h, x * x, weight=weight * weight)
+        return self.backward(replace(call, saved={}), h, x * x, weight=weight * weight)
