@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from flowlayers.cli.convert import convert
 from flowlayers.cli.data import inspect, pack
 from flowlayers.cli.models import demo, predict, train
 from flowlayers.errors import Error
@@ -31,7 +32,7 @@ class _Notices(logging.Handler):
         tqdm.write(record.getMessage(), file=sys.stderr)
 
 
-@click.group(cls=_Commands, commands=[demo, train, predict, pack, inspect])
+@click.group(cls=_Commands, commands=[demo, train, predict, convert, pack, inspect])
 @click.version_option(package_name="flowlayers")
 @click.pass_context
 def main(context: click.Context) -> None:

@@ -11,6 +11,26 @@ _DEVICE = click.option("--device", default="auto", show_default=True, help="auto
 _THREADS = click.option("--threads", type=click.IntRange(1), help="By default, all the CPUs that may be used.")
 _OUT = click.option("--out", metavar="DIR", type=Path, help="The run's folder; by default a new one under runs/.")
 _OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace a run that is already in --out.")
+MEAN = click.option("--mean", metavar="FILE|B,G,R", help="Take this off images, in the order of the net's channels.")
+SCALE = click.option("--scale", type=float, help="Multiply images by this, after the mean.")
+
+
+def _import(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> None:
+    for path in paths:
+        from flowlayers.tools.jobs import run_file
+
+        run_file(Path(path))
+
+
+IMPORT = click.option(
+    "--import",
+    metavar="FILE.py",
+    type=click.Path(exists=True, dir_okay=False),
+    multiple=True,
+    expose_value=False,
+    callback=_import,
+    help="Run this file first, to register layers of your own.",
+)
 
 
 def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -28,7 +48,7 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
 
 @click.command()
 @click.argument("job")
-@click.option("--data", metavar="PATH", help="Handed to the job's build function.")
+@click.option("--data", metavar="PATH", help="For the job's build function; or where a Caffe or SINGA job's data is.")
 @click.option("--weights", metavar="FILE", help="Start from these weights.")
 @click.option("--steps", type=click.IntRange(1), help="The number of updates.")
 @_DEVICE
@@ -38,10 +58,20 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
 @_OUT
 @_OVERWRITE
 @click.option(
-    "--set", "settings", metavar="NAME=VALUE", multiple=True, callback=_settings, help="An argument of build."
+    "--set",
+    "settings",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_settings,
+    help="An argument of build, or a field of a Caffe or SINGA job.",
 )
+@IMPORT
 def train(job: str, device: str, threads: int | None, out: Path | None, overwrite: bool, **overrides: Any) -> None:
-    """Train JOB: a Python file that defines build(data, **settings), or `finetune` for a folder of photos."""
+    """Train JOB.
+
+    JOB is a Python file that defines build(data, **settings), a Caffe solver, a SINGA job.conf, or the word `finetune`
+    for a folder of photos.
+    """
     from flowlayers.tools.jobs import fresh_folder, load_job
 
     out = out or fresh_folder(Path(job).stem)
@@ -52,27 +82,27 @@ def train(job: str, device: str, threads: int | None, out: Path | None, overwrit
 @click.command()
 @click.argument("model_path", metavar="MODEL")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("--weights", metavar="FILE", help="Use these weights in place of the model's own.")
+@click.option("--weights", metavar="FILE", help="The weights of a Caffe or SINGA net, or others for a model of ours.")
 @click.option("--output", metavar="FILE", type=Path, help="Write all outputs to a .npz or .csv file.")
+@MEAN
+@SCALE
+@IMPORT
 @_DEVICE
 @_THREADS
-def predict(
-    model_path: str, inputs: tuple[str, ...], weights: str | None, output: Path | None, **hardware: Any
-) -> None:
+def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run MODEL on image files, folders of them, or .npy and .npz arrays.
+
+    MODEL is a model file, a run's folder, or a Caffe net or SINGA job.conf with --weights.
 
     Images and uint8 arrays get the preprocessing that the model was trained with. Other arrays go in as they are.
     """
     import numpy as np
 
-    from flowlayers.tools.predict import check_destination, predict_files, write_predictions
-    from flowlayers.training.model import load
+    from flowlayers.tools.predict import check_destination, open_model, predict_files, write_predictions
 
     if output:
         check_destination(output)
-    model = load(model_path, **hardware)
-    if weights:
-        model.load_weights(weights)
+    model = open_model(model_path, inputs, **options)
     click.echo(f"predicting on {model.device}", err=True)
     found = predict_files(model, inputs)
     if output:
@@ -81,6 +111,7 @@ def predict(
             f"Wrote {', '.join(found.outputs)} for {len(found.names):,} inputs to {click.format_filename(output)}"
         )
         return
+    found.check_rows()
     for row, name in enumerate(map(click.format_filename, found.names)):
         if found.best:
             click.echo(f"{name}\t{click.format_filename(found.best[row][0])}\t{found.best[row][1]:.3f}")

@@ -25,13 +25,16 @@ def load_job(
     seed: int | None = None,
     log_every: int | None = None,
 ) -> Job:
-    """The job of a Python file that defines `build(data, **settings)`, or "finetune", with the overrides given."""
-    build, given = _builder(name), dict(settings or {})
-    if weights is not None and "weights" in inspect.signature(build).parameters:
-        given["weights"], weights = weights, None
-    job = _call(name, build, data, given)
-    if weights is not None:
-        job = replace(job, weights=weights)
+    """The job that `name` stands for, with the overrides given.
+
+    It is a Python file that defines `build(data, **settings)`, a Caffe solver, a SINGA job.conf, or "finetune".
+    """
+    if Path(name).is_file() and Path(name).suffix != ".py":
+        from flowlayers import interop
+
+        job = interop.load_job(name, data=data, weights=weights or (), settings=settings)
+    else:
+        job = _built(name, data, dict(settings or {}), weights)
     if steps is not None:
         job = replace(job, steps=steps, epochs=None)
     if seed is not None:
@@ -45,17 +48,36 @@ def fresh_folder(name: str) -> Path:
     return next(folder for folder in folders if not folder.exists())
 
 
+def run_file(path: Path) -> dict[str, Any]:
+    """What a Python file defines. As when it is run as a script, it can import its neighbours."""
+    sys.path.insert(0, str(path.resolve().parent))
+    return runpy.run_path(str(path), run_name=f"job_{path.stem}")
+
+
+def _built(name: str, data: str | None, settings: dict[str, Any], weights: str | None) -> Job:
+    build = _builder(name)
+    if weights is None:
+        return _call(name, build, data, settings)
+    if "weights" in inspect.signature(build).parameters:
+        return _call(name, build, data, settings | {"weights": weights})
+    from flowlayers import interop
+
+    job = _call(name, build, data, settings)
+    return replace(job, weights=interop.read_weights(job.net, weights))
+
+
 def _builder(name: str) -> Callable[..., Any]:
     path = Path(name)
     if name == "finetune" and not path.is_file():
         from flowlayers.tools.finetune import build
 
         return build
-    if not path.is_file() or path.suffix != ".py":
-        problem = "is not a Python file" if path.exists() else "does not exist"
-        raise SettingError(f"{name} {problem}; a job is a .py file that defines build(data), or the word finetune")
-    sys.path.insert(0, str(path.resolve().parent))  # As when it is run as a script, its neighbours can be imported.
-    found = runpy.run_path(name, run_name=f"job_{path.stem}").get("build")
+    if not path.is_file():
+        raise SettingError(
+            f"{name} {'is not a file' if path.exists() else 'does not exist'}; a job is a .py file that defines "
+            "build(data), a Caffe solver, a SINGA job.conf, or the word finetune"
+        )
+    found = run_file(path).get("build")
     if not callable(found):
         raise SettingError(f"{name} defines no function build(data, **settings)")
     return found

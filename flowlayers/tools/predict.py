@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers import interop
 from flowlayers.data.names import is_image_name, is_litter
-from flowlayers.errors import DataError, SettingError
-from flowlayers.layers import SoftmaxLoss
+from flowlayers.errors import DataError, NetError, SettingError
+from flowlayers.layers import BatchNorm, Reshape, SoftmaxLoss
 from flowlayers.layers.neuron.softmax import Softmax
-from flowlayers.parsers import prepare
+from flowlayers.net.net import Net
+from flowlayers.net.recording import nodes_for
+from flowlayers.parsers import Image, prepare
 from flowlayers.stream.stream import PREPROCESSING_VERSION
+from flowlayers.tools.normalisation import set_normalisation
 from flowlayers.training.model import Model
 
 BATCH = 64
@@ -30,6 +35,27 @@ class Predictions:
     outputs: dict[str, np.ndarray]
     best: list[tuple[str, float]] | None
 
+    def check_rows(self) -> None:
+        for key, values in self.outputs.items():
+            if len(values) != len(self.names):
+                raise DataError(f"{key} has {len(values)} rows for {len(self.names)} inputs; write it to a .npz file")
+
+
+def open_model(
+    path: str,
+    inputs: Sequence[str] = (),
+    weights: str | None = None,
+    mean: str | None = None,
+    scale: float | None = None,
+    **hardware: Any,
+) -> Model:
+    """A model in any format. The first of `inputs`, if it is a .npy file, shapes a net that does not say its own."""
+    first = next((Path(name) for name in inputs[:1] if name.lower().endswith(".npy") and Path(name).is_file()), None)
+    example = None if first is None else _arrays_in(first, "r")[None].shape
+    model = interop.load(path, weights or (), example=example, **hardware)
+    set_normalisation(model, mean, scale)
+    return model
+
 
 def predict_files(model: Model, paths: Sequence[str]) -> Predictions:
     """Takes image files, folders of them, .npy arrays, and for a net of several inputs .npz files.
@@ -40,7 +66,7 @@ def predict_files(model: Model, paths: Sequence[str]) -> Predictions:
     parts = []
     for labels, batch in _batches(model, paths):
         names += labels
-        parts.append(model.predict(batch))
+        parts.append(model.predict(batch, batch_size=max(len(labels), 1) if _mixes_records(model.net) else BATCH))
     for key in parts[0]:
         if len(shapes := {part[key].shape[1:] for part in parts}) > 1:
             raise DataError(f"the inputs give {key} in several shapes, {sorted(shapes)}; predict them apart")
@@ -62,6 +88,7 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     np.save(member, values)
         return
+    predictions.check_rows()
     flat = {key: values.reshape(len(predictions.names), -1) for key, values in predictions.outputs.items()}
     columns = [f"{key}[{index}]" for key, values in flat.items() for index in range(values.shape[1])]
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
@@ -75,6 +102,17 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+
+
+def _mixes_records(net: Net) -> bool:
+    """Whether a record's result depends on the others in its batch, so that an array must go through whole."""
+    shapes = net.shapes()
+    return any(
+        getattr(node.layer, "axis", None) in (0, -len(shapes[node.inputs[0]]))
+        or (isinstance(node.layer, BatchNorm) and node.layer.running is False)
+        or (isinstance(node.layer, Reshape) and node.layer.sizes[0] > 0)
+        for node in nodes_for(net, "test", net.predictions)
+    )
 
 
 def _batches(model: Model, paths: Sequence[str]) -> Iterator[tuple[list[str], Mapping[str, Any]]]:
@@ -100,26 +138,56 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _image_batches(model: Model, images: list[Path]) -> Iterator[tuple[list[str], Mapping[str, Any]]]:
-    for start in range(0, len(images), BATCH):
-        some = images[start : start + BATCH]
-        yield list(map(str, some)), _prepared(model, _only_input(model), some)
+    if not images:
+        return
+    field = _only_input(model)
+    keeps_size = _takes_any_size(model, field)
+    for size, alike in itertools.groupby(images, _size_of if keeps_size else lambda path: None):
+        while some := list(itertools.islice(alike, BATCH)):
+            yield list(map(str, some)), _prepared(model, field, some, size)
+
+
+def _takes_any_size(model: Model, field: str) -> bool:
+    """Whether the model records no size for its images, and slides over a larger one to give larger maps."""
+    net, recorded = model.net, (model.preprocessing or {}).get("fields", {}).get(field)
+    if len(shape := net.inputs[field].shape) != 3 or recorded is None or {"size", "crop"} & recorded.keys():
+        return False
+    try:
+        usual, larger = (net.shapes({field: (1, shape[0], k * shape[1], k * shape[2])}) for k in (1, 4))
+    except NetError:
+        return False
+    nodes = nodes_for(net, "test", net.predictions)
+    slots = ((slot, node.parameters[key]) for node in nodes for key, slot in node.slots(larger).items())
+    fits = all(slot.shape == net.variables[name].slot.shape for slot, name in slots)
+    return fits and any(usual.get(name) != larger.get(name) for name in net.predictions)
+
+
+def _size_of(path: Path) -> tuple[int, ...]:
+    try:
+        return Image(color="grey", dtype="uint8").apply(path.read_bytes()).shape[1:]
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from error
+
+
+def _arrays_in(path: Path, mapping: Any = None) -> dict[str | None, np.ndarray]:
+    try:
+        loaded = np.load(path, mapping)
+        return dict(loaded) if isinstance(loaded, Mapping) else {None: loaded}
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} cannot be read as NumPy arrays: {error}") from error
 
 
 def _array_batch(model: Model, path: Path) -> tuple[list[str], Mapping[str, Any]]:
-    try:
-        loaded = np.load(path)
-        arrays = dict(loaded) if isinstance(loaded, Mapping) else {None: loaded}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
-        raise DataError(f"{path} cannot be read as NumPy arrays: {error}") from error
     batch = {}
-    for key, array in arrays.items():
+    for key, array in _arrays_in(path).items():
         name = key or _only_input(model)
         if name in model.net.inputs:
             shape = model.net.inputs[name].shape
             if array.shape in (shape, shape[1:]) and array.ndim and (array.shape == shape or shape[0] == 1):
                 array = array.reshape(1, *shape)
             if len(shape) == 3 and array.dtype == np.uint8:
-                array = _prepared(model, name, array)[name]
+                size = array.shape[-2:] if _takes_any_size(model, name) else None
+                array = _prepared(model, name, array, size)[name]
             batch[name] = array[:, None] if len(shape) == 3 and array.ndim == 3 else array
     count = next((len(array) for array in batch.values() if array.ndim), 0)
     return [f"{path}[{row}]" for row in range(count)], batch
@@ -132,10 +200,11 @@ def _only_input(model: Model) -> str:
     return fields[0]
 
 
-def _prepared(model: Model, field: str, inputs: Any) -> dict[str, np.ndarray]:
+def _prepared(model: Model, field: str, inputs: Any, size: tuple[int, ...] | None) -> dict[str, np.ndarray]:
     shape = model.net.inputs[field].shape
     if len(shape) != 3:
         raise DataError(f"{field} has the shape {shape}, which is no image's; give a .npy file")
+    shape = shape if size is None else (shape[0], *size)
     return prepare(model.preprocessing or {"version": PREPROCESSING_VERSION, "fields": {}}, inputs, {field: shape})
 
 

@@ -31,6 +31,7 @@ def build_messages(
             enum.value.add(name=value, number=number)
     for name, fields in tables.items():
         message = file.message_type.add(name=name)
+        message.extension_range.add(start=1000, end=2000)  # Without one, text with an [extension] cannot be skipped.
         for field in fields:
             label = _Descriptor.LABEL_REPEATED if field.repeated else _Descriptor.LABEL_OPTIONAL
             entry = message.field.add(name=field.name, number=field.number, label=label)

@@ -1,0 +1,1 @@
+"""Caffe's nets, solvers and models."""

@@ -1,0 +1,91 @@
+"""Caffe's Data and ImageData layers, and their transform_param."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from flowlayers.data import Folder, Lmdb, Source
+from flowlayers.errors import DataError, Error, SettingError
+from flowlayers.interop.caffe.layers import tell_of_other_blocks
+from flowlayers.interop.documents import Notices
+from flowlayers.interop.feeds import Feed, Whereabouts
+from flowlayers.parsers import Image, Label
+from flowlayers.wire.text import word
+
+BLOCKS = {"Data": "data_param", "ImageData": "image_data_param"}
+
+
+def is_leveldb(layer: Any, where: Whereabouts) -> bool:
+    """LevelDB is the default backend. A source that has since been rewritten as an LMDB is taken as one."""
+    if layer.type != "Data":
+        return False
+    try:
+        folder = Path(where.of_source(layer.data_param.source))
+    except DataError:
+        return word(layer.data_param, "backend") == "LEVELDB"
+    named = word(layer.data_param, "backend") == "LEVELDB"
+    return not (folder / "data.mdb").exists() and (named or (folder / "CURRENT").exists())
+
+
+def feed_of(layer: Any, training: bool, where: Whereabouts, notices: Notices) -> Feed:
+    tell_of_other_blocks(layer, (BLOCKS[layer.type], "transform_param"), notices)
+    notices.unheeded(layer.name, layer, ("loss_weight", "param", "propagate_down"), "has no effect on a data layer")
+    block = getattr(layer, BLOCKS[layer.type])
+    try:
+        if len(layer.top) not in (1, 2) or layer.bottom:
+            raise SettingError("a data layer takes no bottom, and gives one top or two")
+        order, path = where.order(block.batch_size, block.rand_skip), where.of_source(block.source)
+        if layer.type == "Data":
+            if word(block, "backend") == "LEVELDB":
+                notices.say(f"{layer.name}: the backend is LEVELDB, but {path} is an LMDB, and is read as one")
+            source: Source = Lmdb(path, **order)
+            color = _color(layer, source, notices)
+        else:
+            source = Folder(path, root=block.root_folder or ".", shuffle=block.shuffle, **order)
+            color = "bgr" if block.is_color else "grey"
+        mean_file = layer.transform_param.mean_file
+        image = image_parser(layer, training, color, mean_file and where.of_file(mean_file))
+        depth = max(block.prefetch, 1) if layer.type == "Data" else 4
+    except Error as error:
+        raise type(error)(f"{layer.name}: {error}") from error
+    return Feed(layer.name, source, [image, *(Label(to=top) for top in layer.top[1:])], depth)
+
+
+def image_parser(layer: Any, training: bool, color: Any, mean_file: str | None) -> Image:
+    transform, block = layer.transform_param, layer.image_data_param
+    if transform.mean_file and transform.mean_value:
+        raise SettingError("takes mean_file or mean_value, not both")
+    if bool(block.new_height) != bool(block.new_width):
+        raise SettingError("takes new_height and new_width together")
+    resize = (block.new_height, block.new_width) if block.new_height else None
+    geometry: dict[str, Any] = {"size": resize}
+    if transform.crop_size:
+        geometry = {"size": transform.crop_size, "crop": "random" if training else "center", "resize": resize}
+    return Image(
+        **geometry,
+        mirror=transform.mirror,
+        mean=list(transform.mean_value) or 0,
+        mean_file=mean_file or None,
+        scale=transform.scale,
+        color=color,
+        reduced_decoding=False,
+        to=layer.top[0],
+    )
+
+
+def _color(layer: Any, source: Source, notices: Notices) -> str | None:
+    """The setting of `Image` under which raw records stay as they are stored, and files decode as in Caffe."""
+    transform, first = layer.transform_param, source[0].get("image", ())
+    if transform.force_color and transform.force_gray:
+        raise SettingError("takes force_color or force_gray, not both")
+    if isinstance(first, bytes):
+        if transform.force_color or layer.data_param.force_encoded_color:
+            return "bgr"
+        decoded: Any = cv2.imdecode(np.frombuffer(first, np.uint8), cv2.IMREAD_UNCHANGED)
+        return "grey" if transform.force_gray or np.ndim(decoded) == 2 else "bgr"
+    notices.unheeded(layer.name, transform, ("force_color", "force_gray"), "has no effect on raw records, as in Caffe")
+    return "bgr" if np.shape(first)[:-2] == (3,) and source.color_order != "rgb" else None

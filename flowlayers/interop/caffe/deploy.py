@@ -1,0 +1,94 @@
+"""A Caffe net for predicting: a deploy file, or the TEST phase of one with data layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flowlayers.errors import DataError, NetError
+from flowlayers.interop.caffe.data import BLOCKS, feed_of, image_parser
+from flowlayers.interop.caffe.layers import tell_of_other_blocks
+from flowlayers.interop.caffe.net import build_net, unsupported
+from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
+from flowlayers.interop.documents import Notices
+from flowlayers.interop.feeds import Feed, Whereabouts, batch_shapes, described, stand_in
+from flowlayers.interop.weights import read_caffe_blobs
+from flowlayers.interop.wiring import refuse
+from flowlayers.kernels.views import Shape
+from flowlayers.net.net import Net
+from flowlayers.parsers import Label
+from flowlayers.wire.means import read_mean
+
+
+def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> tuple[Net, dict[str, Any]]:
+    """The net and its preprocessing. `example` is the shape of a batch, for an input whose shape is not written."""
+    document, notices = read_net(path), Notices()
+    layers = active(layers_of(document.message, path), state_of(document.message, "TEST"))
+    refuse(path, unsupported(layers))
+    document.report_strays(notices)
+    notices.unheeded(path, document.message, ("debug_info", "force_backward"))
+    declared: dict[str, Shape] = {}
+    feeds = []
+    for layer in layers:
+        if layer.type == "Input":
+            tell_of_other_blocks(layer, ["input_param"], notices)
+            declared |= _declared(layer, example)
+        elif layer.type in BLOCKS:
+            try:
+                feeds.append(feed_of(layer, False, Whereabouts(), notices))
+            except DataError:  # Predicting needs no data set, only its shape and its transform.
+                channels = _channels(layer.top[0], layers, weights)
+                feeds.append(_without_data(path, layer, channels, example, notices))
+    net = build_net({"test": layers}, {"test": declared | batch_shapes(feeds)}, notices)
+    preprocessing = described(feeds)
+    for name, shape in declared.items():
+        if len(shape) == 4:
+            preprocessing["fields"][name] = {"color": "bgr", "channels": shape[1], "reduced_decoding": False}
+    return net, preprocessing
+
+
+def _declared(layer: Any, example: Shape | None) -> Mapping[str, Shape]:
+    shapes = [tuple(shape.dim) for shape in layer.input_param.shape] or ([example] if example else [])
+    if len(shapes) not in (1, len(layer.top)) or not all(shapes):
+        raise NetError(f"{layer.name}: needs a shape for {', '.join(layer.top)}")
+    return dict(zip(layer.top, shapes * len(layer.top), strict=False))
+
+
+def _channels(top: str, layers: Sequence[Any], weights: Sequence[Path]) -> int | None:
+    """How many channels the weights of the convolution that reads `top` are for."""
+    for layer in layers:
+        if layer.type == "Convolution" and top in layer.bottom:
+            for blobs in map(read_caffe_blobs, weights):
+                if layer.name in blobs and blobs[layer.name][0].ndim == 4:
+                    return int(blobs[layer.name][0].shape[1] * layer.convolution_param.group)
+    return None
+
+
+def _without_data(path: Path, layer: Any, channels: int | None, example: Shape | None, notices: Notices) -> Feed:
+    transform, block = layer.transform_param, layer.image_data_param
+    mean_file = _mean_file(path, layer, notices)
+    try:
+        mean = read_mean(mean_file).shape if mean_file else ()
+    except ValueError as error:
+        raise DataError(f"{layer.name}: cannot read the mean file {mean_file}: {error}") from None
+    sizes = [mean[1:], (block.new_height, block.new_width), (transform.crop_size,) * 2, (example or ())[2:]]
+    size = next((size for size in sizes if len(size) == 2 and all(size)), None)
+    if size is None:
+        raise DataError(f"{layer.name}: its source is missing, and nothing else gives its shape; use a deploy file")
+    usual = 3 if block.is_color and not transform.force_gray else 1
+    channels = channels or (mean[0] if mean else example[1] if example and layer.type == "Data" else usual)
+    image = image_parser(layer, False, {1: "grey", 3: "bgr"}.get(channels), mean_file)
+    return Feed(layer.name, stand_in((channels, *size)), [image, *(Label(to=top) for top in layer.top[1:])])
+
+
+def _mean_file(path: Path, layer: Any, notices: Notices) -> str | None:
+    written = layer.transform_param.mean_file
+    if not written or Path(written).is_file():
+        return written or None
+    beside = path.with_name(Path(written).name)
+    if beside.is_file():
+        notices.say(f"{layer.name}: {written} does not exist, so the mean is read from {beside}")
+        return str(beside)
+    notices.say(f"{layer.name}: {written} does not exist, so no mean is taken off images; give one with --mean")
+    return None

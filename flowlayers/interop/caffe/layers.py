@@ -1,0 +1,326 @@
+"""Each of Caffe's layer types in terms of ours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flowlayers import layers
+from flowlayers.errors import NetError
+from flowlayers.interop.caffe.parameters import Parameters
+from flowlayers.interop.documents import Notices
+from flowlayers.interop.wiring import Step, Value, Wiring
+from flowlayers.layers.wiring import Input
+from flowlayers.net.node import as_list
+from flowlayers.wire.text import given, word
+
+LOSSES = ("SoftmaxWithLoss", "EuclideanLoss", "SigmoidCrossEntropyLoss", "ContrastiveLoss")
+_NORMALIZATIONS = {"VALID": "valid", "FULL": "all", "BATCH_SIZE": "batch", "NONE": "none"}
+_POOLS = {"MAX": "max", "AVE": "average", "STOCHASTIC": "stochastic"}
+_IMPLEMENTATION_CHOICES = ("engine", "force_nd_im2col", "stable_prod_grad")
+
+
+class Translation:
+    """Called with a step and its bottoms, it wires our layers in and returns the tops."""
+
+    def __init__(self, wiring: Wiring, parameters: Parameters, notices: Notices) -> None:
+        self.add, self.notices, self._parameters = wiring.add, notices, parameters
+        self.batch_norms: dict[object, layers.BatchNorm] = {}
+        self.step: Step
+        self._blobs = 0
+
+    def __call__(self, step: Step, *bottoms: Value) -> Sequence[Value]:
+        self.step, self._blobs, layer = step, 0, step.spec
+        translate, (fewest, most), *blocks = TYPES[layer.type]
+        self.require(fewest <= len(bottoms) <= most, f"a {layer.type} layer cannot take {len(bottoms)} bottoms")
+        self.require(len(layer.propagate_down) in (0, len(bottoms)), "needs a propagate_down for each bottom, or none")
+        self.require(len(layer.loss_weight) in (0, len(layer.top) or 1), "needs a loss_weight for each top, or none")
+        tell_of_other_blocks(layer, blocks, self.notices)
+        passed = [
+            value if passes or isinstance(value.symbol, Input) else self.add(layers.StopGradient(), value, role="stop")
+            for value, passes in zip(bottoms, layer.propagate_down or [True] * len(bottoms), strict=True)
+        ]
+        tops = as_list(translate(self, *(getattr(layer, block) for block in blocks), *passed))
+        blobs = 3 if layer.type == "BatchNorm" else self._blobs
+        self.require(len(layer.param) <= blobs, f"has {len(layer.param)} param blocks, but {blobs} parameters")
+        for at, (top, weight) in enumerate(zip(tops, layer.loss_weight, strict=False)):
+            if weight and not (at == 0 and layer.type in LOSSES):
+                self.add(layers.SumLoss(scale=weight), top, role="loss")
+        return tops
+
+    @property
+    def loss_weight(self) -> float:
+        return next(iter(self.step.spec.loss_weight), 1.0)
+
+    def learned(self, field: str, block: Any, filler: str, start: float | None = None) -> Any:
+        """The layer's next blob, which starts at `start` unless `block` has the filler."""
+        self._blobs += 1
+        start = None if block.HasField(filler) else start
+        return self._parameters.of(self.step.spec, self._blobs - 1, field, getattr(block, filler), start)
+
+    def weight_and_bias(self, block: Any) -> dict[str, Any]:
+        self.require(block.num_output > 0, "needs a num_output")
+        weight = self.learned("weight", block, "weight_filler")
+        return {"weight": weight, "bias": block.bias_term and self.learned("bias", block, "bias_filler")}
+
+    def require(self, condition: bool, message: str) -> None:
+        if not condition:
+            raise NetError(f"{self.step.name}: {message}")
+
+    def axis(self, x: Value, axis: int) -> int:
+        self.require(-len(x.shape) <= axis < len(x.shape), f"has no axis {axis} in {x.name}, which is {x.shape}")
+        return axis % len(x.shape)
+
+    def sides(self, block: Any, field: str, default: int | None) -> Any:
+        """(height, width), from `field` or from its _h and _w forms."""
+        stem, written = field.removesuffix("_size"), given(block)
+        if f"{stem}_h" in written or f"{stem}_w" in written:
+            self.require(field not in written, f"takes {field} or {stem}_h and {stem}_w, not both")
+            return getattr(block, f"{stem}_h"), getattr(block, f"{stem}_w")
+        self.require(field in written or default is not None, f"needs a {field}")
+        value = getattr(block, field) if field in written else default
+        values = [value] if isinstance(value, int) else list(value or ())
+        self.require(len(values) <= 2, f"has {len(values)} {field} values, but only 2-D images are supported")
+        return values[0], values[-1]
+
+
+def tell_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
+    others = [field for field in given(layer) if field.endswith("_param") and field not in blocks]
+    notices.unheeded(layer.name, layer, others, f"has no effect on a {layer.type} layer")
+    for block in blocks:
+        notices.unheeded(
+            block, getattr(layer, block), _IMPLEMENTATION_CHOICES, "chooses among Caffe's kernels; ignored"
+        )
+
+
+def _windowed(kind: type[layers.Convolution | layers.Deconvolution]) -> Callable[..., Value]:
+    def translate(to: Translation, block: Any, *bottoms: Value) -> Any:
+        to.require(to.axis(bottoms[0], block.axis) == 1, f"axis {block.axis} is not supported; channels must be axis 1")
+        fields = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
+        sizes = [to.sides(block, field, default) for field, default in fields.items()]
+        layer = kind(block.num_output, *sizes, groups=block.group, **to.weight_and_bias(block))  # type: ignore[misc]
+        return [to.add(layer, x) for x in bottoms]
+
+    return translate
+
+
+def _pooling(to: Translation, block: Any, x: Value) -> Any:
+    kind: Any = _POOLS[word(block, "pool")]
+    stride, pad = to.sides(block, "stride", 1), to.sides(block, "pad", 0)
+    if block.global_pooling:
+        plain = to.sides(block, "kernel_size", 0) == pad == (0, 0) and stride == (1, 1)
+        to.require(plain, "global_pooling takes no kernel, stride or pad")
+        return to.add(layers.Pooling(kind, "global"), x)
+    kernel, ceil = to.sides(block, "kernel_size", None), word(block, "round_mode") == "CEIL"
+    y = to.add(layers.Pooling(kind, kernel, stride, pad, "ceil" if ceil else "floor"), x)
+    if ceil and y.shape[2:] != pooled_size(x.shape[2:], kernel, stride, pad):
+        to.notices.say(f"{to.step.name}: leaves out a last window that Caffe lays wholly outside the image")
+    return y
+
+
+def pooled_size(
+    size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], pad: Sequence[int]
+) -> tuple[int, ...]:
+    """The height and width that Caffe's pooling gives."""
+    counts = [math.ceil((size[k] + 2 * pad[k] - kernel[k]) / stride[k]) + 1 for k in (0, 1)]
+    return tuple(count - (any(pad) and (count - 1) * stride[k] >= size[k] + pad[k]) for k, count in enumerate(counts))
+
+
+def _lrn(to: Translation, block: Any, x: Value) -> Any:
+    if word(block, "norm_region") == "ACROSS_CHANNELS":
+        return to.add(layers.LRN(block.local_size, block.alpha, block.beta, block.k), x)
+    to.notices.unheeded(to.step.name, block, ["k"], "has no effect within a channel, as in Caffe")
+    return to.add(layers.LRN(block.local_size, block.alpha, block.beta, region="within"), x)
+
+
+def _inner_product(to: Translation, block: Any, x: Value) -> Any:
+    return to.add(layers.InnerProduct(block.num_output, block.axis, block.transpose, **to.weight_and_bias(block)), x)
+
+
+def _batch_norm(to: Translation, block: Any, x: Value) -> Any:
+    running = {phase: spec.batch_norm_param.use_global_stats for phase, spec in to.step.specs.items()}
+    usual = all(flag == (phase != "train") for phase, flag in running.items())
+    to.require(
+        usual or len(set(running.values())) == 1, "use_global_stats in training but not in tests is not supported"
+    )
+    if any(spec.HasField("lr_mult") and spec.lr_mult for spec in to.step.spec.param):
+        to.notices.say(f"{to.step.name}: lr_mult has no effect on a BatchNorm layer, whose statistics are not learned")
+    layer = layers.BatchNorm(
+        momentum=1 - block.moving_average_fraction,
+        epsilon=block.eps,
+        running=None if usual else block.use_global_stats,
+        weight=False,
+        bias=False,
+        debiased=True,
+    )
+    shared = tuple(spec.name for spec in to.step.spec.param if spec.name)
+    return to.add(to.batch_norms.setdefault(shared or to.step.name, layer), x)
+
+
+def _scale(to: Translation, block: Any, x: Value, factor: Value | None = None) -> Any:
+    if factor is None:
+        weight = to.learned("weight", block, "filler", 1.0)
+        bias = block.bias_term and to.learned("bias", block, "bias_filler")
+        return to.add(layers.Scale(weight, bias, axis=block.axis, axes=block.num_axes), x)
+    role = "product" if block.bias_term else ""
+    y = to.add(layers.Multiply(), x, _aligned(to, factor, x, block.axis), role=role)
+    if not block.bias_term:
+        return y
+    return to.add(layers.Bias(to.learned("bias", block, "bias_filler"), axis=block.axis, axes=len(factor.shape)), y)
+
+
+def _bias(to: Translation, block: Any, x: Value, term: Value | None = None) -> Any:
+    if term is None:
+        return to.add(layers.Bias(to.learned("bias", block, "filler"), axis=block.axis, axes=block.num_axes), x)
+    return to.add(layers.Add(), x, _aligned(to, term, x, block.axis))
+
+
+def _aligned(to: Translation, part: Value, x: Value, axis: int) -> Value:
+    """A second bottom, with axes of size 1 around it so that it lies along those of `x` from `axis` on."""
+    first = to.axis(x, axis) if part.shape else 0
+    fits = x.shape[first : first + len(part.shape)] == part.shape
+    to.require(
+        fits, f"{part.name} is {part.shape}, which is not the shape of {x.name}, {x.shape}, from axis {first} on"
+    )
+    if part.shape == x.shape:
+        return part
+    sizes = (1,) * first + (part.shape if first else (0,) * len(part.shape))
+    return to.add(layers.Reshape(sizes + (1,) * (len(x.shape) - len(sizes))), part, role="aligned")
+
+
+def _eltwise(to: Translation, block: Any, *bottoms: Value) -> Any:
+    operation, shapes = word(block, "operation"), [x.shape for x in bottoms]
+    to.require(len(set(shapes)) == 1, f"expects bottoms of one shape, but they are {', '.join(map(str, shapes))}")
+    if operation == "SUM":
+        return to.add(layers.Add(tuple(block.coeff) or None), *bottoms)
+    to.notices.unheeded(to.step.name, block, ["coeff"], "has no effect except on SUM")
+    if operation == "PROD":
+        return to.add(layers.Multiply(), *bottoms)
+    # In a tie between the first two, Caffe gives the gradient to the second.
+    return to.add(layers.Maximum(), bottoms[1], bottoms[0], *bottoms[2:])
+
+
+def _slice(to: Translation, block: Any, x: Value) -> Any:
+    axis, count = block.slice_dim if block.HasField("slice_dim") else block.axis, len(to.step.tops)
+    to.require(len(block.slice_point) in (0, count - 1), f"needs {count - 1} slice_point for its {count} tops")
+    cuts: dict[str, Any] = {"points": tuple(block.slice_point)} if block.slice_point else {"parts": count}
+    return to.add(layers.Slice(axis=axis, **cuts), x)
+
+
+def _concat(to: Translation, block: Any, *bottoms: Value) -> Any:
+    return to.add(layers.Concat(block.concat_dim if block.HasField("concat_dim") else block.axis), *bottoms)
+
+
+def _reshape(to: Translation, block: Any, x: Value) -> Any:
+    first = block.axis if block.axis >= 0 else len(x.shape) + block.axis + 1
+    stop = len(x.shape) if block.num_axes == -1 else first + block.num_axes
+    to.require(0 <= first <= stop <= len(x.shape), f"axis and num_axes reach outside {x.name}, which is {x.shape}")
+    middle, rest = tuple(block.shape.dim), x.shape[stop:]
+    if len(middle) == stop - first:
+        rest = (0,) * len(rest)
+    elif rest and stop == 0:
+        rest = (-1, *rest[1:])  # The batch axis stays free.
+    return to.add(layers.Reshape((0,) * first + middle + rest), x)
+
+
+def _prelu(to: Translation, block: Any, x: Value) -> Any:
+    return to.add(layers.PReLU(block.channel_shared, to.learned("weight", block, "filler", 0.25)), x)
+
+
+def _classes_second(to: Translation, axis: int, scores: Value, labels: Value) -> tuple[Value, Value]:
+    """Caffe takes the classes on any axis, and labels of any shape that has the right count."""
+    axis = to.axis(scores, axis)
+    to.require(axis > 0, "the classes cannot be on axis 0")
+    rest = scores.shape[axis + 1 :]
+    count = math.prod(scores.shape) // scores.shape[axis]
+    to.require(
+        math.prod(labels.shape) == count, f"{scores.name} {scores.shape} needs {count} labels, not {labels.shape}"
+    )
+    if axis > 1:
+        scores = to.add(layers.Flatten(0, axis - 1), scores, role="scores")
+    if labels.shape[:1] != scores.shape[:1] or [n for n in labels.shape[1:] if n > 1] != [n for n in rest if n > 1]:
+        labels = to.add(layers.Reshape((-1, *rest)), labels, role="labels")
+    return scores, labels
+
+
+def _counting(block: Any, default: str) -> dict[str, Any]:
+    if block.HasField("normalization"):
+        default = _NORMALIZATIONS[word(block, "normalization")]
+    elif block.HasField("normalize"):
+        default = "valid" if block.normalize else "batch"
+    return {"ignore_label": _ignored(block), "normalization": default}
+
+
+def _ignored(block: Any) -> int | None:
+    return block.ignore_label if block.HasField("ignore_label") else None
+
+
+def _softmax_loss(to: Translation, block: Any, softmax: Any, scores: Value, labels: Value) -> Any:
+    layer = layers.SoftmaxLoss(scale=to.loss_weight, **_counting(block, "valid"))
+    tops = [to.add(layer, *_classes_second(to, softmax.axis, scores, labels))]
+    return tops + [to.add(layers.Softmax(softmax.axis), scores, role="softmax") for _ in to.step.tops[1:2]]
+
+
+def _accuracy(to: Translation, block: Any, scores: Value, labels: Value) -> Any:
+    to.require(len(to.step.tops) < 2, "a second top, with the accuracy of each class, is not supported")
+    return to.add(layers.Accuracy(block.top_k, _ignored(block)), *_classes_second(to, block.axis, scores, labels))
+
+
+def _alike(to: Translation, a: Value, b: Value) -> tuple[Value, Value]:
+    """Caffe compares two batches value by value, whatever their shapes."""
+    if a.shape != b.shape and a.shape[:1] == b.shape[:1] and math.prod(a.shape) == math.prod(b.shape):
+        b = to.add(layers.Reshape((0, *a.shape[1:])), b, role="target")
+    return a, b
+
+
+def _euclidean_loss(to: Translation, a: Value, b: Value) -> Any:
+    return to.add(layers.EuclideanLoss(scale=to.loss_weight), *_alike(to, a, b))
+
+
+def _cross_entropy_loss(to: Translation, block: Any, a: Value, b: Value) -> Any:
+    return to.add(layers.SigmoidCrossEntropyLoss(scale=to.loss_weight, **_counting(block, "batch")), *_alike(to, a, b))
+
+
+def _contrastive_loss(to: Translation, block: Any, *bottoms: Value) -> Any:
+    layer = layers.ContrastiveLoss(block.margin, block.legacy_version, epsilon=1e-4, scale=to.loss_weight)
+    return to.add(layer, *bottoms)
+
+
+def _plain(make: Callable[[Any], layers.Layer]) -> Callable[..., Value]:
+    return lambda to, block, x: to.add(make(block), x)
+
+
+_ONE, _TWO, _ANY = (1, 1), (2, 2), (1, math.inf)
+
+TYPES: dict[str, tuple[Any, ...]] = {
+    "Accuracy": (_accuracy, _TWO, "accuracy_param"),
+    "BatchNorm": (_batch_norm, _ONE, "batch_norm_param"),
+    "Bias": (_bias, (1, 2), "bias_param"),
+    "Concat": (_concat, _ANY, "concat_param"),
+    "ContrastiveLoss": (_contrastive_loss, (3, 3), "contrastive_loss_param"),
+    "Convolution": (_windowed(layers.Convolution), _ANY, "convolution_param"),
+    "Deconvolution": (_windowed(layers.Deconvolution), _ANY, "convolution_param"),
+    "Dropout": (_plain(lambda block: layers.Dropout(block.dropout_ratio)), _ONE, "dropout_param"),
+    "Eltwise": (_eltwise, (2, math.inf), "eltwise_param"),
+    "EuclideanLoss": (_euclidean_loss, _TWO),
+    "Flatten": (_plain(lambda block: layers.Flatten(block.axis, block.end_axis)), _ONE, "flatten_param"),
+    "InnerProduct": (_inner_product, _ONE, "inner_product_param"),
+    "LRN": (_lrn, _ONE, "lrn_param"),
+    "Pooling": (_pooling, _ONE, "pooling_param"),
+    "Power": (_plain(lambda block: layers.Power(block.power, block.scale, block.shift)), _ONE, "power_param"),
+    "PReLU": (_prelu, _ONE, "prelu_param"),
+    "ReLU": (_plain(lambda block: layers.ReLU(block.negative_slope)), _ONE, "relu_param"),
+    "Reshape": (_reshape, _ONE, "reshape_param"),
+    "Scale": (_scale, (1, 2), "scale_param"),
+    "Sigmoid": (_plain(lambda block: layers.Sigmoid()), _ONE, "sigmoid_param"),
+    "SigmoidCrossEntropyLoss": (_cross_entropy_loss, _TWO, "loss_param"),
+    "Silence": (lambda to, *bottoms: [], _ANY),
+    "Slice": (_slice, _ONE, "slice_param"),
+    "Softmax": (_plain(lambda block: layers.Softmax(block.axis)), _ONE, "softmax_param"),
+    "SoftmaxWithLoss": (_softmax_loss, _TWO, "loss_param", "softmax_param"),
+    "Split": (lambda to, x: [x] * len(to.step.tops), _ONE),
+    "TanH": (_plain(lambda block: layers.Tanh()), _ONE, "tanh_param"),
+    "Threshold": (_plain(lambda block: layers.Binarize(block.threshold)), _ONE, "threshold_param"),
+}
+"""For each type: its translation, the fewest and the most bottoms, and the blocks of settings that it is given."""

@@ -1,0 +1,141 @@
+"""A Caffe solver as a Job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flowlayers.errors import SettingError
+from flowlayers.interop.caffe.data import BLOCKS, feed_of, is_leveldb
+from flowlayers.interop.caffe.net import build_net, unsupported
+from flowlayers.interop.caffe.optimizer import optimizer_of
+from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
+from flowlayers.interop.documents import Document, Notices, read_document
+from flowlayers.interop.feeds import Whereabouts, batch_shapes, stream_of
+from flowlayers.interop.imported_job import ImportedJob, Saving, every
+from flowlayers.interop.weights import fitting_weights, write_caffe_weights
+from flowlayers.interop.wiring import refuse
+from flowlayers.wire.caffe_text import SCHEMA
+from flowlayers.wire.text import given, word
+
+
+class _Phase(NamedTuple):
+    layers: list[Any]
+    state: Any
+    batches: int | None
+
+    @property
+    def data_layers(self) -> list[Any]:
+        return [layer for layer in self.layers if layer.type in BLOCKS]
+
+
+def read_solver(path: Path, where: Whereabouts, weights: Sequence[Path], settings: Mapping[str, Any]) -> ImportedJob:
+    document, notices = read_document(path, SCHEMA, "solver"), Notices()
+    if document.has_stray("layer", "layers"):
+        raise SettingError(f"{path} is a net; to train it, give a solver that names it")
+    document.override(settings)
+    solver, nets = document.message, dict[str, Document]()
+    if not any(solver.HasField(field) for field in ("net", "net_param", "train_net", "train_net_param")):
+        document.report_strays(notices)
+    phases = _phases(document, nets)
+    _refuse_unsupported(path, phases, where)
+    for each in (document, *nets.values()):
+        each.report_strays(notices)
+        notices.unheeded(
+            each.path, each.message, ("debug_info", "snapshot_diff", "layer_wise_reduce", "force_backward")
+        )
+    if solver.average_loss not in (1, solver.display):
+        notices.say(f"{path}: average_loss has no effect here; a line's loss is the mean since the line before")
+    if solver.max_iter < 1 or solver.iter_size < 1:
+        raise SettingError(f"{path}: needs a max_iter, and any iter_size, from 1 up")
+    optimizer, seed = optimizer_of(path, solver, notices), max(solver.random_seed, 0)
+
+    feeds = {
+        name: [feed_of(layer, word(phase.state, "phase") == "TRAIN", where, notices) for layer in phase.data_layers]
+        for name, phase in phases.items()
+    }
+    streams = {name: stream_of(name, feeds[name], phase.batches).reseeded(seed) for name, phase in phases.items()}
+    layers = {name: phase.layers for name, phase in phases.items()}
+    shapes = {name: batch_shapes(own) for name, own in feeds.items()}
+    if len(phases) > 1 and "test" not in phases:  # Predictions are made in the phase of that name.
+        layers["test"], shapes["test"] = list(layers.values())[1], list(shapes.values())[1]
+    net = build_net(layers, shapes, notices)
+    files = weights or [Path(name.strip()) for entry in solver.weights for name in entry.split(",")]
+    train, first_test = streams.pop("train"), 0 if solver.test_initialization else solver.test_interval
+    return ImportedJob(
+        net,
+        train=train,
+        evaluate_at=dict.fromkeys(streams, every(solver.test_interval, first_test)),
+        test=streams.pop("test", None),
+        evaluations=streams,
+        optimizer=optimizer,
+        steps=solver.max_iter,
+        accumulate=solver.iter_size,
+        log_every=solver.display if solver.display > 0 else 100,
+        seed=seed,
+        weights=fitting_weights(net, files) if files else None,
+        partial=True,
+        saving=_saving(path, solver),
+        mode=word(solver, "solver_mode") if solver.HasField("solver_mode") else None,
+        gpu=solver.device_id,
+    )
+
+
+def _phases(document: Document, nets: dict[str, Document]) -> dict[str, _Phase]:
+    """The training net and each test net. `nets` is filled with the files that are read."""
+    path, solver = document.path, document.message
+
+    def phase(net: Any, kind: str, states: Sequence[Any], batches: int | None = None) -> _Phase:
+        origin = path
+        if isinstance(net, str):
+            nets[net] = nets.get(net) or read_net(Path(net))
+            origin, net = nets[net].path, nets[net].message
+        state = state_of(net, kind, *states)
+        return _Phase(active(layers_of(net, origin), state), state, batches)
+
+    named = [field for field in given(solver) if field in ("net", "net_param", "train_net", "train_net_param")]
+    if len(named) != 1:
+        raise SettingError(f"{path}: a solver needs exactly one of net, net_param, train_net and train_net_param")
+    tested = [*solver.test_net_param, *solver.test_net]
+    if named[0] in ("net", "net_param"):
+        tested += [getattr(solver, named[0])] * (len(solver.test_iter) - len(tested))
+    if len(solver.test_iter) != len(tested) or len(solver.test_state) not in (0, len(tested)):
+        raise SettingError(f"{path}: needs a test_iter for each test net, and a test_state for each or for none")
+    if min(solver.test_iter, default=1) < 1:
+        raise SettingError(f"{path}: test_iter must be from 1 up")
+    phases = {"train": phase(getattr(solver, named[0]), "TRAIN", [solver.train_state])}
+    for at, net in enumerate(tested):
+        test = phase(net, "TEST", solver.test_state[at : at + 1], solver.test_iter[at])
+        name = "+".join(test.state.stage) if len(tested) > 1 else ""
+        phases[name if name and name not in phases else "test" if "test" not in phases else f"test{at + 1}"] = test
+    return phases
+
+
+def _refuse_unsupported(path: Path, phases: Mapping[str, _Phase], where: Whereabouts) -> None:
+    layers = [layer for phase in phases.values() for layer in phase.layers]
+    problems = unsupported(layers)
+    for layer in layers:
+        if is_leveldb(layer, where):
+            source = layer.data_param.source
+            problems.append(
+                f"the source {source} is a LevelDB ({layer.name}); rewrite it as an LMDB, with backend: LMDB"
+            )
+        if layer.type == "Input":
+            problems.append(f"an Input layer has no data to train on ({layer.name}); use Data or ImageData")
+    refuse(path, problems)
+
+
+def _saving(path: Path, solver: Any) -> Saving:
+    """Without a snapshot_prefix, snapshots go into the run's folder."""
+    prefix = solver.snapshot_prefix
+    folder, stem = (prefix, "") if os.path.isdir(prefix) else os.path.split(prefix)
+    suffix = ".caffemodel.h5" if word(solver, "snapshot_format") == "HDF5" else ".caffemodel"
+    return Saving(
+        write_caffe_weights,
+        Path(folder) if prefix else None,
+        lambda step: f"{stem or path.stem}_iter_{step}{suffix}",
+        every(solver.snapshot, solver.snapshot),
+        solver.snapshot_after_train,
+    )

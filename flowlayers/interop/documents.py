@@ -1,0 +1,99 @@
+"""Reads the text files of Caffe and SINGA, and tells the user of whatever in them is not acted on."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.text_format import ParseError
+
+from flowlayers.errors import SettingError
+from flowlayers.wire.text import Stray, TextSchema, given, walk
+
+_log = logging.getLogger("flowlayers")
+
+
+class Notices:
+    """Warnings about one import. Each is logged once, however many phases or layers give rise to it."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            _log.warning(text)
+
+    def unheeded(
+        self, place: object, message: Any, fields: Collection[str], reason: str = "has no effect here"
+    ) -> None:
+        """Names those of `fields` that were written in `message`."""
+        for field in given(message):
+            if field in fields:
+                self.say(f"{place}: {field} {reason}")
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    message: Any
+    strays: list[Stray]
+
+    def has_stray(self, *names: str) -> bool:
+        """Whether the top level has one of these fields, which tells a file of another kind."""
+        return any(stray.owner is self.message and stray.entry.name in names for stray in self.strays)
+
+    def report_strays(self, notices: Notices, taken: Collection[Stray] = ()) -> None:
+        """A near miss of a known field is an error. Any other is taken for a fork's, and skipped with a warning."""
+        for stray in sorted(self.strays, key=lambda each: (each.entry.line, each.entry.column)):
+            if any(stray is other for other in taken):
+                continue
+            entry, owner = stray.entry, stray.owner.DESCRIPTOR
+            place = f"{self.path}:{entry.line}:{entry.column}"
+            near = difflib.get_close_matches(entry.name, list(owner.fields_by_name), n=1, cutoff=0.84)
+            if near and not entry.name.endswith(("_param", "_conf", "]")):
+                raise SettingError(f"{place}: {owner.name} has no field {entry.name}; did you mean {near[0]}?")
+            inside = dict.fromkeys(each.name for each in walk(entry.value)) if isinstance(entry.value, list) else {}
+            held = f" (with {', '.join(inside)})" if inside else ""
+            notices.say(f"{place}: ignoring {entry.name}{held}, which is not a known field of {owner.name}")
+
+    def override(self, settings: Mapping[str, Any]) -> None:
+        """Replaces fields. A dot reaches into a block, as in `updater.momentum`."""
+        for name, value in settings.items():
+            *blocks, field = name.split(".")
+            try:
+                message = self.message
+                for block in blocks:
+                    message = getattr(message, block)
+                message.ClearField(field)
+                repeated = hasattr(getattr(message, field), "extend")
+                listed = [value] if repeated and not isinstance(value, list | tuple) else value
+                message.MergeFrom(type(message)(**{field: listed}))
+            except (AttributeError, TypeError, ValueError) as error:
+                raise SettingError(f"{self.path}: cannot set {name} to {value!r}: {error}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingError(f"{path}:{line}: is not UTF-8 text; if it is a net or a job, save it as UTF-8") from None
+    except OSError as error:
+        hint = "" if path.is_absolute() else f" (relative paths start from the working folder, {Path.cwd()})"
+        raise SettingError(f"{path}: {error.strerror}{hint}") from None
+
+
+def read_document(path: Path, schema: TextSchema, root: str) -> Document:
+    text = read_text(path)
+    try:
+        return Document(path, *schema.parse(text, root))
+    except ParseError as error:
+        line, column = error.GetLine() or 1, error.GetColumn() or 1
+        quoted = "'{}': ".format(text.split("\n")[line - 1])
+        reason = str(error).split(" : ", 1)[-1].removeprefix(quoted).replace('"text.', '"').replace(".Value", "")
+        raise SettingError(f"{path}:{line}:{column}: {reason}") from None

@@ -1,0 +1,131 @@
+"""The data layers of one phase, as one stream."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowlayers.data import Arrays
+from flowlayers.data.source import BulkSource, Source
+from flowlayers.errors import DataError, SettingError
+from flowlayers.kernels.views import Shape
+from flowlayers.parsers import Image, Label, Mnist
+from flowlayers.stream import Prefetch, Stream
+from flowlayers.stream.position import digest
+from flowlayers.stream.rows import Rows
+from flowlayers.stream.stream import PREPROCESSING_VERSION
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A data layer. Each parser writes `to` one of the net's inputs."""
+
+    name: str
+    source: Source
+    parsers: Sequence[Image | Mnist | Label]
+    depth: int = 4
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """Where a job's data is, and its batch size, if the user says otherwise than the job does."""
+
+    data: Path | None = None
+    batch_size: int | None = None
+
+    def of_source(self, written: str) -> str:
+        """`data` is either one data set that stands for all, or a folder that holds each under its last name."""
+        if self.data is not None and any((self.data / mark).is_file() for mark in ("data.mdb", "shard.dat")):
+            return str(self.data)
+        path = Path(written) if self.data is None else self.data / Path(written).name
+        if not written or not path.exists():
+            hint = f"relative paths start from the working folder, {Path.cwd()}; or say where it is with --data"
+            raise DataError(f"{path if written else 'the source'} does not exist" + f" ({hint})" * (self.data is None))
+        return str(path)
+
+    def of_file(self, written: str) -> str:
+        """A mean file is looked for in `data` and beside it, and then where the job says."""
+        folders = () if self.data is None else (self.data, self.data.parent)
+        return str(next((path for folder in folders if (path := folder / Path(written).name).is_file()), written))
+
+    def order(self, batch_size: int, skip: int) -> dict[str, Any]:
+        """A source's settings for reading round and round, wrapping in the middle of a batch."""
+        size = batch_size if self.batch_size is None else self.batch_size
+        return {"batch_size": size, "random_skip": skip, "last_batch": "wrap"}
+
+
+class Abreast(BulkSource):
+    """Sources read side by side, each wrapping round at its own length. Source k gives "k.image" and "k.label"."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self._parts, self._name = parts, " with ".join(map(repr, parts))
+        self.settings = parts[0].settings
+        self.color_order = next((part.color_order for part in parts if part.color_order), None)
+        self.damage = tuple(message for part in parts for message in part.damage)
+
+    def __len__(self) -> int:
+        return math.lcm(*map(len, self._parts))
+
+    def describe(self, index: int) -> str:
+        return " with ".join(part.describe(index % len(part)) for part in self._parts)
+
+    def fingerprint(self) -> str:
+        return digest([part.fingerprint() for part in self._parts])
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        rows = Rows(len(indices))
+        for number, part in enumerate(self._parts):
+            own = part._read(indices % len(part))
+            rows.fields |= {f"{number}.{field}": column for field, column in own.fields.items()}
+            rows.bad |= own.bad
+        return rows
+
+
+def stream_of(phase: str, feeds: Sequence[Feed], batches: int | None = None) -> Stream:
+    """With `batches`, an epoch is that many, and the next carries on from there."""
+    if not feeds:
+        raise SettingError(f"the net has no data layer in the {phase} phase, so there is nothing to read")
+    source, parsers = feeds[0].source, list(feeds[0].parsers)
+    if len(feeds) > 1:
+        if len({feed.source.settings for feed in feeds}) > 1:
+            names = " and ".join(feed.name for feed in feeds)
+            raise SettingError(f"{names}: data layers of one phase need the same batch size, shuffling and skip")
+        source = Abreast([feed.source for feed in feeds])
+        parsers = [replace(p, field=f"{k}.{p.field}") for k, feed in enumerate(feeds) for p in feed.parsers]
+    if batches is not None:
+        source = source.with_settings(epoch_size=batches * source.settings.batch_size)
+    # One that overwrites a record's field must wait for the others that read it.
+    parsers.sort(key=lambda parser: (parser.to in ("image", "label"), not isinstance(parser, Label)))
+    stream: Stream = functools.reduce(operator.or_, parsers, Stream(source))
+    return stream | Prefetch(feeds[0].depth)
+
+
+def batch_shapes(feeds: Sequence[Feed]) -> dict[str, Shape]:
+    """The shape of each input, from the first record."""
+    shapes = {}
+    for feed in feeds:
+        for parser in feed.parsers:
+            with (feed.source.subset([0], batch_size=1, random_skip=0) | parser).run(workers=1) as batches:
+                (batch,) = batches
+            shapes[str(parser.to)] = (feed.source.settings.batch_size, *batch[str(parser.to)].shape[1:])
+    return shapes
+
+
+def stand_in(shape: Shape) -> Source:
+    """One black image, in place of a data set that is not there."""
+    return Arrays({"image": np.zeros((1, *shape), np.uint8), "label": [0]})
+
+
+def described(feeds: Sequence[Feed]) -> dict[str, Any]:
+    """The preprocessing of the feeds, in the form that a model keeps."""
+    fields: dict[str, Any] = {}
+    for feed in feeds:
+        fields |= stream_of("test", [feed]).preprocessing()["fields"]
+    return {"version": PREPROCESSING_VERSION, "fields": fields}

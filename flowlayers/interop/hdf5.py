@@ -1,0 +1,84 @@
+"""Weights in HDF5. Three layouts are read, and the first two written.
+
+- Ours: a dataset for each parameter, under its name, and the net in the attribute "flowlayers".
+- Caffe's: `data/<layer>/<number of the blob>`.
+- ConvNet's: `<source>:<destination>:weight`, stored (inputs, outputs), and `:bias`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import ModelFileError
+from flowlayers.interop.files import extra, replacing
+from flowlayers.net.net import Net
+from flowlayers.training.model_file import KEY, VERSION
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_CAFFE_BLOB = re.compile(r"data/(?P<layer>.+)/(?P<number>\d+)")
+_CONVNET_EDGE = re.compile(r"(?P<source>[^:]+):(?P<destination>[^:]+):(?P<field>weight|bias)")
+
+
+def read_hdf5(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
+    """Every numeric dataset by its path, and our header if there is one."""
+    h5py, arrays = extra("h5py", "hdf5"), {}
+
+    def take(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.dtype.kind in "fiu":
+            if item.external or item.is_virtual:
+                raise ModelFileError(f"{path}: keeps {name} in another file, which is not followed")
+            arrays[name] = np.asarray(item[()], np.float32)
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            file.visititems(take)
+            header = dict(json.loads(file.attrs[KEY])) if KEY in file.attrs else None
+    except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
+        raise ModelFileError(f"{path}: is truncated or damaged, or is not an HDF5 file: {error}") from None
+    if header is not None and header.get("version") != VERSION:
+        raise ModelFileError(f"{path}: has format version {header.get('version')}, not {VERSION}; upgrade flowlayers")
+    return arrays, header
+
+
+def write_hdf5(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any] | None = None) -> None:
+    with replacing(path) as draft, extra("h5py", "hdf5").File(draft, "w") as file:
+        for name, values in arrays.items():
+            file[name] = values
+        if header is not None:
+            file.attrs[KEY] = json.dumps({"version": VERSION, **header})
+
+
+def in_caffe_layout(blobs: Mapping[str, tuple[str, Sequence[np.ndarray]]]) -> dict[str, np.ndarray]:
+    return {f"data/{name}/{number}": blob for name, (_, own) in blobs.items() for number, blob in enumerate(own)}
+
+
+def caffe_blobs(arrays: Mapping[str, np.ndarray]) -> dict[str, dict[int, np.ndarray]]:
+    """Each layer's blobs; empty unless the file is Caffe's."""
+    blobs: dict[str, dict[int, np.ndarray]] = {}
+    for match in filter(None, map(_CAFFE_BLOB.fullmatch, arrays)):
+        blobs.setdefault(match["layer"], {})[int(match["number"])] = arrays[match[0]]
+    return blobs
+
+
+def from_convnet(net: Net, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Gives each edge to the layer named `<source>_<destination>`, or else `<destination>`. Other names pass."""
+    nodes, values = {node.name: node for node in net.nodes}, {}
+    for name, array in arrays.items():
+        edge = _CONVNET_EDGE.fullmatch(name)
+        node = edge and (nodes.get(f"{edge['source']}_{edge['destination']}") or nodes.get(edge["destination"]))
+        if edge and node and edge["field"] in node.parameters:
+            name = node.parameters[edge["field"]]
+            if name in values:
+                raise ModelFileError(
+                    f"{node.name}: several edges lead here; name a layer <source>_<destination> for each"
+                )
+            is_transposed = getattr(node.layer, "transposed", False)
+            array = array.ravel() if edge["field"] == "bias" else array if is_transposed else array.T
+        values[name] = array
+    return values

@@ -1,0 +1,107 @@
+"""Jobs and models from files of any format."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flowlayers.errors import ModelFileError, SettingError
+from flowlayers.interop.caffe.deploy import read_deploy
+from flowlayers.interop.caffe.solver import read_solver
+from flowlayers.interop.documents import read_text
+from flowlayers.interop.feeds import Whereabouts
+from flowlayers.interop.files import read_bytes
+from flowlayers.interop.hdf5 import read_hdf5
+from flowlayers.interop.singa.job import read_for_predicting, read_job
+from flowlayers.interop.weights import fitting_weights, format_of
+from flowlayers.training import model as models
+from flowlayers.training.job import Job
+from flowlayers.training.model import Model
+
+PathLike = str | os.PathLike[str]
+_log = logging.getLogger("flowlayers")
+
+
+class Loaded(NamedTuple):
+    """`names` has SINGA's name for each parameter, if the net came from a job.conf."""
+
+    model: Model
+    names: Mapping[str, str] | None
+
+
+def load_job(
+    path: PathLike,
+    *,
+    data: PathLike | None = None,
+    weights: PathLike | Sequence[PathLike] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Job:
+    """A Caffe solver or a SINGA job.conf as a Job. Its relative paths start from the working folder.
+
+    data: a folder that holds the job's data sets and mean files under their last names, or one data set for them all.
+    weights: files to start from, in place of those that the job names.
+    settings: values for the file's own fields, such as "base_lr" or "updater.momentum", and for "batch_size".
+    """
+    path, fields = Path(path), dict(settings or {})
+    if data is not None and not Path(data).is_dir():
+        raise SettingError(f"{data}: is not a folder")
+    where = Whereabouts(None if data is None else Path(data), fields.pop("batch_size", None))
+    return (read_job if _is_singa(path) else read_solver)(path, where, _paths(weights), fields)
+
+
+def load(
+    path: PathLike,
+    weights: PathLike | Sequence[PathLike] = (),
+    *,
+    example: Sequence[int] | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+) -> Model:
+    """A model from a Caffe net or a SINGA job.conf with its `weights`, or from our own file, safetensors or HDF5.
+
+    A foreign net is built for its test phase, and its outputs have the names of its blobs. `example` is the shape of a
+    batch, for a net that does not give its input's shape. The weights must cover every parameter.
+    """
+    return load_with_names(Path(path), _paths(weights), example, device=device, threads=threads).model
+
+
+def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] | None, **hardware: Any) -> Loaded:
+    kind, names, shape = format_of(path), None, None if example is None else tuple(example)
+    if kind == "safetensors":
+        model = models.load(path, **hardware)
+    elif kind == "hdf5" and (found := read_hdf5(path))[1] is not None:
+        model = models.restore(path, *found, **hardware)
+    elif kind != "caffe" or b"\0" in read_bytes(path, 1 << 16) or path.suffix in (".caffemodel", ".onnx"):
+        if path.suffix == ".onnx":
+            raise ModelFileError(f"{path}: ONNX files are written, but not read; run it with onnxruntime")
+        if path.suffix in (".prototxt", ".conf"):
+            read_text(path)
+        raise ModelFileError(f"{path}: holds no net that can be read; give the net's file, and this one as --weights")
+    else:
+        if _is_singa(path):
+            net, preprocessing, names = read_for_predicting(path, shape)
+        else:
+            net, preprocessing = read_deploy(path, weights, shape)
+        model = Model(net, **hardware)
+        model.preprocessing = preprocessing
+        if net.variables and not weights:
+            _log.warning(f"{path}: no weights were given, so the parameters have their starting values; see --weights")
+    if weights:
+        values = fitting_weights(model.net, weights, names)
+        if missing := [name for name in model.net.variables if name not in values]:
+            files, listed = ", ".join(map(str, weights)), ", ".join(missing[:8]) + ", ..." * bool(missing[8:])
+            raise ModelFileError(f"{files}: has no weights for {listed}; it is truncated, or is for another net")
+        model.load_weights(values)
+    return Loaded(model, names)
+
+
+def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+
+
+def _is_singa(path: Path) -> bool:
+    return path.suffix == ".conf" or bool(re.search(r"^\s*neuralnet\b", read_text(path), re.MULTILINE))

@@ -1,0 +1,87 @@
+"""Weights from a file of any format, under a net's own names for them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from flowlayers.errors import ModelFileError, NetError
+from flowlayers.interop import hdf5
+from flowlayers.interop.caffe.blobs import Blobs, from_blobs, to_blobs
+from flowlayers.interop.caffe.caffemodel import read_caffemodel, write_caffemodel
+from flowlayers.interop.files import read_bytes
+from flowlayers.interop.predicting import masked
+from flowlayers.interop.singa.checkpoint import FIRST_BYTE, read_checkpoint
+from flowlayers.net.net import Net
+from flowlayers.training import model_file
+from flowlayers.training.model import Model
+
+
+def format_of(path: Path) -> str:
+    """By the suffix or else the first bytes, since Caffe's and SINGA's files often have no suffix."""
+    if path.is_dir() or path.suffix == ".safetensors":
+        return "safetensors"
+    head = read_bytes(path, 10)
+    if head.startswith(hdf5.SIGNATURE) or path.suffix in (".h5", ".hdf5"):
+        return "hdf5"
+    if head[5:] == b'\0\0\0{"':
+        return "safetensors"
+    return "singa" if head.startswith(FIRST_BYTE) else "caffe"
+
+
+def read_weights(
+    net: Net, *paths: str | os.PathLike[str], names: Mapping[str, str] | None = None
+) -> dict[str, np.ndarray]:
+    """What `Model.load_weights` and `Job(weights=)` take, from .caffemodel, HDF5, SINGA or safetensors files.
+
+    Later files win. Caffe's blobs go by the name of their layer. SINGA's go by the name of their parameter, or by what
+    `names` says that SINGA calls it.
+    """
+    values: dict[str, np.ndarray] = {}
+    for path in map(Path, paths):
+        if path.suffix == ".solverstate":
+            raise ModelFileError(f"{path}: holds a solver's history and no weights; give the .caffemodel beside it")
+        kind = format_of(path)
+        if kind == "safetensors":
+            values |= model_file.read(path)[0]
+        elif kind == "hdf5":
+            arrays = hdf5.read_hdf5(path)[0]
+            blobs = hdf5.caffe_blobs(arrays)
+            values |= from_blobs(net, blobs, path) if blobs else hdf5.from_convnet(net, arrays)
+        elif kind == "singa" or (names is not None and path.suffix != ".caffemodel"):
+            values |= read_checkpoint(net, path, names or {})
+        else:
+            values |= from_blobs(net, read_caffemodel(path), path)
+    return values
+
+
+def fitting_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | None = None) -> dict[str, np.ndarray]:
+    """As Caffe and SINGA have it: parameters may be missing from the files, but not be of another shape."""
+    values = read_weights(net, *paths, names=names)
+    for name, variable in net.variables.items():
+        if name in values and values[name].shape != variable.slot.shape:
+            raise NetError(f"{name}: is {variable.slot.shape} in the net, but {values[name].shape} in the weights")
+    return values
+
+
+def read_caffe_blobs(path: Path) -> Blobs:
+    """Each layer's blobs, or nothing if the file is not Caffe's."""
+    kind = format_of(path)
+    return (
+        read_caffemodel(path)
+        if kind == "caffe"
+        else hdf5.caffe_blobs(hdf5.read_hdf5(path)[0])
+        if kind == "hdf5"
+        else {}
+    )
+
+
+def write_caffe_weights(model: Model, path: Path) -> None:
+    blobs = to_blobs(model.net, masked(model))
+    if path.suffix in (".h5", ".hdf5"):
+        hdf5.write_hdf5(path, hdf5.in_caffe_layout(blobs))
+    else:
+        write_caffemodel(path, blobs)

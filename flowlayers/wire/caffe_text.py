@@ -1,0 +1,84 @@
+"""Caffe's nets and solvers, as .prototxt files hold them."""
+
+from flowlayers.wire.text import TextSchema
+
+_OLD_TRANSFORM = "scale:double=1 mean_file:string crop_size:uint32 mirror:bool"
+_SIDES = "kernel_h:uint32 kernel_w:uint32 stride_h:uint32 stride_w:uint32 pad_h:uint32 pad_w:uint32"
+_FILLED = "num_output:uint32 bias_term:bool=true weight_filler:Filler bias_filler:Filler"
+
+_BLOCKS = {
+    "accuracy_param": "top_k:uint32=1 axis:int32=1 ignore_label:int32",
+    "batch_norm_param": "use_global_stats:bool moving_average_fraction:double=0.999 eps:double=1e-5",
+    "bias_param": "axis:int32=1 num_axes:int32=1 filler:Filler",
+    "concat_param": "axis:int32=1 concat_dim:uint32=1",
+    "contrastive_loss_param": "margin:double=1 legacy_version:bool",
+    "convolution_param": f"""{_FILLED} kernel_size:uint32* stride:uint32* pad:uint32* dilation:uint32* {_SIDES}
+        group:uint32=1 axis:int32=1 engine:Engine force_nd_im2col:bool""",
+    "data_param": f"""source:string batch_size:uint32 backend:Backend prefetch:uint32=4 rand_skip:uint32
+        force_encoded_color:bool {_OLD_TRANSFORM}""",
+    "dropout_param": "dropout_ratio:double=0.5",
+    "eltwise_param": "operation:Operation coeff:double* stable_prod_grad:bool",
+    "flatten_param": "axis:int32=1 end_axis:int32=-1",
+    "image_data_param": f"""source:string root_folder:string batch_size:uint32=1 rand_skip:uint32 shuffle:bool
+        new_height:uint32 new_width:uint32 is_color:bool=true {_OLD_TRANSFORM}""",
+    "inner_product_param": f"{_FILLED} axis:int32=1 transpose:bool",
+    "input_param": "shape:Shape*",
+    "loss_param": "ignore_label:int32 normalization:Normalization normalize:bool",
+    "lrn_param": "local_size:uint32=5 alpha:double=1 beta:double=0.75 k:double=1 norm_region:Region engine:Engine",
+    "pooling_param": f"""pool:Pool kernel_size:uint32 stride:uint32=1 pad:uint32 {_SIDES} global_pooling:bool
+        round_mode:Rounding engine:Engine""",
+    "power_param": "power:double=1 scale:double=1 shift:double",
+    "prelu_param": "filler:Filler channel_shared:bool",
+    "relu_param": "negative_slope:double engine:Engine",
+    "reshape_param": "shape:Shape axis:int32 num_axes:int32=-1",
+    "scale_param": "axis:int32=1 num_axes:int32=1 filler:Filler bias_term:bool bias_filler:Filler",
+    "sigmoid_param": "engine:Engine",
+    "slice_param": "axis:int32=1 slice_dim:uint32=1 slice_point:uint32*",
+    "softmax_param": "axis:int32=1 engine:Engine",
+    "tanh_param": "engine:Engine",
+    "threshold_param": "threshold:double",
+    "transform_param": f"{_OLD_TRANSFORM} mean_value:double* force_color:bool force_gray:bool",
+}
+_LAYER = "name:string bottom:string* top:string* loss_weight:double* include:Rule* exclude:Rule* " + " ".join(
+    f"{block}:{block}" for block in _BLOCKS
+)
+
+SCHEMA = TextSchema(
+    {
+        **_BLOCKS,
+        "Shape": "dim:int64*",
+        "Filler": """type:string=constant value:double min:double max:double=1 mean:double std:double=1 sparse:int32=-1
+            variance_norm:Fan""",
+        "param": "name:string lr_mult:double=1 decay_mult:double=1 share_mode:Sharing",
+        "Rule": "phase:Phase min_level:int32 max_level:int32 stage:string* not_stage:string*",
+        "State": "phase:Phase level:int32 stage:string*",
+        "layer": f"{_LAYER} type:string param:param* propagate_down:bool*",
+        "layers": f"{_LAYER} type:Word param:string* blobs_lr:double* weight_decay:double*",
+        "net": """name:string layer:layer* layers:layers* input:string* input_shape:Shape* input_dim:int32* state:State
+            force_backward:bool debug_info:bool""",
+        "solver": """net:string net_param:net train_net:string train_net_param:net test_net:string* test_net_param:net*
+            train_state:State test_state:State* test_iter:int32* test_interval:int32 test_initialization:bool=true
+            test_compute_loss:bool base_lr:double lr_policy:string gamma:double power:double stepsize:int32
+            stepvalue:int32* max_iter:int32 iter_size:int32=1 type:string=SGD solver_type:SolverType momentum:double
+            momentum2:double=0.999 rms_decay:double=0.99 delta:double=1e-8 weight_decay:double
+            regularization_type:string=L2 clip_gradients:double=-1 display:int32 average_loss:int32=1 snapshot:int32
+            snapshot_prefix:string snapshot_format:Format snapshot_after_train:bool=true snapshot_diff:bool
+            random_seed:int64=-1 solver_mode:Mode device_id:int32 weights:string* debug_info:bool
+            layer_wise_reduce:bool""",
+    },
+    {
+        "Backend": "LEVELDB LMDB",
+        "Engine": "DEFAULT CAFFE CUDNN",
+        "Fan": "FAN_IN FAN_OUT AVERAGE",
+        "Format": "BINARYPROTO HDF5",
+        "Mode": "CPU GPU",
+        "Normalization": "FULL VALID BATCH_SIZE NONE",
+        "Operation": "SUM PROD MAX",
+        "Phase": "TRAIN TEST",
+        "Pool": "MAX AVE STOCHASTIC",
+        "Region": "ACROSS_CHANNELS WITHIN_CHANNEL",
+        "Rounding": "CEIL FLOOR",
+        "Sharing": "STRICT PERMISSIVE",
+        "SolverType": "SGD NESTEROV ADAGRAD RMSPROP ADADELTA ADAM",
+    },
+)

@@ -1,0 +1,87 @@
+"""Each layer that can be exported, in its various settings, on an image of (4, 7, 6)."""
+
+import flowlayers as fl
+from flowlayers import layers as L
+
+
+def both(layer):
+    return lambda x: layer(x, L.Sigmoid()(x))
+
+
+def positive(layer):
+    return lambda x: layer(L.Sigmoid()(x))
+
+
+FOR_CAFFE = {
+    "Add": [both(L.Add()), both(L.Add((0.5, -2))), lambda x: L.Add()(x, L.Pooling("average", "global")(x))],
+    "BatchNorm": [
+        L.BatchNorm(),
+        L.BatchNorm(weight=False),
+        L.BatchNorm(weight=False, bias=False, debiased=True),
+        L.BatchNorm(running=False),
+    ],
+    "Bias": [L.Bias(), L.Bias(axis=2, axes=-1)],
+    "Binarize": [L.Binarize(), L.Binarize(0.2, -1, 3)],
+    "Concat": [both(L.Concat()), both(L.Concat(-1))],
+    "Convolution": [
+        L.Convolution(6, (3, 2), (2, 1), (1, 2), (1, 2), groups=2),
+        L.Convolution(2, 3, table=((0, 1), (1, 2, 3)), bias=False),
+    ],
+    "Crop": [L.Crop((3, 4)), L.Crop(5, offset=(2, 0)), lambda x: L.Crop()(x, L.Pooling("max", 2)(x))],
+    "Deconvolution": [L.Deconvolution(6, (3, 2), (2, 3), (1, 0), (1, 2), groups=2)],
+    "Dropout": [L.Dropout()],
+    "Flatten": [L.Flatten(), L.Flatten(1, 2), L.Flatten(0, 1)],
+    "Identity": [L.Identity()],
+    "InnerProduct": [
+        L.InnerProduct(5),
+        L.InnerProduct(5, transposed=True, bias=False),
+        L.InnerProduct(3, axis=2),
+        L.InnerProduct(3, per_pixel=True),
+    ],
+    "LRN": [L.LRN(3, 0.5, 0.6, 2), L.LRN(3, k=2, region="within"), L.LRN(3, alpha=0)],
+    "Maximum": [both(L.Maximum())],
+    "Multiply": [both(L.Multiply()), lambda x: L.Multiply()(L.Pooling("max", "global")(x), x)],
+    "PReLU": [L.PReLU(), L.PReLU(shared=True)],
+    "Pooling": [
+        *(L.Pooling(kind, "global") for kind in ("max", "average")),
+        *(
+            L.Pooling(kind, kernel, stride, pad, rounding)
+            for kind in ("max", "average")
+            for kernel, stride, pad in [(2, None, 0), (3, 2, 1), ((4, 3), (3, 2), (2, 0)), (1, 2, 0)]
+            for rounding in ("floor", "ceil")
+        ),
+    ],
+    "Power": [L.Power(2, 0.5, 1), positive(L.Power(-0.5, 2, 1))],
+    "Probe": [L.Probe()],
+    "RBM": [L.RBM(5), L.RBM(5, gaussian=True)],
+    "ReLU": [L.ReLU(), L.ReLU(0.1)],
+    "Reshape": [L.Reshape((0, 2, -1, 3))],
+    "Scale": [L.Scale(), L.Scale(bias=True, axis=1, axes=2), L.Scale(axes=0)],
+    "Sigmoid": [L.Sigmoid()],
+    "Slice": [L.Slice(2), L.Slice(points=(1, 5), axis=2), lambda x: L.Slice(3, axis=3)(x)[1]],
+    "Softmax": [L.Softmax(), L.Softmax(2)],
+    "Split": [L.Split()],
+    "StopGradient": [L.StopGradient()],
+    "Subtract": [both(L.Subtract())],
+    "Tanh": [L.Tanh(), L.Tanh(1.7, 0.6)],
+}
+ONLY_FOR_ONNX = {
+    "Add": [lambda x: L.Add()(x, L.InnerProduct(1, per_pixel=True)(x))],
+    "FeatureSum": [L.FeatureSum(), L.FeatureSum(0.75, mean=True)],
+    "InnerProduct": [L.InnerProduct(3, per_pixel=True, transposed=True)],
+    "LocallyConnected": [L.LocallyConnected(6, (3, 2), (2, 1), (1, 0), (1, 2), groups=2)],
+    "Pad": [L.Pad((1, 2, 0, 3)), L.Pad(same=4, mode="mirror")],
+    "Pooling": [positive(L.Pooling("stochastic", 3, 2, rounding="ceil"))],
+    "RangeLookup": [L.RangeLookup(((-0.5, 3), (0.5, 4)), otherwise=5)],
+    "Threshold": [L.Threshold(0.2, -1)],
+    "Upsample": [L.Upsample((2, 3)), L.Upsample((3, 2), "bilinear")],
+}
+
+
+def net_of(*tables):
+    image, outputs = fl.Input("image", (4, 7, 6)), []
+    for table in tables:
+        for wire in (wire for wires in table.values() for wire in wires):
+            made = wire(image)
+            outputs += [L.Identity()(each) for each in (made if isinstance(made, tuple) else [made])]
+    return fl.Net(*outputs)
