@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint ptx bench
 
 demo: .venv/installed
 	$(BIN)/flowlayers demo
@@ -14,6 +14,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+ptx: .venv/installed-dev
+	NUMBA_ENABLE_CUDASIM=0 $(BIN)/python -m tests.kernels.compile_for_gpu
 
 bench: .venv/installed-bench
 	$(BIN)/python bench/training/table.py

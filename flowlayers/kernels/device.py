@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ class Device(ABC):
 
     suits_winograd = False
     """Whether a kernel may take the 72 arrays of a Winograd transform."""
+
+    queues_work = False
+    """Whether a call returns before its work is done, so that reading a result makes the host wait."""
 
     @abstractmethod
     def allocate(self, size: int, fill: float) -> Any:
@@ -43,11 +46,15 @@ class Device(ABC):
     def wait(self) -> None:  # noqa: B027  On a CPU, a call has finished when it returns.
         """Returns once all that was started has finished."""
 
-    def array(self, shape: Shape, fill: float = 0.0) -> View:
-        """A row-major array that outlives the programs that use it."""
+    def uploader(self, fields: Collection[str], depth: int) -> Callable[[Mapping[str, Any]], Mapping[str, Any]] | None:
+        """For a Prefetch of `depth`: starts the copies of `fields` that `write` will finish. A CPU needs none."""
+        return None
+
+    def array(self, shape: Shape, fill: float = 0.0, order: Sequence[int] | None = None) -> View:
+        """An array, row-major by default, that outlives the programs that use it."""
         buffer = Buffer(math.prod(shape))
         buffer.storage = self.allocate(buffer.size, fill)
-        return View.dense(shape, buffer=buffer)
+        return View.dense(shape, order, buffer)
 
 
 def open_device(name: str | Device = "auto", threads: int | None = None) -> Device:

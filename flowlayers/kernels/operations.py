@@ -68,6 +68,8 @@ class Product:
     bias: View | None = None
     splits: int = 1
     scatter: tuple[int, int] | None = None
+    rectify: bool = False
+    """Whether negative results become 0."""
 
     @property
     def reads(self) -> list[Buffer]:

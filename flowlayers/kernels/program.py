@@ -160,5 +160,13 @@ class Program:
         self.operations.append(Product(*factors, out, None if bias is None else bias.dense(), splits))
         return self.tensor(partials).sum(0)
 
+    def rectify_in_place(self, x: Tensor) -> bool:
+        """If the last operation is the product that gave `x`, has it apply a ReLU as it stores."""
+        last = self.operations[-1] if self.operations else None
+        if not (isinstance(last, Product) and x.view and x.view.buffer is last.out.buffer and not last.scatter):
+            return False
+        self.operations[-1] = replace(last, rectify=True)
+        return True
+
     def _real(self, value: Any) -> Tensor:
         return value.real() if isinstance(value, Tensor) else self.constant(value)

@@ -23,6 +23,8 @@ class Call:
     state: Callable[[str, Shape, float], Tensor]
     """The model's array for a key and a shape, which starts at the given value and lasts from step to step."""
     output: Any = None
+    owns_input: bool = False
+    """Whether nothing else, forward or backward, will read the first input."""
     needs_input_gradient: bool = True
     """Unread gradients are dropped anyway; this is for a layer that would lay memory out differently for one."""
     saved: dict[str, Any] = field(default_factory=dict)

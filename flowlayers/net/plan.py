@@ -51,12 +51,14 @@ class Plan:
         nodes = nodes_for(net, request.phase, [*request.outputs, *request.seeds, *(net.outputs * request.measured)])
         sources = {**self.inputs, **store.parameters}
         training, fuse = request.phase == "train", fuse and not request.inspect
-        self.recording = recording = Recording(net, nodes, program, sources, self._state, training=training, fuse=fuse)
+        self.recording = recording = Recording(
+            net, nodes, program, sources, self._state, training=training, fuse=fuse, shown=request.outputs
+        )
         shown = [name for node in nodes for name in node.outputs] if request.inspect else request.outputs
         self.outputs = {name: recording.values[name].stored() for name in shown if name in recording.values}
         loss = algorithm.loss(recording) if request.measured else None
         self.has_loss = loss is not None
-        self._metrics = [self._gather_metrics(loss, set())] if request.measured else []
+        self.metric_tables = [self._gather_metrics(loss, set())] if request.measured else []
         self.cut = len(program.operations)
 
         self.seeds = {name: program.empty(recording.shapes[name]).stored() for name in request.seeds}
@@ -69,10 +71,12 @@ class Plan:
                 elif name in net.variables and net.variables[name].trainable:
                     self.gradients[name] = store.companion(request.reverse, name)
                     program.deliver(self.gradients[name], gradient)
-            self._metrics.append(self._gather_metrics(None, {key for keys, _ in self._metrics for key in keys}))
+            self.metric_tables.append(
+                self._gather_metrics(None, {key for keys, _ in self.metric_tables for key in keys})
+            )
         visible = [view for views in (self.inputs, self.outputs, self.seeds, self.gradients) for view in views.values()]
         steady = store.parameters.values() if program.weights_are_steady else ()
-        self.layout = Layout(program, [*visible, *(view for _, view in self._metrics if view)], steady)
+        self.layout = Layout(program, [*visible, *(view for _, view in self.metric_tables if view)], steady)
         self.classifiers = [
             (node.name, node.inputs[1], recording.shapes[node.inputs[0]][1], node.layer.ignore_label)
             for node in nodes
@@ -92,10 +96,12 @@ class Plan:
             self._store.touch()  # Running statistics move.
         self._forward()
 
-    def metrics(self, part: int) -> dict[str, tuple[float, float]]:
-        """(value, weight in a mean over batches) of each metric of the forward (0) or the reverse (1) pass."""
-        keys, view = self._metrics[part]
-        return dict(zip(keys, map(tuple, self._store.device.read(view).tolist()), strict=True)) if view else {}
+    def metrics(self, parts: int) -> dict[str, float]:
+        """The metrics of the forward pass, and if `parts` is 2 of the reverse pass."""
+        tables = [
+            (keys, self._store.device.read(view)[:, 0].tolist()) for keys, view in self.metric_tables[:parts] if view
+        ]
+        return {key: value for keys, values in tables for key, value in zip(keys, values, strict=True)}
 
     def read(self, views: Mapping[str, View]) -> dict[str, np.ndarray]:
         return {name: self._store.device.read(view) for name, view in views.items()}
@@ -107,7 +113,7 @@ class Plan:
         return self._program.tensor(view)
 
     def _gather_metrics(self, loss: Tensor | None, known: set[str]) -> tuple[list[str], View | None]:
-        """Lays the scalars side by side, so that one read fetches them all. The first accuracy is plain `accuracy`."""
+        """A table of (value, count) rows, so that one read fetches them all. The first accuracy is plain `accuracy`."""
         metrics: dict[str, tuple[Any, Any]] = {} if loss is None else {"loss": (loss, None)}
         losses = [node.name for node in self.recording.nodes if isinstance(node.layer, Loss)]
         if loss is not None and len(losses) > 1:

@@ -12,6 +12,7 @@ from flowlayers.kernels.views import Shape, View
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.connection.passing import Identity, Probe
+from flowlayers.layers.neuron.linear import Linear
 from flowlayers.net.net import Net
 from flowlayers.net.node import Node, as_list
 
@@ -52,8 +53,9 @@ class Recording:
         *,
         training: bool,
         fuse: bool,
+        shown: Collection[str],
     ) -> None:
-        """`sources` has the inputs and the parameters."""
+        """`sources` has the inputs and the parameters. The host will read the values that are `shown`."""
         self.net, self.nodes, self.program, self.fuse = net, nodes, program, fuse
         self.values = {name: program.tensor(view) for name, view in sources.items()}
         self.shapes = {name: view.shape for name, view in sources.items()}
@@ -62,8 +64,11 @@ class Recording:
         """The operations that each node's forward pass added."""
         self.reverse_spans: dict[Node, range] = {}
         readers = collections.Counter(name for node in nodes for name in node.inputs)
+        products = {node.name for node in nodes if isinstance(node.layer, Linear)}
         for node in nodes:
             start = len(program.operations)
+            source = node.inputs[0]
+            self.calls[node].owns_input = fuse and source in products and readers[source] == 1 and source not in shown
             self._forward(node)
             # A value with several readers is stored only now, since the first may have had a place for it.
             for name in [name for name in node.inputs if readers[name] > 1] if fuse else node.outputs:

@@ -20,6 +20,8 @@ class Store:
     def __init__(self, net: Net, device: Device) -> None:
         self.net, self.device, self.version = net, device, 0
         self.parameters = {name: device.array(variable.slot.shape) for name, variable in net.variables.items()}
+        self.fault = device.array(())
+        """1 from a loss that is not finite until the host has dealt with it. Updates do nothing meanwhile."""
         self._companions: dict[tuple[str, str], View] = {}
         self._memories: dict[tuple[str, Shape], tuple[View, float]] = {}
 

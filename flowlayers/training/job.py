@@ -16,10 +16,9 @@ from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
 from flowlayers.net.description import describe
 from flowlayers.net.net import Net
 from flowlayers.net.recording import nodes_for
-from flowlayers.stream import Batch, Stream
+from flowlayers.stream import Batch, Prefetch, Stream
 from flowlayers.training.averaging import Polyak, Snapshots
 from flowlayers.training.journal import MODEL_FILE, Journal, check_free, open_journal
-from flowlayers.training.metrics import Means
 from flowlayers.training.model import Model
 from flowlayers.training.optimizers import Optimizer
 from flowlayers.training.plateau import Plateau
@@ -104,7 +103,7 @@ class Job:
         with open_journal(folder, steps, quiet) as journal:
             journal.say(f"training on {model.device}" + (f"; {report}" if report else ""))
             # The compute stage runs on the caller's thread, where Ctrl-C arrives and a CUDA context lives.
-            with self.train.run(epochs=None, workers=threads) as batches:
+            with feeding(model, self.train).run(epochs=None, workers=threads) as batches:
                 self._train(model, iter(batches), steps, journal, threads)
         if folder is not None:
             model.save(folder / MODEL_FILE)
@@ -118,7 +117,7 @@ class Job:
     def _train(self, model: Model, batches: Iterator[Batch], steps: int, journal: Journal, workers: int | None) -> None:
         optimizer = planned = replace(self.optimizer, schedule=spanning(self.optimizer.schedule, steps))
         snapshots = Snapshots(model, self.average) if self.average else None
-        means, interval = Means(), self.test_every or steps
+        interval = self.test_every or steps
         journal.start_clock()
         self._evaluate(model, journal, workers, self._due(0, regular=False))
         journal.start_clock()
@@ -126,15 +125,13 @@ class Job:
             for _ in range(self.accumulate):
                 if (batch := next(batches, None)) is None:
                     raise DataError(f"the training stream ended at step {step} of {steps}")
-                model.forward(batch, outputs=())
-                model.backward(accumulate=True)
-                means.add({key: (value, 1.0) for key, value in model.metrics.items()})
+                model.learn(batch)
             model.update(optimizer)
             journal.advance()
             to_evaluation = min(-step % interval, steps - step)
             if step % self.log_every == 0 or step == steps:
                 rate = optimizer.rate * (optimizer.schedule(step - 1) if optimizer.schedule else 1)
-                journal.record("train", step, means.take(), rate=rate)
+                journal.record("train", step, model.take_metrics(), rate=rate)
             if snapshots:
                 snapshots.consider(to_evaluation)
             if due := (list(self._evaluated) if step == steps else self._due(step, regular=to_evaluation == 0)):
@@ -154,7 +151,7 @@ class Job:
         for phase in phases:
             stream = self._evaluated[phase].for_evaluation()
             epoch = sum(line["phase"] == phase for line in journal.lines) if stream.source.settings.epoch_size else 0
-            with stream.epoch(epoch, workers=workers) as batches:
+            with feeding(model, stream).epoch(epoch, workers=workers) as batches:
                 journal.record(phase, model.step, model.evaluate(batches, phase=phase))
 
     def _plateau_multiplier(self, journal: Journal) -> float:
@@ -164,3 +161,10 @@ class Job:
         if lines and self.plateau.metric not in lines[0]:
             raise SettingError(f"Plateau: the net reports no {self.plateau.metric!r}")
         return self.plateau.multiplier([line[self.plateau.metric] for line in lines])
+
+
+def feeding(model: Model, stream: Stream) -> Stream:
+    """The stream with the model's device handed to its Prefetch, so that copies overlap the computing."""
+    prefetch = stream.prefetch or Prefetch()
+    upload = prefetch.upload or model.device.uploader(model.net.inputs, prefetch.depth)
+    return replace(stream, prefetch=replace(prefetch, upload=upload)) if upload else stream

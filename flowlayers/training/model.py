@@ -23,10 +23,10 @@ from flowlayers.net.store import Store
 from flowlayers.training import model_file
 from flowlayers.training.dump import Dump, first_fault
 from flowlayers.training.feeding import arrays_for
-from flowlayers.training.metrics import Means
 from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
 from flowlayers.training.profile import Profile, measure
 from flowlayers.training.runner import Runner
+from flowlayers.training.tally import Fault, Tally
 from flowlayers.training.updating import Blend, Update
 from flowlayers.training.weights import LoadReport, NamedArrays, load_by_name
 
@@ -62,7 +62,8 @@ class Model:
         self._runner = Runner(self._store, algorithm or BackPropagation(), fuse)
         self.parameters = NamedArrays(self._store, self._store.parameters)
         self.gradients = NamedArrays(self._store, {})
-        self.measured: dict[str, tuple[float, float]] = {}
+        self._measured: tuple[Plan, int] | None = None
+        self._learned, self._evaluated = Tally(self._store, by_count=False), Tally(self._store, by_count=True)
         self._shown = tuple(dict.fromkeys(net.outputs + net.predictions))
         self._seeds: tuple[str, ...] = ()
         self._pending: Plan | None = None
@@ -75,7 +76,7 @@ class Model:
     @property
     def metrics(self) -> dict[str, float]:
         """The loss, accuracy and other reports of the last `forward` and `backward`."""
-        return {key: value for key, (value, _) in self.measured.items()}
+        return self._measured[0].metrics(self._measured[1]) if self._measured else {}
 
     @property
     def prediction_inputs(self) -> list[str]:
@@ -87,17 +88,11 @@ class Model:
 
         Only the "train" phase sets memory aside for gradients. Raises DivergedError if the loss is not finite.
         """
-        shown, training = self._shown if outputs is None else tuple(outputs), phase == "train"
-        request = Request(phase, (), shown, reverse="backward" if training else None, seeds=self._seeds * training)
-        self._pending = None
-        plan = self._runner.forward(request, batch, self._clock)
-        self.measured = plan.metrics(0)
-        if plan.has_loss and not math.isfinite(loss := self.measured["loss"][0]):
-            fault = first_fault(self.net, self._inspect(batch, phase, None, {}).values, self.parameters)
-            raise DivergedError(f"the {phase} loss is {loss} after {self.step} updates: {fault}")
-        if training:
-            self._pending = plan
-        return plan.read(plan.outputs) | self.metrics
+        plan = self._forward(batch, phase, self._shown if outputs is None else tuple(outputs))
+        metrics = self.metrics
+        if plan.has_loss and not math.isfinite(metrics["loss"]):
+            self._diverged(Fault(phase, self._clock, plan.read(plan.inputs)))
+        return plan.read(plan.outputs) | metrics
 
     def backward(self, gradients: Fields | None = None, *, accumulate: bool = False) -> None:
         """Finds the gradients for the last `forward`: of its loss, plus those given for any values by name.
@@ -124,7 +119,25 @@ class Model:
         self._pending, self._last = None, (plan, self._clock)
         self._passes, self._records = self._passes + 1, earlier + records
         self.gradients = NamedArrays(self._store, plan.gradients)
-        self.measured |= plan.metrics(1)
+        self._measured = (plan, 2)
+
+    def learn(self, batch: Fields) -> None:
+        """`forward` and an accumulating `backward` that never wait for a GPU. `take_metrics` gives their metrics.
+
+        After a loss that is not finite, updates do nothing. DivergedError comes at once on a CPU, and otherwise from
+        `take_metrics` or `evaluate`.
+        """
+        self._seeds = ()
+        plan, clock = self._forward(batch, "train", ()), self._clock
+        self.backward(accumulate=True)
+        self._learned.add(plan, clock)
+        if not self.device.queues_work:
+            self._diverged(self._learned.fault())
+
+    def take_metrics(self) -> dict[str, float]:
+        """The means over the batches that were learned since the last call."""
+        self._diverged(self._learned.fault())
+        return self._learned.take()
 
     def update(self, optimizer: Optimizer) -> None:
         """Applies the gradients. State such as momentum stays with the model, so the optimizer may be a new object."""
@@ -157,13 +170,19 @@ class Model:
 
     def evaluate(self, batches: Iterable[Fields], *, phase: str = "test") -> dict[str, float]:
         """The means of the metrics over batches, such as `stream.epoch(0)`."""
-        means, count = Means(), 0
-        for count, batch in enumerate(batches, 1):  # noqa: B007
-            self.forward(batch, phase=phase, outputs=())
-            means.add(self.measured)
-        if not count:
+        self._diverged(self._learned.fault())
+        self._evaluated.take()  # An evaluation that an error cut short may have left sums behind.
+        plan = None
+        try:
+            for batch in batches:
+                plan = self._forward(batch, phase, ())
+                self._evaluated.add(plan, self._clock)
+        finally:
+            fault = self._evaluated.fault()  # Left raised, the flag would stop later updates.
+        self._diverged(fault)
+        if plan is None:
             raise DataError(f"{phase}: there is no batch to evaluate")
-        return means.take()
+        return self._evaluated.take()
 
     def dump(
         self, batch: Fields, gradients: Fields | None = None, *, phase: str = "train", curvature: bool = False
@@ -207,6 +226,22 @@ class Model:
     @property
     def _clock(self) -> tuple[int, ...]:
         return self.seed, self.step, self._passes
+
+    def _forward(self, batch: Fields, phase: str, shown: tuple[str, ...]) -> Plan:
+        training = phase == "train"
+        request = Request(phase, (), shown, reverse="backward" if training else None, seeds=self._seeds * training)
+        self._pending = None
+        plan = self._runner.forward(request, batch, self._clock)
+        self._pending, self._measured = plan if training else None, (plan, 1)
+        return plan
+
+    def _diverged(self, fault: Fault | None) -> None:
+        """Raises if there is a fault, with the model back at the step where it arose."""
+        if fault is not None:
+            _, self.step, self._passes = fault.clock
+            self._pending, self._last, self._records = None, None, 0
+            place = first_fault(self.net, self._inspect(fault.batch, fault.phase, None, {}).values, self.parameters)
+            raise DivergedError(f"the {fault.phase} loss is not finite after {self.step} updates: {place}")
 
     def _inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
         request = Request(phase, (), reverse=reverse, seeds=tuple(sorted(gradients)), inspect=True)

@@ -45,8 +45,8 @@ class Runner:
         arrays = arrays_for(self._store.net, batch, self.fields(request))
         plan = self._plan(replace(request, shapes=tuple((name, array.shape) for name, array in arrays.items())))
         check_labels(plan, arrays, batch)
-        for name, array in arrays.items():
-            self._store.device.write(plan.inputs[name], array)
+        for name in arrays:
+            self._store.device.write(plan.inputs[name], batch[name])
         if plan.random_key:
             self._store.device.write(plan.random_key, key_for(*clock))
         plan.forward()

@@ -57,7 +57,9 @@ class Update:
         step, new = optimizer.rule(gradient, rate, known)
         if not optimizer.decays_gradient:
             step = step + rate * decay
-        program.assign((weight, weight - step), *((array, new[kind]) for kind, array in state.items()))
+        changes: list[Any] = [(weight, weight - step), *((array, new[kind]) for kind, array in state.items())]
+        halted = program.tensor(store.fault) > 0
+        program.assign(*((old, np.where(halted, old, changed)) for old, changed in changes))
         _constrain(weight, variable)
 
 

@@ -115,6 +115,22 @@ def test_elementwise_layers_fuse_into_one_kernel():
     assert counts[0] == counts[1] < counts[2]
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_relu_joins_the_product_before_it_unless_its_input_is_wanted(device, simulator):
+    x = fl.Input("x", (4, 16, 16))
+    assert len(plan_of(L.ReLU()(L.Convolution(4, 3)(x)), None).layout.operations) == len(
+        plan_of(L.Convolution(4, 3)(x), None).layout.operations
+    )
+    depth = 700 if device == "cpu" else 20  # The CPU takes a long sum in slices, and may rectify only the last.
+    model = fl.Model(
+        fl.Net(L.ReLU(name="after")(L.InnerProduct(9, name="before")(fl.Input("x", (depth,))))), device=device
+    )
+    batch = {"x": np.random.default_rng(0).normal(size=(5, depth))}
+    before = model.predict(batch, outputs=["before", "after"])["before"]
+    assert before.min() < 0
+    np.testing.assert_array_equal(model.predict(batch)["after"], np.maximum(before, 0))
+
+
 def test_layers_outside_their_phase_pass_through_or_drop_out():
     x, label = fl.Input("x", (2,)), fl.Input("label")
     scores = L.Power(scale=-1, phases=("validation",), name="scores")(x)

@@ -143,6 +143,15 @@ def test_a_profile_accounts_for_each_layer_and_changes_no_parameter():
     assert str(profile).splitlines()[-1].split()[::3] == ["total", "100.0%"]
 
 
+def test_learned_metrics_are_exact_over_a_long_run():
+    model = fl.Model(fl.Net(L.SumLoss()(fl.Input("x"))), device="cpu")
+    for value in (1e4, *[1e-4] * 3000):
+        model.learn({"x": [value]})
+    assert model.take_metrics()["loss"] == pytest.approx(10_000.3 / 3001, rel=1e-7)
+    model.learn({"x": [2.0]})
+    assert model.take_metrics() == {"loss": 2}
+
+
 def test_calls_out_of_order_are_refused():
     model = small()
     with pytest.raises(NetError, match="label: the net needs this field, but the batch has image"):

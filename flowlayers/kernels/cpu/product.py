@@ -64,7 +64,7 @@ def launch_product(operation: Product, threads: int) -> Launch:
     parts = (row_parts, column_parts, operation.splits)
     mode = ADD if operation.scatter else START_FROM_BIAS if bias else OVERWRITE
     bias_values = bias.buffer.storage[bias.offset :] if bias else out.buffer.storage
-    sizes = (columns, out.buffer.size // operation.splits, mode, BLOCK_DEPTH)
+    sizes = (columns, out.buffer.size // operation.splits, mode, int(operation.rectify), BLOCK_DEPTH)
     tasks = stack * row_parts * column_parts * operation.splits
     return Launch(product, tasks, cost, *map(_tables, (a, b, out)), bias_values, panels, bounds, parts, sizes)
 
@@ -102,7 +102,7 @@ def _panels(out_columns: np.ndarray, b_columns: np.ndarray) -> np.ndarray:
 def product(
     task: int, scratch: Any, a: Any, b: Any, out: Any, bias: Any, panels: Any, bounds: Any, parts: Any, sizes: Any
 ) -> None:
-    columns, split_size, first_mode, most_depth = sizes
+    columns, split_size, first_mode, rectify, most_depth = sizes
     row_part, column_part = task % parts[0], task // parts[0] % parts[1]
     split, matrix = task // (parts[0] * parts[1]) % parts[2], task // (parts[0] * parts[1] * parts[2])
     first_row, last_row = bounds[0][row_part], bounds[0][row_part + 1]
@@ -123,7 +123,7 @@ def product(
                 for panel in range(block, block_end):
                     column, width = panels[3 * panel], panels[3 * panel + 1]
                     target = (advanced(out_values, out[3][column]), out[2])
-                    tile = (row, min(row + STRIP, last_row), depth, width, mode)
+                    tile = (row, min(row + STRIP, last_row), depth, width, mode, rectify if number == slices - 1 else 0)
                     multiply_strip(strip, packed, target, advanced(bias, matrix * columns + column), tile)
                     packed = advanced(packed, depth * _whole_vectors(width))
 

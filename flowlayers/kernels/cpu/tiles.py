@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -26,14 +27,15 @@ def multiply_strip(_: Any, a: Any, panel: Any, out: Any, bias: Any, sizes: Any) 
     """Multiplies rows [first, last) of a by a packed panel of b that is `width` columns wide.
 
     `a` is (pointer, row table, depth table), `out` is (pointer, row table), and `sizes` is (first, last, depth, width,
-    what to do with `out`). Each step broadcasts one value for each row, so a's layout is free.
+    what to do with `out`, whether to rectify). Each step broadcasts one value for each row, so a's layout is free.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         vectors = Vectors(builder)
         a, a_rows, a_depth = cgutils.unpack_tuple(builder, arguments[0], 3)
         out, out_rows = cgutils.unpack_tuple(builder, arguments[2], 2)
-        first, last, depth, width, mode = cgutils.unpack_tuple(builder, arguments[4], 5)
+        first, last, depth, width, mode, rectify = cgutils.unpack_tuple(builder, arguments[4], 6)
+        floor = vectors.where(builder.icmp_signed("!=", rectify, INDEX(0)), 0.0, -math.inf)
         panel, bias = arguments[1], arguments[3]
 
         def tile(top: ir.Value, height: int, wide: int) -> None:
@@ -65,7 +67,9 @@ def multiply_strip(_: Any, a: Any, panel: Any, out: Any, bias: Any, sizes: Any) 
                             pointer, lanes = vectors.at(start, k * LANES), count if k == wide - 1 else None
                             value = builder.load(total)
                             value = builder.fadd(value, vectors.load(pointer, lanes)) if add else value
-                            vectors.store(pointer, value, lanes)
+                            vectors.store(
+                                pointer, vectors.where(vectors.primitive("less", value, floor), floor, value), lanes
+                            )
 
             # Masked stores are slow on some CPUs, so whole vectors get their own copy of the code.
             with builder.if_else(builder.icmp_signed("==", mode, INDEX(ADD))) as by_mode:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from importlib import metadata
+
 from flowlayers.errors import DeviceError
 from flowlayers.kernels.device import Device
 
@@ -9,6 +11,7 @@ from flowlayers.kernels.device import Device
 def open_gpu(number: int, simulator_will_do: bool) -> Device:
     """GPU `number`, or an error that says why there is none."""
     try:
+        _check_numpy()
         from flowlayers.kernels.cuda.toolkit import SIMULATED, cuda
     except ImportError as error:
         raise DeviceError(f"cuda: {error}; install flowlayers with its `cuda` extra, or use --device cpu") from error
@@ -23,3 +26,10 @@ def open_gpu(number: int, simulator_will_do: bool) -> Device:
     from flowlayers.kernels.cuda.device import Gpu
 
     return Gpu(number)
+
+
+def _check_numpy() -> None:
+    """numba-cuda 0.30 uses names that NumPy 2.5 has dropped, and would fail only in the middle of compiling."""
+    toolkit, numpy = (tuple(map(int, metadata.version(name).split(".")[:2])) for name in ("numba-cuda", "numpy"))
+    if toolkit <= (0, 30) and numpy >= (2, 5):
+        raise DeviceError("cuda: this numba-cuda does not work with NumPy 2.5 or later; run pip install 'numpy<2.5'")

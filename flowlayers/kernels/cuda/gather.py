@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy import float32
 
+from flowlayers.kernels.cuda.indexing import divide
 from flowlayers.kernels.cuda.toolkit import cuda
 
 
@@ -20,7 +21,8 @@ def gather_kernel(rule: str) -> Any:
     def gather(x: Any, out: Any, choices: Any, starts: Any, sources: Any, weights: Any, sizes: Any) -> None:
         images, source_count, targets, channels = sizes
         for index in range(cuda.grid(1), images * targets * channels, cuda.gridsize(1)):
-            channel, pixel, image = index % channels, index // channels % targets, index // (channels * targets)
+            rest, channel = divide(index, channels)
+            image, pixel = divide(rest, targets)
             total, choice = start, float32(-1)
             for link in range(starts[pixel], starts[pixel + 1]):
                 place = (image * source_count + sources[link]) * channels + channel

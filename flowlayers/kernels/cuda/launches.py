@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from flowlayers.kernels.cuda import product
-from flowlayers.kernels.cuda.elementwise import elementwise_kernel
+from flowlayers.kernels.cuda.elementwise import map_kernel, reduce_kernel
 from flowlayers.kernels.cuda.gather import gather_kernel
 from flowlayers.kernels.operations import Gather, Map, Operation, Product, Reduce
 from flowlayers.kernels.views import Buffer
@@ -26,7 +26,7 @@ class Geometry:
 
 
 GPU = Geometry(256, 4096, product.Tiling(threads=16, sums=4, depth=16))
-SIMULATOR = Geometry(2, 2, product.Tiling(threads=2, sums=3, depth=8))
+SIMULATOR = Geometry(4, 2, product.Tiling(threads=2, sums=3, depth=8))
 """Small, so that tiny arrays cross tile edges and go round the grid-stride loops."""
 
 
@@ -54,34 +54,41 @@ def depth_splits(stack: int, rows: int, columns: int, depth: int, geometry: Geom
     return max(1, min(max(2, geometry.blocks // 8) // tiles, depth // (2 * geometry.tiling.side)))
 
 
-def launches(operation: Operation, geometry: Geometry) -> Iterator[Launch]:
+def launches(operation: Operation, geometry: Geometry) -> list[Launch]:
     if isinstance(operation, Product):
-        yield from _product(operation, geometry)
-        return
-    kernel, count, arguments = _gather(operation) if isinstance(operation, Gather) else _elementwise(operation)
-    yield Launch(kernel, min(geometry.blocks, -(-count // geometry.threads)), geometry.threads, arguments)
+        return list(_product(operation, geometry))
+    return [_gather(operation, geometry) if isinstance(operation, Gather) else _elementwise(operation, geometry)]
 
 
-def _elementwise(operation: Map) -> tuple[Any, int, tuple[Any, ...]]:
+def _elementwise(operation: Map, geometry: Geometry) -> Launch:
     views = (*operation.inputs, *operation.outputs)
-    combine, chunk = (operation.combine, operation.chunk) if isinstance(operation, Reduce) else (None, 1)
     layout = np.array([(view.offset, *view.strides) for view in views], np.int32)
-    constants = np.array(operation.constants or [0], np.float32)
+    operands = (tuple(Storage(view.buffer) for view in views), layout, np.array(operation.constants or [0], np.float32))
     shape = views[0].shape
-    arguments = (tuple(Storage(view.buffer) for view in views), layout, constants, (*shape, chunk))
-    return (
-        elementwise_kernel(operation.formula, combine),
-        math.prod(shape) // shape[2] * -(-shape[2] // chunk),
-        arguments,
+    if not isinstance(operation, Reduce):
+        return _covering(map_kernel(operation.formula), math.prod(shape), geometry, (*operands, shape))
+    results = math.prod(shape) // shape[2] * -(-shape[2] // operation.chunk)
+    dense = any(abs(view.strides[2]) == 1 for view in operation.inputs)
+    # A warp reads a dense run together. Across a strided one, it reads neighbouring columns.
+    worthwhile = 2 ** max(0, min(shape[2], operation.chunk).bit_length() - 2)
+    lanes = min(32 if dense else 8, geometry.threads, worthwhile)
+    sizes = (*shape, operation.chunk, lanes, int(dense))
+    launch = _covering(
+        reduce_kernel(operation.formula, operation.combine), results * lanes, geometry, (*operands, sizes)
     )
+    return replace(launch, shared_bytes=4 * geometry.threads * len(operation.outputs))
 
 
-def _gather(operation: Gather) -> tuple[Any, int, tuple[Any, ...]]:
+def _gather(operation: Gather, geometry: Geometry) -> Launch:
     images, targets, channels = operation.out.shape
     arrays = [Storage(view.buffer, view.offset) for view in (operation.x, operation.out, operation.choices)]
     links = (operation.starts, operation.sources, operation.weights)
     sizes = (images, operation.x.shape[1], targets, channels)
-    return gather_kernel(operation.rule), images * targets * channels, (*arrays, *links, sizes)
+    return _covering(gather_kernel(operation.rule), images * targets * channels, geometry, (*arrays, *links, sizes))
+
+
+def _covering(kernel: Any, threads: int, geometry: Geometry, arguments: tuple[Any, ...]) -> Launch:
+    return Launch(kernel, min(geometry.blocks, -(-threads // geometry.threads)), geometry.threads, arguments)
 
 
 def _product(operation: Product, geometry: Geometry) -> Iterator[Launch]:
@@ -90,7 +97,7 @@ def _product(operation: Product, geometry: Geometry) -> Iterator[Launch]:
     taps = operation.scatter[1] if operation.scatter else 1
     mode = product.ADD if operation.scatter else product.ADD_BIAS if bias else product.OVERWRITE
     dense = (int(_spacing(a.columns) <= _spacing(a.rows)), int(_spacing(b.rows) <= _spacing(b.columns)))
-    settings = (operation.splits, out.buffer.size // operation.splits, mode, *dense)
+    settings = (operation.splits, out.buffer.size // operation.splits, mode, int(operation.rectify), *dense)
     for b_columns, out_columns in zip(np.split(b.columns, taps), np.split(out.columns, taps), strict=True):
         matrices = [
             (Storage(each.buffer), each.stack, each.rows, columns)

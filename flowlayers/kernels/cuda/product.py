@@ -64,7 +64,7 @@ def product_kernel(tiling: Tiling) -> Any:
 
     @cuda.jit
     def product(a: Any, b: Any, out: Any, bias: Any, settings: Any) -> None:
-        splits, split_size, mode, a_deep, b_deep = settings
+        splits, split_size, mode, rectify, a_deep, b_deep = settings
         # Sized at the launch: the simulator's threads race to create an array of fixed size, and may get one each.
         shared = cuda.shared.array(0, FLOAT32)
         a_slice, b_slice = shared[: slice_depth * pitch], shared[slice_depth * pitch : 2 * slice_depth * pitch]
@@ -99,6 +99,6 @@ def product_kernel(tiling: Tiling) -> Any:
                             value += bias[matrix * columns + column]
                         elif mode == ADD:
                             value += out[0][place]
-                        out[0][place] = value
+                        out[0][place] = float32(0) if rectify and value <= float32(0) else value
 
     return product

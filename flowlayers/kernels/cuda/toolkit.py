@@ -5,20 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numba import config, float32
+from numba import config, cuda, float32
 
-SIMULATED = bool(config.ENABLE_CUDASIM)
-
-if not SIMULATED:
-    import numba_cuda  # noqa: F401  Without it, Numba would hand out its own retired CUDA target.
-
-from numba import cuda  # noqa: E402
-
-from flowlayers.kernels.formula import Formula  # noqa: E402
-from flowlayers.kernels.lowering import Lowering  # noqa: E402
+from flowlayers.kernels.formula import Formula
+from flowlayers.kernels.lowering import Lowering
 
 __all__ = ["FLOAT32", "SIMULATED", "cuda", "device_function"]
 
+SIMULATED = bool(config.ENABLE_CUDASIM)
 FLOAT32 = float32
 
 

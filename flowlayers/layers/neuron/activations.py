@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import Shape
 from flowlayers.layers import checks
+from flowlayers.layers.call import Call
 from flowlayers.layers.layer import register
 from flowlayers.layers.neuron.elementwise import Elementwise
 
@@ -21,6 +23,10 @@ class ReLU(Elementwise):
     """x where it is positive, else slope·x."""
 
     slope: float = 0.0
+
+    def forward(self, call: Call, x: Tensor, **_: Tensor) -> Tensor:
+        fused = self.slope == 0 and call.owns_input and call.program.rectify_in_place(x)
+        return x if fused else self.value(x)
 
     def value(self, x: Any) -> Any:
         return np.where(x <= 0, self.slope * x if self.slope else 0, x)

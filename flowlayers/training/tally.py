@@ -1,0 +1,113 @@
+"""Sums of metrics that stay on the device, with a watch for a loss that is not finite."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flowlayers.kernels.linking import Layout
+from flowlayers.kernels.program import Program
+from flowlayers.kernels.views import View, channels_last
+from flowlayers.net.plan import Plan
+from flowlayers.net.store import Store
+
+Clock = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The first pass whose loss was not finite."""
+
+    phase: str
+    clock: Clock
+    batch: dict[str, np.ndarray]
+
+
+class Tally:
+    """Adds up the metrics of passes with no word from the device, until `take`.
+
+    The first loss that is not finite raises the store's `fault` flag. That stops all updates, and the batch is kept,
+    so that the host can come later and find the model as it was.
+    """
+
+    def __init__(self, store: Store, by_count: bool) -> None:
+        """Passes are weighted `by_count` of their records or labels, or else equally."""
+        self._store, self._by_count = store, by_count
+        self._watches: dict[Plan, _Watch] = {}
+
+    def add(self, plan: Plan, clock: Clock) -> None:
+        if plan not in self._watches:
+            self._watches[plan] = _Watch(self._store, plan, self._by_count)
+        self._watches[plan].run()
+        self._watches[plan].clocks.append(clock)
+
+    def fault(self) -> Fault | None:
+        """Waits for the device. Finding a fault lowers the flag and empties the sums."""
+        device = self._store.device
+        if not device.read(self._store.fault):
+            return None
+        for plan, watch in self._watches.items():
+            good, failed = device.read(watch.progress)
+            if failed:
+                device.write(self._store.fault, 0)
+                self._watches = {}
+                return Fault(plan.request.phase, watch.clocks[int(good)], plan.read(watch.kept))
+        return None
+
+    def take(self) -> dict[str, float]:
+        """The means since the last call."""
+        totals: dict[str, Any] = {}
+        self._watches = {plan: watch for plan, watch in self._watches.items() if watch.clocks}
+        for watch in self._watches.values():
+            for key, pair in watch.take().items():
+                totals[key] = totals.get(key, 0) + pair
+        return {key: float(total / weight) if weight else 0.0 for key, (total, weight) in totals.items()}
+
+
+class _Watch:
+    """The program that follows each run of one plan."""
+
+    def __init__(self, store: Store, plan: Plan, by_count: bool) -> None:
+        self._device, self.clocks = store.device, list[Clock]()
+        program = Program(store.device)
+        self._sums: list[tuple[list[str], View]] = []
+        for keys, table in plan.metric_tables:
+            if table is not None:
+                self._sums.append((keys, store.device.array((2, 2, len(keys)))))
+                value, count = program.tensor(table).T[0], program.tensor(table).T[1]
+                sums = program.tensor(self._sums[-1][1])
+                weight = count if by_count else 1
+                program.assign(*_compensated(sums[0], value * weight), *_compensated(sums[1], weight))
+        self.progress = store.device.array((2,))
+        """The passes before any fault, and whether the fault was this plan's."""
+        self.kept = {}
+        if (losses := plan.metric_tables[0][1]) and plan.has_loss:
+            flag: Any = program.tensor(store.fault)
+            for name, view in plan.inputs.items():
+                self.kept[name] = store.device.array(view.shape, order=channels_last(len(view.shape)))
+                kept: Any = program.tensor(self.kept[name])
+                program.assign((kept, np.where(flag > 0, kept, program.tensor(view))))  # type: ignore[call-overload]
+            good, failed = program.tensor(self.progress)[0], program.tensor(self.progress)[1]
+            raised = np.where(abs(program.tensor(losses)[0, 0]) < np.inf, flag, 1)
+            program.assign((good, good + 1 - raised), (failed, failed + raised - flag), (flag, raised))
+        (self.run,) = Layout(program).link()
+
+    def take(self) -> dict[str, np.ndarray]:
+        """(weighted sum, weight) of each metric."""
+        found = {}
+        for keys, view in self._sums:
+            sums = self._device.read(view).astype(np.float64)
+            found |= dict(zip(keys, (sums[:, 0] - sums[:, 1]).T, strict=True))
+            self._device.write(view, 0)
+        self._device.write(self.progress, 0)
+        self.clocks.clear()
+        return found
+
+
+def _compensated(sums: Any, term: Any) -> list[tuple[Any, Any]]:
+    """Kahan's summation: `sums` is the total and its excess, so that float32 can add up a long run."""
+    total, excess = sums[0], sums[1]
+    corrected = term - excess
+    return [(total, total + corrected), (excess, ((total + corrected) - total) - corrected)]
