@@ -79,13 +79,13 @@ class Document:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SettingError(f"{path}:{line}: is not UTF-8 text; if it is a net or a job, save it as UTF-8") from None
+        text = path.read_text("utf-8-sig", "replace")  # Old files have comments in all kinds of encodings.
     except OSError as error:
         hint = "" if path.is_absolute() else f" (relative paths start from the working folder, {Path.cwd()})"
         raise SettingError(f"{path}: {error.strerror}{hint}") from None
+    if "\0" in text:
+        raise SettingError(f"{path}: is not UTF-8 text; if it is a net or a job, save it as UTF-8")
+    return text
 
 
 def read_document(path: Path, schema: TextSchema, root: str) -> Document:

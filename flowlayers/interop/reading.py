@@ -75,11 +75,9 @@ def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] 
         model = models.load(path, **hardware)
     elif kind == "hdf5" and (found := read_hdf5(path))[1] is not None:
         model = models.restore(path, *found, **hardware)
-    elif kind != "caffe" or b"\0" in read_bytes(path, 1 << 16) or path.suffix in (".caffemodel", ".onnx"):
-        if path.suffix == ".onnx":
-            raise ModelFileError(f"{path}: ONNX files are written, but not read; run it with onnxruntime")
-        if path.suffix in (".prototxt", ".conf"):
-            read_text(path)
+    elif path.suffix == ".onnx":
+        raise ModelFileError(f"{path}: ONNX files are written, but not read; run it with onnxruntime")
+    elif path.suffix not in (".prototxt", ".conf") and b"\0" in read_bytes(path, 1 << 16):
         raise ModelFileError(f"{path}: holds no net that can be read; give the net's file, and this one as --weights")
     else:
         if _is_singa(path):

@@ -74,7 +74,8 @@ NETS = {
         layer("power", "Power", "y", more="power_param { power: 2 scale: 0.5 shift: 0.1 }"),
         layer("cat", "Concat", "sum power", more="concat_param { axis: -2 }"),
         layer("shape", "Reshape", "cat", more="reshape_param { axis: 1 num_axes: 1 shape { dim: [2, -1] } }"),
-        layer("flat", "Flatten", "shape", more="flatten_param { axis: 2 end_axis: 3 }"),
+        layer("apart", "TanH", "shape"),  # Caffe loses the gradient where a Flatten follows a Reshape directly.
+        layer("flat", "Flatten", "apart", more="flatten_param { axis: 2 end_axis: 3 }"),
         dense("rows", "flat", 3, settings="axis: 2 transpose: true"),
         layer("soft", "Softmax", "rows", more="softmax_param { axis: 2 }"),
         classify("soft"),

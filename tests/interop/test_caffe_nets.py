@@ -140,6 +140,7 @@ def test_crlf_a_bom_comments_and_every_separator_read_as_clean_text(folder):
         ('layer { type: "Pooling"\n pooling_param { strid: 2 } }', r"net\.prototxt:2:18: .*strid; did you mean stride"),
         ("a {" * 500, "nested too deeply"),
         ("", "holds no layers"),
+        ("l\0a\0y\0", "is not UTF-8 text"),
         ('net: "x" base_lr: 1', "is a solver"),
         ("layers { layer { } }", "V0 format"),
     ],
@@ -154,6 +155,7 @@ def test_bad_text_is_reported_with_its_place(text, message, folder):
     [
         ([layer("r", "ReLU", "nothing")], "r: reads 'nothing'"),
         ([layer("a", "ReLU", "data", "x"), layer("b", "ReLU", "data", "x")], "b: writes 'x'"),
+        ([dense("ip", "data", top="a"), dense("ip", "data", top="b")], "two layers with parameters are named 'ip'"),
         ([layer("r", "ReLU", "data data")], "r: a ReLU layer cannot take 2 bottoms"),
         ([layer("r", "ReLU", "data", "a b")], "r: names 2 tops"),
         ([layer("r", "ReLU", "data", more="param { }")], "r: has 1 param blocks, but 0"),
@@ -195,6 +197,11 @@ def test_fields_that_are_not_acted_on_are_named(folder, caplog):
     expected = ["net.prototxt:3:3: ignoring sparkle (with amount)", "ignoring bananas", "engine", "r: dropout_param"]
     for part in [*expected, "gamma has no effect", "debug_info has no effect", "average_loss has no effect"]:
         assert part in caplog.text
+
+
+def test_a_comment_may_be_in_any_encoding(folder):
+    Path("old.prototxt").write_text("# café\n" + given(1, 3) + layer("r", "ReLU", "data"), "latin-1")
+    assert fl.interop.load("old.prototxt", **CPU).net.outputs == ("r",)
 
 
 def test_images_go_in_as_bgr_less_the_mean_and_at_their_own_size_if_the_net_slides(folder, records):

@@ -69,6 +69,7 @@ def to_blobs(net: Net, parameters: Mapping[str, np.ndarray]) -> dict[str, tuple[
 def from_blobs(net: Net, blobs: Blobs, path: Path) -> dict[str, np.ndarray]:
     """The parameters that the blobs give. Layers that the net lacks are kept under their own names, as unused."""
     values: dict[str, np.ndarray] = {}
+    blobs = {name.replace(":", "_"): each for name, each in blobs.items()}  # As in the names of nodes.
     unused = {name: each[min(each)] for name, each in blobs.items()}
     for holder in holders(net):
         if not (own := blobs.get(holder.name)):

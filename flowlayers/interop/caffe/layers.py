@@ -29,6 +29,7 @@ class Translation:
         self.batch_norms: dict[object, layers.BatchNorm] = {}
         self.step: Step
         self._blobs = 0
+        self._holders: dict[tuple[str, str], Step] = {}
 
     def __call__(self, step: Step, *bottoms: Value) -> Sequence[Value]:
         self.step, self._blobs, layer = step, 0, step.spec
@@ -44,6 +45,8 @@ class Translation:
         tops = as_list(translate(self, *(getattr(layer, block) for block in blocks), *passed))
         blobs = 3 if layer.type == "BatchNorm" else self._blobs
         self.require(len(layer.param) <= blobs, f"has {len(layer.param)} param blocks, but {blobs} parameters")
+        if blobs and any(self._holders.setdefault((phase, step.name), step) is not step for phase in step.specs):
+            raise NetError(f"two layers with parameters are named {step.name!r}; weights go by name, so rename one")
         for at, (top, weight) in enumerate(zip(tops, layer.loss_weight, strict=False)):
             if weight and not (at == 0 and layer.type in LOSSES):
                 self.add(layers.SumLoss(scale=weight), top, role="loss")
