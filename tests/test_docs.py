@@ -10,7 +10,7 @@ from flowlayers.layers.layer import REGISTRY
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["layers", "writing-a-layer", "training"])
+@pytest.mark.parametrize("page", ["layers", "writing-a-layer", "training", "gpu"])
 def test_the_examples_run(page, tmp_path, monkeypatch, simulator):
     module = ModuleType("example")
     monkeypatch.chdir(tmp_path)

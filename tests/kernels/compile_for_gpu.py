@@ -20,7 +20,7 @@ from numba.cuda.typing.typeof import typeof
 
 import flowlayers as fl
 from flowlayers.kernels.cpu.device import Cpu
-from flowlayers.kernels.cuda import uploading
+from flowlayers.kernels.cuda import copying
 from flowlayers.kernels.cuda.launches import GPU, Storage, depth_splits, launches
 from flowlayers.net.node import as_list
 from flowlayers.threads import available_cpus
@@ -99,9 +99,9 @@ def collect(name):
             collect_steps(
                 fl.Net(layers.RBM(3, gaussian)(x)), batch, fl.optim.SGD(0.1), fl.optim.ContrastiveDivergence(1, True)
             )
-        note(uploading.poke, FLOATS, (np.float32(0),) * 4)
+        note(copying.poke, FLOATS, (np.float32(0),) * 4)
         for source in (FLOATS, np.empty(2, np.uint8)):
-            note(uploading.widen, source, FLOATS)
+            note(copying.widen, source, FLOATS)
 
 
 def faults_of(number):

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import DeviceError
+from flowlayers.kernels.cuda.copying import poke, widen
 from flowlayers.kernels.cuda.launches import GPU, SIMULATOR, Launch, Storage, depth_splits, launches
 from flowlayers.kernels.cuda.toolkit import SIMULATED, cuda
-from flowlayers.kernels.cuda.uploading import Uploaded, Uploader, poke, widen
+from flowlayers.kernels.cuda.uploading import Uploaded, Uploader
 from flowlayers.kernels.device import Device
 from flowlayers.kernels.operations import Operation
 from flowlayers.kernels.views import View
