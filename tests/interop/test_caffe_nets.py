@@ -199,6 +199,12 @@ def test_fields_that_are_not_acted_on_are_named(folder, caplog):
         assert part in caplog.text
 
 
+def test_a_net_whose_data_layers_all_need_a_stage_can_still_predict(folder, caplog):
+    model = load(data('include { stage: "held-out" }'), classify("data"))
+    assert model.net.inputs["data"].shape == (3, 8, 7)
+    assert "the last one describes the input" in caplog.text
+
+
 def test_a_comment_may_be_in_any_encoding(folder):
     Path("old.prototxt").write_text("# café\n" + given(1, 3) + layer("r", "ReLU", "data"), "latin-1")
     assert fl.interop.load("old.prototxt", **CPU).net.outputs == ("r",)

@@ -24,7 +24,12 @@ from flowlayers.wire.means import read_mean
 def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> tuple[Net, dict[str, Any]]:
     """The net and its preprocessing. `example` is the shape of a batch, for an input whose shape is not written."""
     document, notices = read_net(path), Notices()
-    layers = active(layers_of(document.message, path), state_of(document.message, "TEST"))
+    written = layers_of(document.message, path)
+    layers = active(written, state_of(document.message, "TEST"))
+    sources = [layer for layer in written if layer.type in BLOCKS]
+    if sources and not any(layer.type in (*BLOCKS, "Input") for layer in layers):
+        notices.say(f"{path}: the TEST phase has no data layer without a stage, so the last one describes the input")
+        layers.insert(0, sources[-1])
     refuse(path, unsupported(layers))
     document.report_strays(notices)
     notices.unheeded(path, document.message, ("debug_info", "force_backward"))
