@@ -3,7 +3,7 @@
     python bench/training/table.py [CASE...] [--threads N] [--rounds N]
 
 Our time includes streaming shuffled batches from an LMDB. The peers have their batch in memory. Each contender runs in
-a process of its own, which is idle while the others are timed.
+a process of its own, which is idle while the others are timed. Memory is that process's peak, beside the leaner peer's.
 """
 
 import argparse
@@ -114,9 +114,7 @@ def main() -> None:
         sys.exit(f"there is no case {unknown.pop()}")
 
     print(f"{options.threads} threads, medians of {options.rounds} rounds\n")
-    print(
-        "| net | images/s | peers' images/s | against the faster | share of sgemm | peak MiB, ours and the leaner peer's |"
-    )
+    print("| net | images/s | peers' images/s | against the faster | share of sgemm | peak MiB, ours and a peer's |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name in options.cases or CASES:
         case = CASES[name]

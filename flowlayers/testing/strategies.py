@@ -11,7 +11,7 @@ _SEEDS = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
 def shapes(rank: int = 4, *, min_side: int = 1, max_side: int = 5, max_channels: int = 19) -> st.SearchStrategy[Shape]:
-    """Small (N, C, ...) shapes. The channels run past a vector register's width, so that both ends of a loop are met."""
+    """Small (N, C, ...) shapes. The channels run past a vector register's width, to meet both ends of its loop."""
     sides = [st.integers(min_side, max_side)] * (rank - 2)
     return st.tuples(*[st.integers(1, 3), st.integers(1, max_channels), *sides][:rank])
 

@@ -96,7 +96,7 @@ class _Watch:
 
     def take(self) -> dict[str, np.ndarray]:
         """(weighted sum, weight) of each metric."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for keys, view in self._sums:
             sums = self._device.read(view).astype(np.float64)
             found |= dict(zip(keys, (sums[:, 0] - sums[:, 1]).T, strict=True))

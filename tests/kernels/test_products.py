@@ -1,4 +1,4 @@
-"""Products at sizes that reach the CPU's blocking, threading and split sums, which the layer tests are too small for."""
+"""Products at sizes that reach the CPU's blocking, threading and split sums, which the layer tests do not."""
 
 import numpy as np
 import pytest

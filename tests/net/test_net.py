@@ -71,7 +71,7 @@ def test_tied_shapes_must_match():
 
 
 def test_only_symbols_can_be_wired():
-    with pytest.raises(NetError, match="ReLU: expects fl.Input"):
+    with pytest.raises(NetError, match=r"ReLU: expects fl.Input"):
         L.ReLU()(np.zeros(3))
     with pytest.raises(NetError, match="outputs of layers"):
         fl.Net(L.ReLU())

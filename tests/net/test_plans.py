@@ -140,5 +140,5 @@ def test_layers_outside_their_phase_pass_through_or_drop_out():
     assert [model.forward(batch, phase=phase)["accuracy"] for phase in ("test", "validation")] == [1, 0]
     outputs = model.forward(batch | {"target": np.array([[3.0, 0.0]])})
     assert (outputs["extra.loss"], outputs["loss"]) == (2, pytest.approx(2 + outputs["main.loss"]))
-    with pytest.raises(NetError, match="extra.* test phase"):
+    with pytest.raises(NetError, match=r"extra.* test phase"):
         model.predict(batch, outputs=["extra"])

@@ -83,5 +83,5 @@ def test_finetune_refuses_one_class_and_weights_of_another_net(photos, backbone,
     with pytest.raises(DataError, match="two or more classes"):
         finetune.build(f"{photos}/blue", weights=backbone)
     fl.Model(fl.Net(fl.layers.Convolution(64, 7, name="conv1")(fl.Input("image", (3, 9, 9))))).save(tmp_path / "other")
-    with pytest.raises(NetError, match="bn1.weight: missing"):
+    with pytest.raises(NetError, match=r"bn1.weight: missing"):
         finetune.build(photos, size=32, weights=str(tmp_path / "other"))

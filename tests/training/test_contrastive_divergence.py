@@ -57,5 +57,5 @@ def test_only_the_top_rbm_learns():
     model.forward({"v": np.ones((2, 3))})
     model.backward()
     assert set(model.gradients) == {"top.weight", "top.bias", "top.visible_bias"}
-    with pytest.raises(NetError, match="relu1: .* ends in an RBM"):
+    with pytest.raises(NetError, match=r"relu1: .* ends in an RBM"):
         fl.Model(fl.Net(L.ReLU()(x)), device="cpu", algorithm=algorithm).forward({"v": np.ones((2, 3))})

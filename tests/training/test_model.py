@@ -112,7 +112,7 @@ def test_a_nan_names_the_first_layer_that_made_it():
         small(extra=L.Power(0.5, name="root")).forward(BATCH)
     model = small()
     model.parameters["scores.bias"] = [0, np.inf, 0]
-    with pytest.raises(DivergedError, match="scores, whose scores.bias is not finite"):
+    with pytest.raises(DivergedError, match=r"scores, whose scores.bias is not finite"):
         model.forward(BATCH)
 
 

@@ -44,7 +44,7 @@ class EuclideanLoss(Loss):
 
 @register
 class SigmoidCrossEntropyLoss(Loss):
-    """The cross-entropy of sigmoid(logits) against targets from 0 to 1. Targets equal to `ignore_label` do not count."""
+    """The cross-entropy of sigmoid(logits) against targets from 0 to 1. Those equal to `ignore_label` do not count."""
 
     ignore_label: int | None = None
     normalization: Normalization = "batch"
