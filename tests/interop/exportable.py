@@ -71,7 +71,7 @@ ONLY_FOR_ONNX = {
     "InnerProduct": [L.InnerProduct(3, per_pixel=True, transposed=True)],
     "LocallyConnected": [L.LocallyConnected(6, (3, 2), (2, 1), (1, 0), (1, 2), groups=2)],
     "Pad": [L.Pad((1, 2, 0, 3)), L.Pad(same=4, mode="mirror")],
-    "Pooling": [positive(L.Pooling("stochastic", 3, 2, rounding="ceil"))],
+    "Pooling": [L.Pooling("average", 3, 2, rounding="ceil")],
     "RangeLookup": [L.RangeLookup(((-0.5, 3), (0.5, 4)), otherwise=5)],
     "Threshold": [L.Threshold(0.2, -1)],
     "Upsample": [L.Upsample((2, 3)), L.Upsample((3, 2), "bilinear")],

@@ -190,6 +190,13 @@ def test_unsupported_types_and_leveldbs_are_all_named_in_one_message(folder):
         load('layers { name: "a" type: HINGE_LOSS } layers { name: "b" type: MY_FORK }')
 
 
+def test_stochastic_pooling_is_refused_by_name(folder):
+    pool = layer("drawn", "Pooling", "data", more="pooling_param { pool: STOCHASTIC kernel_size: 2 }")
+    done = command("train", solver(data(), pool, classify("drawn")))
+    assert done.exit_code == 1
+    assert "drawn" in done.stderr and "STOCHASTIC pooling is not supported" in done.stderr
+
+
 def test_fields_that_are_not_acted_on_are_named(folder, caplog):
     relu = layer("r", "ReLU", "data", more="relu_param { engine: CUDNN }\n  sparkle { amount: 2 } dropout_param { }")
     rates = 'base_lr: 0.1 lr_policy: "fixed" gamma: 0.5 debug_info: true average_loss: 7 bananas: 3'

@@ -102,7 +102,7 @@ def _inner_product(to: _Writer, layer: layers.InnerProduct) -> None:
 
 
 def _pooling(to: _Writer, layer: layers.Pooling) -> None:
-    pool = {"max": "MAX", "average": "AVE", "stochastic": "STOCHASTIC"}[layer.kind]
+    pool = {"max": "MAX", "average": "AVE"}[layer.kind]
     if layer.kernel == "global":
         to.add("Pooling", "pooling_param", pool=pool, global_pooling=True)
         return

@@ -17,7 +17,7 @@ from flowlayers.wire.text import given, word
 
 LOSSES = ("SoftmaxWithLoss", "EuclideanLoss", "SigmoidCrossEntropyLoss", "ContrastiveLoss")
 _NORMALIZATIONS = {"VALID": "valid", "FULL": "all", "BATCH_SIZE": "batch", "NONE": "none"}
-_POOLS = {"MAX": "max", "AVE": "average", "STOCHASTIC": "stochastic"}
+_POOLS = {"MAX": "max", "AVE": "average"}
 _IMPLEMENTATION_CHOICES = ("engine", "force_nd_im2col", "stable_prod_grad")
 
 
@@ -109,6 +109,7 @@ def _windowed(kind: type[layers.Convolution | layers.Deconvolution]) -> Callable
 
 
 def _pooling(to: Translation, block: Any, x: Value) -> Any:
+    to.require(word(block, "pool") in _POOLS, "STOCHASTIC pooling is not supported; use MAX or AVE")
     kind: Any = _POOLS[word(block, "pool")]
     stride, pad = to.sides(block, "stride", 1), to.sides(block, "pad", 0)
     if block.global_pooling:

@@ -90,14 +90,8 @@ def _rbm(at: Site, layer: layers.RBM, x: Any) -> Any:
 
 
 def _pooling(at: Site, layer: layers.Pooling, x: Any) -> Any:
-    if layer.kind == "stochastic":
-        total = _pool(at, layer, "AveragePool", x)
-        return np.where(total > 0, _pool(at, layer, "AveragePool", x * x) / total, 0)
-    return _pool(at, layer, "MaxPool" if layer.kind == "max" else "AveragePool", x)
-
-
-def _pool(at: Site, layer: layers.Pooling, operator: str, x: Any) -> Any:
     """Runtimes disagree on ceil_mode, so an overhang is written as more padding, and averages are then corrected."""
+    operator = "MaxPool" if layer.kind == "max" else "AveragePool"
     if layer.kernel == "global":
         return at(f"Global{operator}", x)
     kernel, pad = checks.pair("kernel", layer.kernel), checks.pair("pad", layer.pad, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from importlib import metadata
 
 from flowlayers.errors import DeviceError
@@ -10,6 +11,11 @@ from flowlayers.kernels.device import Device
 
 def open_gpu(number: int, simulator_will_do: bool) -> Device:
     """GPU `number`, or an error that says why there is none."""
+    try:
+        if not simulator_will_do:
+            ctypes.CDLL("libcuda.so.1")  # With no driver, this spares "auto" the second that importing CUDA takes.
+    except OSError as error:
+        raise DeviceError("cuda: found no NVIDIA driver") from error
     try:
         _check_numpy()
         from flowlayers.kernels.cuda.toolkit import SIMULATED, cuda

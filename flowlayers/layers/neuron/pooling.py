@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from flowlayers.kernels.pixels import Links
 from flowlayers.kernels.tensor import Tensor
@@ -21,11 +19,10 @@ class Pooling(Layer):
 
     With `rounding="ceil"` a last window may hang over the edge, as long as it starts inside the image. An average
     counts padding but not overhang. A maximum ignores both, and the first of equal values gets the gradient,
-    or with `ties="all"` each of them. "stochastic" is for inputs from 0 up: training draws one value of each window
-    with a chance in proportion to it, and other phases give Σx² / Σx.
+    or with `ties="all"` each of them.
     """
 
-    kind: Literal["max", "average", "stochastic"]
+    kind: Literal["max", "average"]
     kernel: Size | Literal["global"]
     stride: Size | None = None
     pad: Size = 0
@@ -33,7 +30,7 @@ class Pooling(Layer):
     ties: Literal["first", "all"] = "first"
 
     def shape(self, x: Shape) -> Shape:
-        checks.one_of("kind", self.kind, "max", "average", "stochastic")
+        checks.one_of("kind", self.kind, "max", "average")
         checks.one_of("ties", self.ties, "first", "all")
         checks.one_of("rounding", self.rounding, "floor", "ceil")
         checks.images(x)
@@ -43,29 +40,24 @@ class Pooling(Layer):
         links = call.saved["links"] = Links.separable(x.shape[2:], self._line(0, x.shape), self._line(1, x.shape))
         if self.kind == "average":
             return links.sum(x)
-        if self.kind == "stochastic":
-            return self._stochastic(call, x)
         y, call.saved["choices"] = links.maximum(x)
         return y
 
     def backward(self, call: Call, dy: Tensor, x: Tensor) -> Tensor:
-        if self._unfolds:
-            return self._through_slopes(call, dy, x, power=1)
         links = call.saved["links"]
-        return links.return_to_chosen(dy, call.saved["choices"]) if self.kind == "max" else links.transposed().sum(dy)
+        if self.kind == "average":
+            return links.transposed().sum(dy)
+        if self.ties == "first":
+            return links.return_to_chosen(dy, call.saved["choices"])
+        unfold, spread = self._unfolding(x.shape)
+        return unfold.transposed().sum(spread.sum(dy) * (unfold.sum(x) == spread.sum(call.output)))
 
     def curvature(self, call: Call, h: Tensor, x: Tensor) -> Tensor:
-        if self._unfolds:
-            return self._through_slopes(call, h, x, power=2)
         return self.backward(call, h, x) if self.kind == "max" else call.saved["links"].squared().transposed().sum(h)
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
         kernel, stride, pad = self._window(axis, source)
         return span[0] * stride - pad, span[1] * stride - pad + kernel - 1
-
-    @property
-    def _unfolds(self) -> bool:
-        return self.kind == "stochastic" or (self.kind == "max" and self.ties == "all")
 
     def _unfolding(self, x: Shape) -> tuple[Links, Links]:
         """Links to a picture of all windows side by side: from the input, and from the output."""
@@ -73,27 +65,6 @@ class Pooling(Layer):
         inputs = ([{source: 1.0} for window in line for source in window] for line in lines)
         outputs = ([{place: 1.0} for place, window in enumerate(line) for _ in window] for line in lines)
         return Links.separable(x[2:], *inputs), Links.separable(tuple(map(len, lines)), *outputs)
-
-    def _stochastic(self, call: Call, x: Tensor) -> Tensor:
-        unfold, spread = self._unfolding(x.shape)
-        values, fold = unfold.sum(x), spread.transposed()
-        if call.training:
-            # In a race of exponential clocks, each wins in proportion to its rate.
-            draws: Any = call.uniform(values.shape)
-            best, choices = fold.maximum(values / -np.log(draws))
-            call.saved["slopes"] = fold.return_to_chosen(call.program.full(best.shape, 1.0), choices)
-            return fold.sum(values * call.saved["slopes"])
-        total: Any = fold.sum(values)
-        inverse: Any = np.where(total > 0, 1 / total, 0)
-        y = fold.sum(values * values) * inverse
-        call.saved["slopes"] = (2 * values - spread.sum(y)) * spread.sum(inverse)
-        return y
-
-    def _through_slopes(self, call: Call, dy: Tensor, x: Tensor, power: int) -> Tensor:
-        unfold, spread = self._unfolding(x.shape)
-        if self.kind == "max":
-            call.saved["slopes"] = np.where(unfold.sum(x) == spread.sum(call.output), 1, 0)
-        return unfold.transposed().sum(spread.sum(dy) * call.saved["slopes"] ** power)
 
     def _window(self, axis: int, x: Shape) -> tuple[int, int, int]:
         kernel = x[2:] if self.kernel == "global" else checks.pair("kernel", self.kernel)
