@@ -45,4 +45,4 @@ def extra(module: str, name: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise SettingError(f"this needs {module}; install it with: pip install 'flowlayers[{name}]'") from None
+        raise SettingError(f"this needs {module}; in flowlayers' repository, run: pip install '.[{name}]'") from None

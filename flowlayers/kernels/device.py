@@ -25,7 +25,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, size: int, fill: float) -> Any:
-        """A flat float32 array, which can be sliced."""
+        """A flat float32 array."""
 
     @abstractmethod
     def write(self, view: View, values: Any) -> None:
@@ -42,6 +42,10 @@ class Device(ABC):
     @abstractmethod
     def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
         """Compiles what is missing and fixes every argument. Calling the result runs the operations in order."""
+
+    def part(self, storage: Any, start: int, size: int) -> Any:
+        """A stretch of what `allocate` gave."""
+        return storage[start : start + size]
 
     def wait(self) -> None:  # noqa: B027  On a CPU, a call has finished when it returns.
         """Returns once all that was started has finished."""

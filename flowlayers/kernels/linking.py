@@ -38,7 +38,7 @@ class Layout:
         # NaN makes a kernel that reads what nobody wrote fail loudly.
         arena = device.allocate(self.floats, float("nan"))
         for buffer, start in self._places.items():
-            buffer.storage = arena[start : start + buffer.size]
+            buffer.storage = device.part(arena, start, buffer.size)
         return [
             device.bind([operation for number, operation in self.operations.items() if start <= number < stop])
             for start, stop in itertools.pairwise([0, *cuts, len(self._program.operations)])

@@ -46,7 +46,8 @@ class Net:
     @property
     def predictions(self) -> tuple[str, ...]:
         """What `predict` gives: the net's outputs, with each loss or accuracy replaced by the scores that it judges."""
-        judged = {node.name: node.inputs[0] for node in self.nodes if isinstance(node.layer, Loss | Classifier)}
+        judges = [node for node in self.nodes if isinstance(node.layer, Loss | Classifier)]
+        judged = {node.name: min(node.inputs, key=lambda name: name in self.inputs) for node in judges}
         return tuple(dict.fromkeys(judged.get(name, name) for name in self.outputs))
 
     def shapes(self, inputs: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:

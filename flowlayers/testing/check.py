@@ -187,8 +187,7 @@ class _Trial:
         if self.reference:
             return _flat(self._expected(point))
         self.model.load_weights(point)
-        self.model.forget()
-        outputs = self.model.forward(point, phase=self.phase)
+        outputs = self.model.dump(point, phase=self.phase).values
         return _flat(outputs[name] for name in self.net.outputs)
 
     def _agree(self, where: str, actual: Dump, expected: Dump, tolerance: float = TOLERANCE) -> None:

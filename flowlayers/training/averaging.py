@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -32,17 +31,19 @@ class Polyak:
 class Snapshots:
     def __init__(self, model: Model, settings: Polyak) -> None:
         self._model, self._settings = model, settings
-        self._ring: collections.deque[dict[str, np.ndarray]] = collections.deque(maxlen=settings.size)
+        self._taken: dict[int, dict[str, np.ndarray]] = {}
 
-    def consider(self, steps_to_use: int) -> None:
-        """Takes a snapshot if the next mean, which is due in so many steps, wants this one."""
-        count, rest = divmod(steps_to_use, self._settings.every)
-        if rest == 0 and count < self._settings.size:
-            self._ring.append(dict(self._model.parameters))
+    def consider(self, is_due: Callable[[int], bool]) -> None:
+        """Takes a snapshot if the mean at some step that `is_due` will want this one."""
+        step, (size, every) = self._model.step, astuple(self._settings)
+        self._taken = {at: values for at, values in self._taken.items() if at > step - size * every}
+        if any(is_due(step + count * every) for count in range(size)):
+            self._taken[step] = dict(self._model.parameters)
 
     def adopt(self) -> None:
+        chosen = [values for at, values in self._taken.items() if (self._model.step - at) % self._settings.every == 0]
         for name in self._model.parameters:
-            self._model.parameters[name] = sum(each[name].astype(np.float64) for each in self._ring) / len(self._ring)
+            self._model.parameters[name] = sum(each[name].astype(np.float64) for each in chosen) / len(chosen)
 
     @contextlib.contextmanager
     def adopted(self) -> Iterator[None]:

@@ -117,9 +117,8 @@ class Job:
     def _train(self, model: Model, batches: Iterator[Batch], steps: int, journal: Journal, workers: int | None) -> None:
         optimizer = planned = replace(self.optimizer, schedule=spanning(self.optimizer.schedule, steps))
         snapshots = Snapshots(model, self.average) if self.average else None
-        interval = self.test_every or steps
         journal.start_clock()
-        self._evaluate(model, journal, workers, self._due(0, regular=False))
+        self._evaluate(model, journal, workers, self._due(0, steps))
         journal.start_clock()
         for step in range(1, steps + 1):
             for _ in range(self.accumulate):
@@ -128,13 +127,12 @@ class Job:
                 model.learn(batch)
             model.update(optimizer)
             journal.advance()
-            to_evaluation = min(-step % interval, steps - step)
             if step % self.log_every == 0 or step == steps:
                 rate = optimizer.rate * (optimizer.schedule(step - 1) if optimizer.schedule else 1)
                 journal.record("train", step, model.take_metrics(), rate=rate)
             if snapshots:
-                snapshots.consider(to_evaluation)
-            if due := (list(self._evaluated) if step == steps else self._due(step, regular=to_evaluation == 0)):
+                snapshots.consider(lambda at: at == steps or bool(self._due(at, steps)))
+            if due := self._due(step, steps):
                 with snapshots.adopted() if snapshots else contextlib.nullcontext():
                     self._evaluate(model, journal, workers, due)
                 optimizer = replace(planned, rate=planned.rate * self._plateau_multiplier(journal))
@@ -143,9 +141,12 @@ class Job:
         if snapshots:
             snapshots.adopt()
 
-    def _due(self, step: int, regular: bool) -> list[str]:
-        own = self.evaluate_at or {}
-        return [phase for phase in self._evaluated if (step in own[phase] if phase in own else regular)]
+    def _due(self, step: int, steps: int) -> list[str]:
+        """The phases to evaluate after `step` of `steps`."""
+        own, regular = self.evaluate_at or {}, step > 0 and step % (self.test_every or steps) == 0
+        return [
+            phase for phase in self._evaluated if step == steps or (step in own[phase] if phase in own else regular)
+        ]
 
     def _evaluate(self, model: Model, journal: Journal, workers: int | None, phases: list[str]) -> None:
         for phase in phases:

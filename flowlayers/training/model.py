@@ -14,6 +14,7 @@ import numpy as np
 
 from flowlayers.errors import DataError, DivergedError, Error, ModelFileError, NetError, SettingError
 from flowlayers.kernels.device import Device, open_device
+from flowlayers.kernels.views import View
 from flowlayers.layers.checks import is_whole
 from flowlayers.net.algorithms import Algorithm, BackPropagation
 from flowlayers.net.description import describe, rebuild
@@ -26,7 +27,7 @@ from flowlayers.training.feeding import arrays_for
 from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
 from flowlayers.training.profile import Profile, measure
 from flowlayers.training.runner import Runner
-from flowlayers.training.tally import Fault, Tally
+from flowlayers.training.tally import Clock, Fault, Tally
 from flowlayers.training.updating import Blend, Update
 from flowlayers.training.weights import LoadReport, NamedArrays, load_by_name
 
@@ -37,7 +38,7 @@ class Model:
     """`forward`, `backward` and `update` make one step. The same seed and thread count give the same bits.
 
     `parameters` and `gradients` map names to arrays, and can be assigned to. `step` counts updates. `fuse=False` gives
-    each layer its own kernels. A model serves one thread at a time.
+    each layer its own kernels. A model serves one thread at a time. A copy has the parameters but no optimizer state.
     """
 
     def __init__(
@@ -59,19 +60,25 @@ class Model:
         self.classes: list[str] | None = None
         self._store = Store(net, self.device)
         self._store.initialize(seed)
-        self._runner = Runner(self._store, algorithm or BackPropagation(), fuse)
+        self._settings: dict[str, Any] = {"algorithm": algorithm or BackPropagation(), "fuse": fuse}
+        self._runner = Runner(self._store, **self._settings)
         self.parameters = NamedArrays(self._store, self._store.parameters)
         self.gradients = NamedArrays(self._store, {})
         self._measured: tuple[Plan, int] | None = None
         self._learned, self._evaluated = Tally(self._store, by_count=False), Tally(self._store, by_count=True)
         self._shown = tuple(dict.fromkeys(net.outputs + net.predictions))
         self._seeds: tuple[str, ...] = ()
-        self._pending: Plan | None = None
-        self._last: tuple[Plan, tuple[int, ...]] | None = None
+        self._pending: tuple[Plan, Clock] | None = None
+        self._last: tuple[Plan, Clock] | None = None
         self._passes = self._records = self._curvature_records = 0
         self._updates: dict[type, int] = {}
         self._update = functools.lru_cache(4)(functools.partial(Update, self._store))
         self._blend = functools.cache(functools.partial(Blend, self._store))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = {"device": self.device, "seed": self.seed, **self._settings}
+        notes = {"step": self.step, "preprocessing": self.preprocessing, "classes": self.classes}
+        return _rebuilt, (self.net, dict(self.parameters), settings), notes
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -88,47 +95,51 @@ class Model:
 
         Only the "train" phase sets memory aside for gradients. Raises DivergedError if the loss is not finite.
         """
-        plan = self._forward(batch, phase, self._shown if outputs is None else tuple(outputs))
+        clock = self._clock
+        plan = self._forward(batch, phase, _names(outputs, self._shown))
         metrics = self.metrics
         if plan.has_loss and not math.isfinite(metrics["loss"]):
-            self._diverged(Fault(phase, self._clock, plan.read(plan.inputs)))
+            self._diverged(Fault(phase, clock, plan.read(plan.inputs)))
         return plan.read(plan.outputs) | metrics
 
     def backward(self, gradients: Fields | None = None, *, accumulate: bool = False) -> None:
         """Finds the gradients for the last `forward`: of its loss, plus those given for any values by name.
 
-        With `accumulate` they are averaged, by records, with those found since the last update.
+        One given for a Loss layer stands in for its 1. With `accumulate` they are averaged, by records, with those
+        found since the last update.
         """
-        plan, given = self._pending, gradients or {}
-        if plan is None:
+        if self._pending is None:
             raise NetError("backward needs a forward in the train phase before it, each time")
+        (plan, clock), given = self._pending, gradients or {}
         if not plan.has_loss and not given:
             raise NetError(f"the net has no loss, so backward needs gradients: backward({{{self._shown[0]!r}: array}})")
         if plan.request.seeds != tuple(sorted(given)):
             # Later forward passes plan for these gradients from the start.
             self.net.check_names(given)
             self._seeds = tuple(sorted(given))
-            plan = self._replay(plan, self._clock, seeds=self._seeds)
-        names, records = tuple(plan.gradients), plan.request.shapes[0][1][0]
-        earlier = self._records if accumulate else 0
+            plan = self._replay(plan, clock, seeds=self._seeds)
+        records, earlier = plan.request.shapes[0][1][0], self._records if accumulate else 0
+        names = tuple(dict.fromkeys([*(self.gradients if earlier else ()), *plan.gradients]))
+        views = {name: self._store.companion("backward", name) for name in names}
         if earlier:
+            self._zero(view for name, view in views.items() if name not in self.gradients)
             self._blend("held", "backward", names)(1.0)
+            self._zero(view for name, view in views.items() if name not in plan.gradients)
         self._runner.reverse(plan, given)
         if earlier:
             self._blend("backward", "held", names)(earlier / (earlier + records))
-        self._pending, self._last = None, (plan, self._clock)
-        self._passes, self._records = self._passes + 1, earlier + records
-        self.gradients = NamedArrays(self._store, plan.gradients)
+        self._pending, self._last, self._records = None, (plan, clock), earlier + records
+        self.gradients = NamedArrays(self._store, views)
         self._measured = (plan, 2)
 
     def learn(self, batch: Fields) -> None:
-        """`forward` and an accumulating `backward` that never wait for a GPU. `take_metrics` gives their metrics.
+        """`forward` and an accumulating `backward` that read nothing back. `take_metrics` gives their metrics.
 
         After a loss that is not finite, updates do nothing. DivergedError comes at once on a CPU, and otherwise from
         `take_metrics` or `evaluate`.
         """
         self._seeds = ()
-        plan, clock = self._forward(batch, "train", ()), self._clock
+        clock, plan = self._clock, self._forward(batch, "train", ())
         self.backward(accumulate=True)
         self._learned.add(plan, clock)
         if not self.device.queues_work:
@@ -157,7 +168,7 @@ class Model:
 
         The inputs are what a stream's parsers would give, and go through `batch_size` records at a time.
         """
-        request = Request("test", (), self.net.predictions if outputs is None else tuple(outputs), measured=False)
+        request = Request("test", (), _names(outputs, self.net.predictions), measured=False)
         arrays = arrays_for(self.net, inputs, self._runner.fields(request))
         if len(counts := {len(array) for array in arrays.values()}) > 1 or batch_size < 1:
             raise NetError(f"expects inputs of one length and a positive batch_size, not {counts} and {batch_size}")
@@ -224,7 +235,7 @@ class Model:
         }
 
     @property
-    def _clock(self) -> tuple[int, ...]:
+    def _clock(self) -> Clock:
         return self.seed, self.step, self._passes
 
     def _forward(self, batch: Fields, phase: str, shown: tuple[str, ...]) -> Plan:
@@ -232,8 +243,13 @@ class Model:
         request = Request(phase, (), shown, reverse="backward" if training else None, seeds=self._seeds * training)
         self._pending = None
         plan = self._runner.forward(request, batch, self._clock)
-        self._pending, self._measured = plan if training else None, (plan, 1)
+        self._pending, self._measured = (plan, self._clock) if training else None, (plan, 1)
+        self._passes += training
         return plan
+
+    def _zero(self, views: Iterable[View]) -> None:
+        for view in views:
+            self.device.write(view, 0)
 
     def _diverged(self, fault: Fault | None) -> None:
         """Raises if there is a fault, with the model back at the step where it arose."""
@@ -250,14 +266,16 @@ class Model:
             self._runner.reverse(plan, gradients)
         return Dump(plan.read(plan.inputs | plan.outputs), plan.read(plan.gradients))
 
-    def _replay(self, plan: Plan, clock: tuple[int, ...], **changes: Any) -> Plan:
+    def _replay(self, plan: Plan, clock: Clock, **changes: Any) -> Plan:
         """The same forward pass again, under a plan with another reverse pass."""
         with self._store.preserved():
             return self._runner.forward(replace(plan.request, **changes), plan.read(plan.inputs), clock)
 
-    def _measure_curvature(self, optimizer: LevenbergMarquardt, plan: Plan, clock: tuple[int, ...]) -> None:
+    def _measure_curvature(self, optimizer: LevenbergMarquardt, plan: Plan, clock: Clock) -> None:
         if plan.seeds:
             raise SettingError("LevenbergMarquardt needs the loss to be a layer of the net, to take its curvature")
+        if self._pending:
+            raise NetError("LevenbergMarquardt needs the batch of the last backward; update before the next forward")
         if self.step % optimizer.every == 0:
             self._curvature_records = 0
         if self._curvature_records < optimizer.samples:
@@ -266,6 +284,16 @@ class Model:
             records = plan.request.shapes[0][1][0]
             self._curvature_records += records
             self._blend("mean curvature", "curvature", tuple(second.gradients))(records / self._curvature_records)
+
+
+def _names(given: Sequence[str] | None, default: tuple[str, ...]) -> tuple[str, ...]:
+    return default if given is None else (given,) if isinstance(given, str) else tuple(given)
+
+
+def _rebuilt(net: Net, parameters: Fields, settings: dict[str, Any]) -> Model:
+    model = Model(net, **settings)
+    model.load_weights(parameters)
+    return model
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Model:

@@ -12,6 +12,7 @@ from flowlayers.kernels.program import Program
 from flowlayers.kernels.views import View, channels_last
 from flowlayers.net.plan import Plan
 from flowlayers.net.store import Store
+from flowlayers.training.runner import MOST_PLANS
 
 Clock = tuple[int, ...]
 
@@ -36,9 +37,13 @@ class Tally:
         """Passes are weighted `by_count` of their records or labels, or else equally."""
         self._store, self._by_count = store, by_count
         self._watches: dict[Plan, _Watch] = {}
+        self._totals: dict[str, Any] = {}
 
     def add(self, plan: Plan, clock: Clock) -> None:
         if plan not in self._watches:
+            if len(self._watches) >= MOST_PLANS and not self._store.device.read(self._store.fault):
+                self._collect()
+                self._watches = {}  # Each keeps its plan's memory alive.
             self._watches[plan] = _Watch(self._store, plan, self._by_count)
         self._watches[plan].run()
         self._watches[plan].clocks.append(clock)
@@ -52,18 +57,20 @@ class Tally:
             good, failed = device.read(watch.progress)
             if failed:
                 device.write(self._store.fault, 0)
-                self._watches = {}
+                self._watches, self._totals = {}, {}
                 return Fault(plan.request.phase, watch.clocks[int(good)], plan.read(watch.kept))
         return None
 
     def take(self) -> dict[str, float]:
         """The means since the last call."""
-        totals: dict[str, Any] = {}
-        self._watches = {plan: watch for plan, watch in self._watches.items() if watch.clocks}
-        for watch in self._watches.values():
-            for key, pair in watch.take().items():
-                totals[key] = totals.get(key, 0) + pair
+        self._collect()
+        totals, self._totals = self._totals, {}
         return {key: float(total / weight) if weight else 0.0 for key, (total, weight) in totals.items()}
+
+    def _collect(self) -> None:
+        for watch in self._watches.values():
+            for key, pair in (watch.take() if watch.clocks else {}).items():
+                self._totals[key] = self._totals.get(key, 0) + pair
 
 
 class _Watch:

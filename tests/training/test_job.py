@@ -59,8 +59,9 @@ def test_epochs_set_the_length_and_an_open_schedule_spans_it(tmp_path):
     assert [line["rate"] for line in read_metrics(tmp_path)] == [1 - step / 8 for step in range(8)]
 
 
-def test_polyak_gives_the_mean_of_snapshots_and_leaves_training_alone():
-    averaged = weight(average=fl.optim.Polyak(3, every=2), test=stream(), test_every=10)
+@pytest.mark.parametrize("when", [{"test_every": 10}, {"test_every": 3}, {"evaluate_at": {"test": [3, 24]}}])
+def test_polyak_gives_the_mean_of_snapshots_and_leaves_training_alone(when):
+    averaged = weight(average=fl.optim.Polyak(3, every=2), test=stream(), **when)
     np.testing.assert_allclose(averaged, np.mean([weight(steps=steps) for steps in (21, 23, 25)], 0), atol=1e-6)
 
 

@@ -1,4 +1,7 @@
+import copy
+import gc
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ import safetensors.numpy
 
 import flowlayers as fl
 from flowlayers.errors import DataError, DivergedError, ModelFileError, NetError
+from flowlayers.net.plan import Plan
 
 L = fl.layers
 RANDOM = np.random.default_rng(0)
@@ -152,6 +156,57 @@ def test_learned_metrics_are_exact_over_a_long_run():
     assert model.take_metrics() == {"loss": 2}
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_a_model_of_its_own(duplicate):
+    model = small()
+    train(model, 2)
+    twin, before = duplicate(model), dict(model.parameters)
+    np.testing.assert_equal(dict(twin.parameters), before)
+    train(twin, 1)
+    np.testing.assert_equal(dict(model.parameters), before)
+    assert (model.step, twin.step) == (2, 3)
+
+
+def test_accumulated_passes_may_reach_different_parameters():
+    x = fl.Input("x", (2,))
+    model = fl.Model(fl.Net(L.Bias(name="a")(x), L.Bias(name="b")(x)), device="cpu")
+    for head, size in (("b", 100), ("a", 2), ("b", 6)):
+        model.forward({"x": np.ones((1, 2))})
+        model.backward({head: np.full((1, 2), size)}, accumulate=True)
+        if size == 100:
+            model.update(fl.optim.SGD(0.1))
+    assert {name: values.tolist() for name, values in model.gradients.items()} == {"a.bias": [1, 1], "b.bias": [3, 3]}
+
+
+def test_a_model_can_go_on_after_a_bad_batch():
+    model = small(extra=L.BatchNorm())
+    before = model.predict(BATCH, outputs="scores")["scores"]
+    with pytest.raises(DivergedError):
+        model.learn(BATCH | {"image": np.full_like(BATCH["image"], np.inf)})
+    np.testing.assert_array_equal(model.predict(BATCH)["scores"], before)
+    assert np.diff(train(model, 2)) < 0
+
+
+def test_batches_of_many_shapes_are_all_counted_but_few_plans_are_kept():
+    model = fl.Model(fl.Net(L.SumLoss()(fl.Input("x"))), device="cpu")
+    for size in range(1, 31):
+        model.learn({"x": np.ones(size)})
+    gc.collect()
+    assert sum(isinstance(each, Plan) and each._store is model._store for each in gc.get_objects()) <= 16
+    assert model.take_metrics() == {"loss": 15.5}
+
+
+def test_each_forward_pass_draws_a_new_dropout_mask():
+    model = small(extra=L.Dropout())
+    assert model.forward(BATCH)["loss"] != model.forward(BATCH)["loss"]
+
+
+def test_a_target_that_comes_first_is_not_needed_to_predict():
+    guess = L.Bias(name="guess")(fl.Input("x", (2,)))
+    model = fl.Model(fl.Net(L.EuclideanLoss()(fl.Input("target", (2,)), guess)), device="cpu")
+    assert list(model.predict({"x": np.ones((1, 2))})) == ["guess"]
+
+
 def test_calls_out_of_order_are_refused():
     model = small()
     with pytest.raises(NetError, match="label: the net needs this field, but the batch has image"):
@@ -161,6 +216,10 @@ def test_calls_out_of_order_are_refused():
         model.backward()
     with pytest.raises(NetError, match="update needs a backward"):
         model.update(fl.optim.SGD(0.1))
+    model.learn(BATCH)
+    model.forward(BATCH)
+    with pytest.raises(NetError, match="update before the next forward"):
+        model.update(fl.optim.LevenbergMarquardt(0.1))
 
 
 def test_a_saved_model_predicts_the_same_and_is_plain_safetensors(tmp_path):

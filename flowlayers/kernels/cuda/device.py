@@ -36,6 +36,9 @@ class Gpu(Device):
         with self._allocating("a CUDA context"):
             self._stream = cuda.stream()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gpu, (self._number,)
+
     def __str__(self) -> str:
         if SIMULATED:
             return "cuda (Numba's simulator)"
@@ -47,6 +50,10 @@ class Gpu(Device):
             storage = cuda.device_array(size, np.float32)
             storage[:] = np.float32(fill)
         return storage
+
+    def part(self, storage: Any, start: int, size: int) -> Any:
+        with self._current:  # Outside a context, Numba would open one on GPU 0.
+            return super().part(storage, start, size)
 
     def write(self, view: View, values: Any) -> None:
         storage, geometry = view.buffer.storage, self._geometry

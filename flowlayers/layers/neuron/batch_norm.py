@@ -59,7 +59,9 @@ class BatchNorm(Layer):
                 targets = (mean, variance * (count / max(1, count - 1)))
                 pairs = zip(running, targets, strict=True)
                 share = self._advance(values["running_count"]) if self.debiased else self.momentum
-                call.program.assign(*((old, old + share * (new - old)) for old, new in pairs))
+                # One bad batch must not spoil them for good.
+                moved = ((old, np.where(abs(new) < np.inf, old + share * (new - old), old)) for old, new in pairs)
+                call.program.assign(*moved)  # type: ignore[arg-type]
         inverse = 1 / np.sqrt(variance + self.epsilon)
         call.saved.update(mean=mean, inverse=inverse, gain=inverse * values.get("weight", 1))
         return (x - mean) * call.saved["gain"] + values.get("bias", 0)
