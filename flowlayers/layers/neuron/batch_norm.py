@@ -61,7 +61,7 @@ class BatchNorm(Layer):
                 share = self._advance(values["running_count"]) if self.debiased else self.momentum
                 # One bad batch must not spoil them for good.
                 moved = ((old, np.where(abs(new) < np.inf, old + share * (new - old), old)) for old, new in pairs)
-                call.program.assign(*moved)  # type: ignore[arg-type]
+                call.program.assign(*moved)
         inverse = 1 / np.sqrt(variance + self.epsilon)
         call.saved.update(mean=mean, inverse=inverse, gain=inverse * values.get("weight", 1))
         return (x - mean) * call.saved["gain"] + values.get("bias", 0)
