@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -7,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 # With NUMBA_ENABLE_CUDASIM=0 the same tests run on a real GPU.
 os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
+
+# Started in the background, a process ignores SIGINT, and so do its children. The tests of Ctrl-C need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -158,11 +158,7 @@ def test_ctrl_c_ends_a_run_without_a_traceback(tmp_path):
         "--log-every",
         "1",
     ]
-
-    def listen():  # A test runner that was started in the background ignores SIGINT, and so would its child.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("step 3") for line in process.stderr)
         process.send_signal(signal.SIGINT)
         rest = process.communicate(timeout=60)[1]

@@ -61,7 +61,7 @@ def note(kernel, *arguments):
 
 
 def collect_layer(name):
-    @settings(max_examples=2, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
+    @settings(max_examples=6, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
     @given(CASES[name])
     def record(case):
         layer, inputs, options = case

@@ -22,7 +22,7 @@ def python(*arguments, cwd=ROOT, **environment):
 
 def test_each_kind_of_cuda_kernel_compiles_to_ptx():
     """`make ptx` does this for every layer and optimizer."""
-    said = python("-m", "tests.kernels.compile_for_gpu", "Pooling", "Convolution", NUMBA_ENABLE_CUDASIM="0")
+    said = python("-m", "tests.kernels.compile_for_gpu", "Pooling", "SGD", NUMBA_ENABLE_CUDASIM="0")
     assert "(apply, gather, product, reduce)" in said and "0 faults" in said
 
 
