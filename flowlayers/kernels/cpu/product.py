@@ -50,14 +50,14 @@ def launch_product(operation: Product, threads: int) -> Launch:
     if operation.scatter:
         # Windows of one image overlap, so one task takes all its columns.
         grain, column_parts = rows // operation.scatter[0], 1
-    elif rows < 256 * wanted:
+    elif rows < 128 * wanted:
         # Sharing out so few rows would have each task pack the same block for little work.
         grain, column_parts = STRIP, min(len(panels), -(-blocks // wanted) * wanted)
     else:
         grain, column_parts = STRIP, blocks
     row_parts = 1
-    if wanted > 1 and (column_parts % wanted or column_parts < 4 * wanted):
-        row_parts = wanted * _parts_per_thread(rows, wanted) if rows >= 256 * wanted else -(-wanted // column_parts)
+    if wanted > 1 and (column_parts % wanted or rows >= 128 * wanted):
+        row_parts = wanted * _parts_per_thread(rows, wanted) if rows >= 128 * wanted else -(-wanted // column_parts)
     row_parts = min(row_parts, -(-rows // grain))
     row_bounds = np.minimum(np.arange(row_parts + 1) * -(-rows // grain) // row_parts * grain, rows)
     bounds = (row_bounds, *(_cut(*pair) for pair in ((len(panels), column_parts), (depth, operation.splits))))
@@ -103,7 +103,7 @@ def product(
     task: int, scratch: Any, a: Any, b: Any, out: Any, bias: Any, panels: Any, bounds: Any, parts: Any, sizes: Any
 ) -> None:
     columns, split_size, first_mode, rectify, most_depth = sizes
-    row_part, column_part = task % parts[0], task // parts[0] % parts[1]
+    column_part, row_part = task % parts[1], task // parts[1] % parts[0]
     split, matrix = task // (parts[0] * parts[1]) % parts[2], task // (parts[0] * parts[1] * parts[2])
     first_row, last_row = bounds[0][row_part], bounds[0][row_part + 1]
     last_panel, whole_depth = bounds[1][column_part + 1], bounds[2][split + 1] - bounds[2][split]

@@ -1,6 +1,7 @@
 """Runs a list of launches on several threads, without returning to Python between them.
 
-Threads claim the tasks of a launch from a shared counter, and move on once all of them are done. No thread waits for
+Each thread has its own stretch of a launch's tasks, so that the same images stay in the same core's cache from one
+launch to the next. When that is done it helps with the others', and it moves on once all are done. No thread waits for
 another to arrive, so one that a parser has pushed off its core costs only the task that it holds. Tasks never depend
 on who runs them, so the results are the same bits each time.
 """
@@ -9,6 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import queue
 import threading
@@ -60,21 +62,20 @@ class Schedule:
         self._work = _worker().ctypes
 
     def __call__(self) -> None:
-        counters = np.zeros(LINE * (len(self._launches) + 1), np.int64)
+        counters = np.zeros(LINE * (len(self._launches) * (self._helpers + 2) + 1), np.int64)
         try:
-            for _ in range(self._helpers):
-                _helpers.submit(functools.partial(self._join, counters, 0, self._stops[-1]), self._helpers)
-            start = 0
-            for stop in self._stops:
-                self._join(counters, start, stop)
-                start = stop
+            for member in range(1, self._helpers + 1):
+                _helpers.submit(functools.partial(self._join, counters, member, 0, self._stops[-1]), self._helpers)
+            for start, stop in itertools.pairwise([0, *self._stops]):
+                self._join(counters, 0, start, stop)
         finally:
             counters[0] = 1
 
-    def _join(self, counters: np.ndarray, start: int, stop: int) -> None:
+    def _join(self, counters: np.ndarray, member: int, start: int, stop: int) -> None:
         if getattr(_local, "scratch", None) is None:
             _local.scratch = aligned(self._scratch)
-        self._work(self._table.ctypes.data, counters.ctypes.data, _local.scratch.ctypes.data, start, stop, _yield())
+        addresses = (self._table.ctypes.data, counters.ctypes.data, _local.scratch.ctypes.data, _yield())
+        self._work(*addresses, member, self._helpers + 1, start, stop)
 
 
 class _Helpers:
@@ -113,20 +114,25 @@ def _yield() -> int | None:
 
 @functools.cache
 def _worker() -> Any:
-    return native(_work, types.void(*[types.int64] * 6))
+    return native(_work, types.void(*[types.int64] * 8))
 
 
-def _work(table: int, counters: int, scratch: int, start: int, stop: int, give_way: int) -> None:
+def _work(table: int, counters: int, scratch: int, give_way: int, me: int, members: int, start: int, stop: int) -> None:
+    """Each launch has a counter of finished tasks, and then one of claimed tasks for each member's stretch."""
     mode = _swap_float_mode(-1)
     for launch in range(start, stop):
-        row, claimed = table + 24 * launch, counters + 8 * LINE * (launch + 1)
-        tasks, done = _read(row + 16), claimed + 8
-        while _read(counters) == 0:
-            task = _increment(claimed)
-            if task >= tasks:
-                break
-            _call(_read(row), task, scratch, _read(row + 8))
-            _increment(done)
+        row, done = table + 24 * launch, counters + 8 * LINE * (launch * (members + 1) + 1)
+        tasks = _read(row + 16)
+        # A launch too small to share is left to the caller's thread, which has the small arrays at hand.
+        for turn in range(members if tasks > 1 or me == 0 else 0):
+            owner = (me + turn) % members
+            first, last = -(-tasks * owner // members), -(-tasks * (owner + 1) // members)
+            claimed = done + 8 * LINE * (owner + 1)
+            while first + _read(claimed) < last and _read(counters) == 0:
+                task = first + _increment(claimed)
+                if task < last:
+                    _call(_read(row), task, scratch, _read(row + 8))
+                    _increment(done)
         spins = 0
         while _read(done) < tasks and _read(counters) == 0:
             spins += 1
