@@ -50,7 +50,7 @@ class Windows:
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         size = self.count(x.shape[2:])
-        if self._winograd_pays(x, weight.shape[0], size, size):
+        if self._winograd_pays(x, weight.shape[0], size):
             return winograd.convolve(x, weight, self.pad, bias)
         weight = self._by_group(weight)
         if x.program.weights_are_steady:
@@ -59,7 +59,7 @@ class Windows:
         return _images(x.program.einsum("nhwgijc,gfcij->nhwgf", self.over(x), weight, bias=bias))
 
     def weight_gradient(self, x: Tensor, dy: Tensor) -> Tensor:
-        if self._winograd_pays(x, dy.shape[1], dy.shape[2:], dy.shape[2:]):
+        if self._winograd_pays(x, dy.shape[1], dy.shape[2:]):
             return winograd.weight_gradient(x, dy, self.pad, self.kernel[0])
         gradient = dy.program.einsum("nhwgijc,nhwgf->ijcgf", self.over(x), self.pixels(dy))
         return gradient.reshape(*gradient.shape[:3], -1).transpose(3, 2, 0, 1)
@@ -67,14 +67,16 @@ class Windows:
     def input_gradient(self, dy: Tensor, weight: Tensor, size: Shape) -> Tensor:
         """The gradient for images of (height, width) `size`. Call this first: it may choose where `dy` is stored."""
         margin = (self.reach[0] - 1 - self.pad[0], self.reach[1] - 1 - self.pad[1])
+        shrinks = size[0] * size[1] > 1.2 * dy.shape[2] * dy.shape[3]
+        if shrinks and self._winograd_pays(dy, weight.shape[1], dy.shape[2:]):
+            return winograd.input_gradient(dy, weight, self.pad, size)
         # At stride 1 it is a convolution of dy with the flipped kernel, which writes each result once.
-        if self.stride == (1, 1) and min(margin) >= 0:
-            if self._winograd_pays(dy, weight.shape[1], size, dy.shape[2:]):
+        if self.stride == (1, 1) and min(margin) >= 0 and not shrinks:
+            if self._winograd_pays(dy, weight.shape[1], size):
                 return winograd.convolve(dy, weight.transpose(1, 0, 2, 3)[:, :, ::-1, ::-1], margin, None)
-            if size[0] * size[1] <= 1.2 * dy.shape[2] * dy.shape[3]:
-                reverse = Windows(self.kernel, pad=margin, dilation=self.dilation, groups=self.groups)
-                flipped = self._by_group(weight)[:, :, :, ::-1, ::-1]
-                return _images(dy.program.einsum("nhwgijf,gfcij->nhwgc", reverse.over(dy), flipped))
+            reverse = Windows(self.kernel, pad=margin, dilation=self.dilation, groups=self.groups)
+            flipped = self._by_group(weight)[:, :, :, ::-1, ::-1]
+            return _images(dy.program.einsum("nhwgijf,gfcij->nhwgc", reverse.over(dy), flipped))
         # Each window's share is added to the images, so nothing is multiplied by a zero. Windows are taken down the
         # columns, so that those in one register tile do not overlap.
         images, windows = self.blank(dy.program, (dy.shape[0], self.groups * weight.shape[1], *size))
@@ -89,14 +91,14 @@ class Windows:
         padded[:] = 0
         return padded[:, :, top : top + height, left : left + width], self._of(padded)
 
-    def _winograd_pays(self, x: Tensor, filters: int, size: Shape, direct_size: Shape) -> bool:
-        """For an output of `size`, against a direct product over the windows of `direct_size`."""
+    def _winograd_pays(self, x: Tensor, filters: int, size: Shape) -> bool:
+        """For an output of `size`."""
         plain = (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
         if not (plain and self.kernel in ((3, 3), (4, 4), (5, 5)) and x.program.device.suits_winograd):
             return False
         (images, channels), side = x.shape[:2], self.kernel[0]
-        direct = side * side * channels * filters * (images * direct_size[0] * direct_size[1] / 16 + 1)
-        return min(channels, filters) >= 24 and winograd.cycles(images, size, channels, filters, side) < direct
+        direct = side * side * channels * filters * (images * size[0] * size[1] / 16 + 1)
+        return min(channels, filters) >= 16 and winograd.cycles(images, size, channels, filters, side) < direct
 
     def _by_group(self, weight: Tensor) -> Tensor:
         return weight.reshape(self.groups, -1, *weight.shape[1:])

@@ -18,7 +18,7 @@ class Device(ABC):
     """Memory, and a way to run operations on it. `str(device)` says which hardware it is."""
 
     suits_winograd = False
-    """Whether a kernel may take the 72 arrays of a Winograd transform."""
+    """Whether a kernel may take the dozens of arrays of a Winograd transform."""
 
     queues_work = False
     """Whether a call returns before its work is done, so that reading a result makes the host wait."""

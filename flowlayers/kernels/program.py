@@ -25,6 +25,8 @@ class Program:
         self.device, self.weights_are_steady = device, weights_are_steady
         self.operations: list[Operation] = []
         self.cuts_expressions = True
+        self.remembered: dict[Any, Tensor] = {}
+        """Results that a later pass may ask for again."""
 
     @contextlib.contextmanager
     def uncut(self) -> Iterator[None]:

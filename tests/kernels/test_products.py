@@ -79,11 +79,13 @@ def test_winograd_agrees_with_the_direct_sum(data, threads, kernel):
         data.draw(arrays(s)) for s in ((filters, channels, kernel, kernel), (filters,), layer.shape(x.shape))
     )
 
-    def both(x, weight, bias, dy):
-        return winograd.convolve(x, weight, pad, bias), winograd.weight_gradient(x, dy, pad, kernel)
+    def all_three(x, weight, bias, dy):
+        dx = winograd.input_gradient(dy, weight, pad, x.shape[2:])
+        return dx, winograd.convolve(x, weight, pad, bias), winograd.weight_gradient(x, dy, pad, kernel)
 
-    y, dweight = run(both, x, weight, bias, dy, threads=threads)
+    dx, y, dweight = run(all_three, x, weight, bias, dy, threads=threads)
     x = x.astype(np.float64)
+    assert_close(dx, references.deconvolution(layers.Deconvolution(channels, kernel, pad=pad), dy, weight), 2e-5)
     assert_close(y, references.convolution(layer, x, weight, bias), 2e-5)
     assert_close(dweight, np.einsum("ngchwij,nfhw->fcij", references.windows(layer, x), dy, optimize=True), 2e-5)
 
