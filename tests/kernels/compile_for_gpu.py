@@ -67,7 +67,8 @@ def collect_layer(name):
         layer, inputs, options = case
         batch = {f"x{k}": x for k, x in enumerate(inputs)}
         net = fl.Net(*as_list(layer(*(fl.Input(key, x.shape[1:], batch_size=len(x)) for key, x in batch.items()))))
-        seeds = {key: np.ones(net.shapes()[key]) for key in net.outputs}
+        shapes = net.shapes({key: x.shape for key, x in batch.items()})
+        seeds = {key: np.ones(shapes[key]) for key in net.outputs}
         for curvature in (False, True):
             fl.Model(net, device=Collector()).dump(
                 batch, seeds, phase=options.get("phase", "train"), curvature=curvature
