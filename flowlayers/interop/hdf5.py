@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import ModelFileError
-from flowlayers.interop.files import extra, replacing
+from flowlayers.extras import extra
+from flowlayers.files import replacing
 from flowlayers.net.net import Net
 from flowlayers.training.model_file import KEY, VERSION
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from flowlayers.errors import ModelFileError, SettingError
+from flowlayers.files import write_bytes
 from flowlayers.interop.caffe.export import prototxt_of
-from flowlayers.interop.files import write_bytes
 from flowlayers.interop.hdf5 import write_hdf5
 from flowlayers.interop.onnx.export import write_onnx
 from flowlayers.interop.singa.checkpoint import write_checkpoint

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from flowlayers.errors import ModelFileError, NetError
+from flowlayers.files import read_bytes
 from flowlayers.interop import hdf5
 from flowlayers.interop.caffe.blobs import Blobs, from_blobs, to_blobs
 from flowlayers.interop.caffe.caffemodel import read_caffemodel, write_caffemodel
-from flowlayers.interop.files import read_bytes
 from flowlayers.interop.predicting import masked
 from flowlayers.interop.singa.checkpoint import FIRST_BYTE, read_checkpoint
 from flowlayers.net.net import Net

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from flowlayers.errors import ModelFileError
+from flowlayers.files import write_bytes
 
 VERSION = 1
 KEY = "flowlayers"
@@ -19,20 +19,7 @@ KEY = "flowlayers"
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], header: dict[str, Any]) -> None:
     """The file appears whole or not at all, and a failure leaves an older one as it was."""
-    contents = safetensors.numpy.save(dict(tensors), {KEY: json.dumps({"version": VERSION, **header})})
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.write(contents)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ModelFileError(f"{path}: cannot be written: {error.strerror}") from error
+    write_bytes(path, safetensors.numpy.save(dict(tensors), {KEY: json.dumps({"version": VERSION, **header})}))
 
 
 def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:

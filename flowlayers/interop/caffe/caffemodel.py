@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from flowlayers.errors import ModelFileError
-from flowlayers.interop.files import read_bytes, write_bytes
+from flowlayers.files import read_bytes, write_bytes
 from flowlayers.wire.weights import CaffeModel, floats, packed
 
 _OLD_AXES = ("num", "channels", "height", "width")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import ModelFileError, NetError
-from flowlayers.interop.files import write_bytes
+from flowlayers.files import write_bytes
 from flowlayers.interop.onnx.graph import Graph, Symbol
 from flowlayers.interop.onnx.layers import Site, translate
 from flowlayers.interop.predicting import Predicting, masked

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from flowlayers.interop.files import extra
+from flowlayers.extras import extra
 from flowlayers.interop.predicting import Inexpressible
 
 _ARITHMETIC = {

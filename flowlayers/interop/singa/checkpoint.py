@@ -9,8 +9,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from flowlayers.errors import ModelFileError, NetError
+from flowlayers.files import read_bytes, write_bytes
 from flowlayers.interop.caffe.caffemodel import shaped
-from flowlayers.interop.files import read_bytes, write_bytes
 from flowlayers.kernels.views import Shape
 from flowlayers.net.net import Net
 from flowlayers.training.model import Model

@@ -1,15 +1,13 @@
-"""Reading and writing whole files of weights."""
+"""Reading and writing whole files."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from flowlayers.errors import ModelFileError, SettingError
+from flowlayers.errors import ModelFileError
 
 
 @contextlib.contextmanager
@@ -20,11 +18,22 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
+            flush(draft)
             draft.replace(path)
+            flush(path.parent)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise ModelFileError(f"{path}: cannot be written: {error.strerror or error}") from error
+
+
+def flush(path: Path) -> None:
+    """Returns once a file's contents, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_bytes(path: Path, contents: bytes) -> None:
@@ -38,11 +47,3 @@ def read_bytes(path: Path, count: int = -1) -> bytes:
             return file.read(count)
     except OSError as error:
         raise ModelFileError(f"{path}: {error.strerror}") from None
-
-
-def extra(module: str, name: str) -> Any:
-    """A module that comes with the optional extra `name`."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise SettingError(f"this needs {module}; in flowlayers' repository, run: pip install '.[{name}]'") from None
