@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.checks import whole
 from flowlayers.data.files import PathLike
 from flowlayers.data.list_file import read_list
 from flowlayers.data.names import is_image_name, is_litter
 from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, spread
 from flowlayers.data.system_calls import read_files
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.checks import whole
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import check_stopped

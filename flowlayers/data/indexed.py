@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.checks import one_of, whole
 from flowlayers.data.about import About
 from flowlayers.data.cache import cache_path, store
 from flowlayers.data.files import File
@@ -18,7 +19,6 @@ from flowlayers.data.source import BulkSource
 from flowlayers.data.values import Values
 from flowlayers.errors import DataError
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.checks import one_of, whole
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
 

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from flowlayers.checks import whole
 from flowlayers.data.cache import cached_file
 from flowlayers.data.files import File, LocalFile, Paths, expand, is_url
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.checks import whole
 from flowlayers.stream.worker import check_stopped, pause
 
 T = TypeVar("T")

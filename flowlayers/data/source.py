@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flowlayers.checks import whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.checks import whole
 from flowlayers.stream.layers import DataLayer, Parser, Prefetch
 from flowlayers.stream.order import Groups, apportion
 from flowlayers.stream.position import digest

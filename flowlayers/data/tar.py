@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from flowlayers.checks import one_of, whole
 from flowlayers.data import about
 from flowlayers.data.about import About
 from flowlayers.data.files import File, PathLike, Paths, expand
@@ -23,7 +24,6 @@ from flowlayers.data.tar_samples import decode_member, encode_members, field_nam
 from flowlayers.data.values import Values
 from flowlayers.data.writing import Contents, Writable, flush_to_disk, refuse_existing, staging
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.checks import one_of, whole
 from flowlayers.stream.rows import Rows
 
 _NOTE = f"__flowlayers__/{about.NAME}"  # WebDataset passes over names like this one

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flowlayers.checks import one_of
 from flowlayers.data import about
 from flowlayers.data.about import About
 from flowlayers.data.files import PathLike
 from flowlayers.data.source import Source
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.checks import one_of
 
 T = TypeVar("T")
 _KEY_BYTES = 511  # LMDB's limit

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
+from flowlayers import checks
+from flowlayers.checks import is_whole
 from flowlayers.errors import NetError
 from flowlayers.kernels.views import Shape
 
 Size = int | tuple[int, int]
 """One number for both axes, or (height, width)."""
-
-
-def is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def require(condition: bool, message: str) -> None:
@@ -23,8 +20,7 @@ def require(condition: bool, message: str) -> None:
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
-    require(is_whole(value) and value >= least, f"{name} must be a whole number from {least} up, but is {value!r}")
-    return int(value)
+    return checks.whole(name, value, least, NetError)
 
 
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
@@ -34,7 +30,7 @@ def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
 
 
 def one_of(name: str, value: Any, *choices: Any) -> None:
-    require(value in choices, f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+    checks.one_of(name, value, choices, NetError)
 
 
 def axis_of(shape: Shape, axis: int) -> int:

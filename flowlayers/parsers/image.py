@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers.decoding import DecodedCache
 from flowlayers.parsers.geometry import Geometry, Size
 from flowlayers.parsers.pictures import Recipe, parse_pictures
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.checks import one_of, whole
 from flowlayers.stream.layers import Context, DataLayer, Parser
 from flowlayers.stream.rows import Rows
 from flowlayers.wire.means import read_mean

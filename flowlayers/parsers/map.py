@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import trio
 
+from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.checks import one_of, whole
 from flowlayers.stream.layers import Context, Parser
 from flowlayers.stream.rows import Rows, stack
 from flowlayers.stream.worker import check_stopped

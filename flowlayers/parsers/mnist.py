@@ -9,9 +9,9 @@ from typing import Any
 import cv2
 import numpy as np
 
+from flowlayers.checks import whole
 from flowlayers.errors import SettingError
 from flowlayers.parsers.image import Image
-from flowlayers.stream.checks import whole
 from flowlayers.stream.layers import Context, DataLayer, Parser
 from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import check_stopped

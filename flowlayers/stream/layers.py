@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 import trio
 
+from flowlayers.checks import whole
 from flowlayers.stream.batch import Batch
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.checks import whole
 from flowlayers.stream.order import Groups
 from flowlayers.stream.randomness import make_key, uniform
 from flowlayers.stream.rows import Rows

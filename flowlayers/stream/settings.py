@@ -5,8 +5,8 @@ import difflib
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from flowlayers.checks import one_of, whole
 from flowlayers.errors import SettingError
-from flowlayers.stream.checks import one_of, whole
 
 _LEAST = {
     "batch_size": 1,

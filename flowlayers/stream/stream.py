@@ -11,10 +11,10 @@ from typing import Any
 
 import trio
 
+from flowlayers.checks import whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.batches import AsyncBatches, Batches
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.checks import whole
 from flowlayers.stream.flow import Flow
 from flowlayers.stream.layers import DataLayer, Parser, Prefetch
 from flowlayers.stream.order import Order

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.checks import whole
 from flowlayers.data import Source
 from flowlayers.data.source import PLAIN_ORDER
 from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import checked_header, decode_picture
 from flowlayers.parsers.turbojpeg import library
-from flowlayers.stream.checks import whole
 from flowlayers.stream.rows import Record
 from flowlayers.wire.images import image_format
 from flowlayers.wire.labels import class_number

@@ -10,13 +10,13 @@ from typing import Any
 import cv2
 import numpy as np
 
+from flowlayers.checks import one_of
 from flowlayers.data import Source, write_lmdb, write_shard, write_tar
 from flowlayers.data.files import PathLike
 from flowlayers.data.source import PLAIN_ORDER
 from flowlayers.data.writing import Contents, refuse_existing, staging
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers import Image, Map
-from flowlayers.stream.checks import one_of
 from flowlayers.wire.images import image_format
 from flowlayers.wire.means import mean_bytes
 

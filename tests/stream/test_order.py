@@ -104,7 +104,7 @@ def test_balanced_classes_come_equally_and_deal_out_all_their_records():
     ("settings", "message"),
     [
         ({"batch_size": 0}, "batch_size must be a whole number"),
-        ({"batch_size": 2.5}, "not 2.5"),
+        ({"batch_size": 2.5}, "but is 2.5"),
         ({"shuffle": "yes"}, "shuffle must be one of"),
         ({"rank": 2, "world_size": 2}, "rank must be below"),
         ({"shufle": True}, "did you mean 'shuffle'"),

@@ -1,0 +1,25 @@
+"""Checks of settings, so that a bad one is refused in the same words everywhere."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from flowlayers.errors import Error, SettingError
+
+
+def is_whole(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy integer, and not a truth value."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def whole(name: str, value: Any, least: int = 1, error: type[Error] = SettingError) -> int:
+    """`value` as a plain int, if it is a whole number of at least `least`."""
+    if not is_whole(value) or value < least:
+        raise error(f"{name} must be a whole number from {least} up, but is {value!r}")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[Any], error: type[Error] = SettingError) -> None:
+    """Refuses a `value` that is not among `choices`."""
+    if value not in choices:
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
