@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from flowlayers.net.net import Net
     from flowlayers.stream import Batch, Prefetch, Stream
     from flowlayers.training.job import Job
-    from flowlayers.training.model import Model, load
+    from flowlayers.training.loading import load
+    from flowlayers.training.model import Model
+    from flowlayers.training.runs.callbacks import Progress
 
 __all__ = [
     "Batch",
@@ -23,6 +25,7 @@ __all__ = [
     "Net",
     "Parameter",
     "Prefetch",
+    "Progress",
     "Stream",
     "data",
     "errors",
@@ -43,8 +46,9 @@ _HOMES = {
     "Net": "net.net",
     "Parameter": "layers.parameter",
     "Prefetch": "stream",
+    "Progress": "training.runs.callbacks",
     "Stream": "stream",
-    "load": "training.model",
+    "load": "training.loading",
 }
 
 

@@ -2,6 +2,7 @@
 
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.training.averaging import Polyak
+from flowlayers.training.early_stopping import EarlyStopping
 from flowlayers.training.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, LevenbergMarquardt, Nesterov, RMSProp
 from flowlayers.training.plateau import Plateau
 from flowlayers.training.schedules import (
@@ -24,6 +25,7 @@ __all__ = [
     "AdamW",
     "ContrastiveDivergence",
     "Cosine",
+    "EarlyStopping",
     "Exponential",
     "Inverse",
     "LevenbergMarquardt",

@@ -8,9 +8,14 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _LOCAL_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
 
+def cpu_numbers() -> set[int]:
+    """The CPUs that this process may run on, by its affinity."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def available_cpus() -> int:
     """The number of CPUs that this process may run on, by its affinity and its container's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(cpu_numbers())
     if _CPU_QUOTA.exists():
         quota, period = _CPU_QUOTA.read_text().split()
         if quota != "max":

@@ -20,8 +20,8 @@ from nets import CASES, Case, chain
 import flowlayers as fl
 from flowlayers.kernels.device import open_device
 from flowlayers.tools.jobs import load_job
-from flowlayers.training.job import feeding
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.runs.evaluating import feeding
+from flowlayers.training.runs.journal import read_metrics
 
 TOY = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 OPTIMIZER = fl.optim.SGD(RATE, momentum=MOMENTUM, weight_decay=DECAY)
@@ -93,7 +93,7 @@ def versions() -> str:
 def solver_losses(solver: str, device: str, steps: int, weights: str | None = None) -> list[float]:
     job = load_job(solver, weights=weights, steps=steps, log_every=1)
     with tempfile.TemporaryDirectory() as out:
-        replace(job, after_step=None, test=None, evaluate_at=None).run(out, device=device, quiet=True)
+        replace(job, test=None, evaluate_at=None).run(out, device=device, quiet=True)
         return [line["loss"] for line in read_metrics(Path(out))]
 
 

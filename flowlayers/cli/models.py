@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from flowlayers.errors import SettingError
+
 _DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or cuda:N.")
 _THREADS = click.option("--threads", type=click.IntRange(1), help="By default, all the CPUs that may be used.")
 _OUT = click.option("--out", metavar="DIR", type=Path, help="The run's folder; by default a new one under runs/.")
@@ -65,18 +67,35 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
     callback=_settings,
     help="An argument of build, or a field of a Caffe or SINGA job.",
 )
+@click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, or in JOB's latest run.")
+@click.option("--checkpoint-every", metavar="STEPS", type=click.IntRange(1), help="By default, every minute.")
+@click.option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in the run's folder.")
+@click.option("--ranks", type=click.IntRange(1), help="Partition the net for so many ranks, all in this process.")
+@click.option("--summary", is_flag=True, help="Print the net, as it is rewired for the ranks, and do not train.")
 @IMPORT
-def train(job: str, device: str, threads: int | None, out: Path | None, overwrite: bool, **overrides: Any) -> None:
+def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
     """Train JOB.
 
     JOB is a Python file that defines build(data, **settings), a Caffe solver, a SINGA job.conf, or the word `finetune`
-    for a folder of photos.
+    for a folder of photos. Under `mpiexec -n N`, N ranks train it together.
     """
-    from flowlayers.tools.jobs import fresh_folder, load_job
+    from flowlayers.tools.jobs import default_folder, load_job, told_once
+    from flowlayers.training.parallel.mpi import ending_together, world
 
-    out = out or fresh_folder(Path(job).stem)
-    load_job(job, **overrides).run(out, device=device, threads=threads, overwrite=overwrite)
-    click.echo(f"Saved {click.format_filename(out / 'model.safetensors')}")
+    running = {name: options.pop(name) for name in ("device", "threads", "ranks", "resume", "overwrite", "tensorboard")}
+    with ending_together(team := world()):
+        if running["ranks"] and team.size > 1:
+            raise SettingError("--ranks plays all ranks in one process; leave it out under mpiexec")
+        with told_once(team):
+            loaded = load_job(job, **options)
+        if summary:
+            told = loaded.net.summary(loaded.train.batch_size, ranks=running["ranks"] or team.size)
+        else:
+            out = out or default_folder(Path(job).stem, running["resume"])
+            loaded.run(out, **running)
+            told = f"Saved {click.format_filename(out / 'model.safetensors')}"
+    if team.leads:
+        click.echo(told)
 
 
 @click.command()
@@ -129,20 +148,25 @@ def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **opt
 def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     """Pack a sample of Fashion-MNIST into LMDBs, stream them, train a small conv net and test it."""
     from flowlayers.tools import demo as tool
-    from flowlayers.tools.jobs import fresh_folder
-    from flowlayers.training.journal import check_free, read_metrics
+    from flowlayers.tools.jobs import default_folder
+    from flowlayers.training.parallel.mpi import launched
+    from flowlayers.training.runs.folder import claimed
+    from flowlayers.training.runs.journal import read_metrics
 
-    out = out or fresh_folder("demo")
-    check_free(out, overwrite)
-    picture = tool.pack_sample(out / "data", overwrite)
+    if launched() not in (1, None):
+        raise SettingError("the demo is one process; run it without mpiexec, or use `flowlayers train`")
+    out = out or default_folder("demo")
+    with claimed(out, overwrite=overwrite):
+        picture = tool.pack_sample(out / "data", overwrite)
     job = tool.build(out / "data")
     click.echo(job.net.summary(job.train.batch_size))
-    job.run(out, overwrite=overwrite, **hardware)
+    job.run(out, ranks=1, overwrite=overwrite, **hardware)
     last = read_metrics(out)[-1]
     model, image, packed = (shlex.quote(str(path)) for path in (out / "model.safetensors", picture, out / "data"))
     program = click.get_current_context().find_root().info_name
     click.echo(f"\nTest accuracy {last['accuracy']:.1%}, after {last['seconds']:.0f} s. Next, try:")
     click.echo(f"  {program} predict {model} {image}")
+    click.echo(f"  {program} report {shlex.quote(str(out))}")
     click.echo(f"  {program} inspect {shlex.quote(str(out / 'data' / 'train'))}")
     click.echo(f"  {program} train pipelines/lenet.py --data {packed} --steps 2000    (in the repository)")
     click.echo(f"  {program} train finetune --data PHOTOS    (a folder with a subfolder for each class)")

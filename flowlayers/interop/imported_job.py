@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from flowlayers.errors import ModelFileError
 from flowlayers.kernels.cpu.device import Cpu
 from flowlayers.kernels.device import open_device
+from flowlayers.net.ranks import Ranks
 from flowlayers.training.job import Job
 from flowlayers.training.model import Model
+from flowlayers.training.runs.callbacks import Callback, Progress
 
 _log = logging.getLogger("flowlayers")
 
@@ -48,25 +48,30 @@ class ImportedJob(Job):
     saving: Saving
     mode: str | None = None
     gpu: int = 0
+    workers: int = 1
+    """The number of ranks that the file is written for."""
 
-    def run(self, out: str | os.PathLike[str] | None = None, *, device: str = "auto", **options: Any) -> Model:
-        folder = None if out is None else Path(out)
+    def _callbacks(self, folder: Path | None) -> Sequence[Callback]:
+        def save(progress: Progress) -> None:
+            if progress.step in self.saving.at:
+                self.saving.save(progress.model, folder)
 
-        def save(model: Model) -> None:
-            if model.step in self.saving.at:
-                self.saving.save(model, folder)
-            if self.after_step:
-                self.after_step(model)
+        return [save, *self.callbacks]
 
-        model = Job.run(replace(self, after_step=save), out, device=self._device(device), **options)
+    def _finished(self, model: Model, folder: Path | None) -> None:
         if self.saving.at_end and model.step not in self.saving.at:
             self.saving.save(model, folder)
-        return model
 
-    def _device(self, asked: str) -> str:
+    def _device(self, asked: str, ranks: Ranks) -> str:
+        tell = _log.warning if ranks.leads else _log.debug
+        if self.workers not in (1, ranks.size):
+            tell(
+                f"nworkers_per_group is {self.workers}, but the job runs on {ranks.size}, with the same results; "
+                f"start it with mpiexec -n {self.workers} for a rank for each worker"
+            )
         if self.mode == "GPU" and isinstance(open_device(asked, 1), Cpu):
             reason = "the CPU was asked for" if asked == "cpu" else "no GPU can be used"
-            _log.warning(f"solver_mode is GPU, but {reason}; training on the CPU")
+            tell(f"solver_mode is GPU, but {reason}; training on the CPU")
             return "cpu"
         if asked == "auto" and self.mode:
             return "cpu" if self.mode == "CPU" else f"cuda:{self.gpu}"

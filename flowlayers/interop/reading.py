@@ -18,7 +18,7 @@ from flowlayers.interop.feeds import Whereabouts
 from flowlayers.interop.hdf5 import read_hdf5
 from flowlayers.interop.singa.job import read_for_predicting, read_job
 from flowlayers.interop.weights import fitting_weights, format_of
-from flowlayers.training import model as models
+from flowlayers.training import loading
 from flowlayers.training.job import Job
 from flowlayers.training.model import Model
 
@@ -72,9 +72,9 @@ def load(
 def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] | None, **hardware: Any) -> Loaded:
     kind, names, shape = format_of(path), None, None if example is None else tuple(example)
     if kind == "safetensors":
-        model = models.load(path, **hardware)
+        model = loading.load(path, **hardware)
     elif kind == "hdf5" and (found := read_hdf5(path))[1] is not None:
-        model = models.restore(path, *found, **hardware)
+        model = loading.restore(path, *found, **hardware)
     elif path.suffix == ".onnx":
         raise ModelFileError(f"{path}: ONNX files are written, but not read; run it with onnxruntime")
     elif path.suffix not in (".prototxt", ".conf") and b"\0" in read_bytes(path, 1 << 16):

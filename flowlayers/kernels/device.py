@@ -61,8 +61,11 @@ class Device(ABC):
         return View.dense(shape, order, buffer)
 
 
-def open_device(name: str | Device = "auto", threads: int | None = None) -> Device:
-    """ "cpu", "cuda", "cuda:N", or "auto": the first GPU if one can be used, else the CPU."""
+def open_device(name: str | Device = "auto", threads: int | None = None, turn: int = 0) -> Device:
+    """ "cpu", "cuda", "cuda:N", or "auto": the first GPU if one can be used, else the CPU.
+
+    The ranks of a host each give their `turn`, and so take the GPUs one after another.
+    """
     if isinstance(name, Device):
         return name
     kind, _, number = name.partition(":")
@@ -72,7 +75,7 @@ def open_device(name: str | Device = "auto", threads: int | None = None) -> Devi
         from flowlayers.kernels.cuda import open_gpu
 
         try:
-            return open_gpu(int(number or 0), simulator_will_do=kind == "cuda")
+            return open_gpu(int(number or 0), simulator_will_do=kind == "cuda", turn=turn)
         except DeviceError:
             if kind == "cuda":
                 raise

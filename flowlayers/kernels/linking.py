@@ -6,7 +6,8 @@ import collections
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from flowlayers.kernels.operations import Operation
+from flowlayers.kernels.device import Device
+from flowlayers.kernels.operations import HostCall, Operation, Step
 from flowlayers.kernels.program import Program
 from flowlayers.kernels.views import Buffer, View
 
@@ -40,32 +41,54 @@ class Layout:
         for buffer, start in self._places.items():
             buffer.storage = device.part(arena, start, buffer.size)
         return [
-            device.bind([operation for number, operation in self.operations.items() if start <= number < stop])
+            bind(device, [operation for number, operation in self.operations.items() if start <= number < stop])
             for start, stop in itertools.pairwise([0, *cuts, len(self._program.operations)])
         ]
 
 
-def _steady(operations: dict[int, Operation], steady: set[Buffer]) -> list[int]:
+def bind(device: Device, steps: Sequence[Step]) -> Callable[[], None]:
+    """One function that runs `steps`: on the device, but for the host's calls between them."""
+    calls: list[Callable[[], None]] = []
+    operations: list[Operation] = []
+    for step in steps:
+        if isinstance(step, HostCall):
+            calls += [device.bind(operations), step.call] if operations else [step.call]
+            operations = []
+        else:
+            operations.append(step)
+    if not calls:
+        return device.bind(operations)
+    calls += [device.bind(operations)] if operations else []
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return run
+
+
+def _steady(operations: dict[int, Step], steady: set[Buffer]) -> list[int]:
     writers = collections.Counter(buffer for operation in operations.values() for buffer in set(operation.writes))
     steady, numbers = steady - writers.keys(), []
     for number, operation in operations.items():
         alone = all(writers[buffer] == 1 and buffer.storage is None for buffer in operation.writes)
-        if alone and operation.reads and steady.issuperset(operation.reads):
+        if alone and not isinstance(operation, HostCall) and operation.reads and steady.issuperset(operation.reads):
             steady.update(operation.writes)
             numbers.append(number)
     return numbers
 
 
-def _needed(operations: Sequence[Operation], pinned: set[Buffer]) -> dict[int, Operation]:
+def _needed(operations: Sequence[Step], pinned: set[Buffer]) -> dict[int, Step]:
     wanted, needed = set(pinned), []
     for number, operation in reversed(list(enumerate(operations))):
-        if any(buffer in wanted or buffer.storage is not None for buffer in operation.writes):
+        seen = any(buffer in wanted or buffer.storage is not None for buffer in operation.writes)
+        if seen or isinstance(operation, HostCall):
             wanted.update(operation.reads)
             needed.append((number, operation))
     return dict(reversed(needed))
 
 
-def _lifetimes(operations: Sequence[Operation], pinned: set[Buffer]) -> dict[Buffer, tuple[int, int]]:
+def _lifetimes(operations: Sequence[Step], pinned: set[Buffer]) -> dict[Buffer, tuple[int, int]]:
     spans: dict[Buffer, tuple[int, int]] = {}
     for number, operation in enumerate(operations):
         for buffer in (*operation.reads, *operation.writes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -108,8 +109,22 @@ class Gather:
 Operation = Map | Product | Gather
 
 
-def flops(operation: Operation) -> int:
+@dataclass(frozen=True)
+class HostCall:
+    """Python that runs between two operations, such as a message to another rank. It is never dropped or moved."""
+
+    call: Callable[[], None]
+    reads: Sequence[Buffer] = ()
+    writes: Sequence[Buffer] = ()
+
+
+Step = Operation | HostCall
+
+
+def flops(operation: Step) -> int:
     """A multiply-add counts as two, and any other step as one."""
+    if isinstance(operation, HostCall):
+        return 0
     if isinstance(operation, Product):
         return 2 * len(operation.a.stack) * len(operation.a.rows) * len(operation.b.rows) * len(operation.b.columns)
     if isinstance(operation, Gather):

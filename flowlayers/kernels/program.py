@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from flowlayers.kernels.device import Device
-from flowlayers.kernels.operations import Map, Matrices, Operation, Product, Reduce
+from flowlayers.kernels.operations import Map, Matrices, Product, Reduce, Step
 from flowlayers.kernels.tensor import Tensor, memory_order
 from flowlayers.kernels.tracing import four_loops, trace
 from flowlayers.kernels.views import Buffer, Shape, View, channels_last, dense_strides, merge_axes
@@ -23,7 +23,7 @@ class Program:
     def __init__(self, device: Device, weights_are_steady: bool = False) -> None:
         """With `weights_are_steady`, work on weights alone will be done once and not for each batch."""
         self.device, self.weights_are_steady = device, weights_are_steady
-        self.operations: list[Operation] = []
+        self.operations: list[Step] = []
         self.cuts_expressions = True
         self.remembered: dict[Any, Tensor] = {}
         """Results that a later pass may ask for again."""

@@ -20,27 +20,30 @@ def key_for(*clock: int) -> np.ndarray:
     return (np.random.SeedSequence(clock).generate_state(2) >> 8).astype(np.float32)
 
 
-def uniform(key: Tensor, salt: int, shape: Shape) -> Tensor:
-    """Values strictly between 0 and 1. Draws under one key need different salts."""
+def uniform(key: Tensor, salt: int, shape: Shape, part: tuple[slice, ...] = ()) -> Tensor:
+    """Values strictly between 0 and 1. Draws under one key need different salts.
+
+    `part` slices the first two axes, and gives just those values of the whole draw.
+    """
     trailing = shape[2:]
     # The index is the sum of three short tables, each of which float32 holds exactly.
     tables = [(shape[:1], math.prod(shape[1:])), (shape[1:2], math.prod(trailing)), (trailing, 1)]
     index: Any = 0
     for axis, (sizes, stride) in enumerate(tables[: len(shape)]):
         table = np.arange(math.prod(sizes)).reshape(sizes + (1,) * (len(shape) - axis - len(sizes)))
-        index = index + _whole(key.program.constant(table)) * stride
+        index = index + _whole(key.program.constant(table[part[axis : axis + 1]])) * stride
     first = _scramble(_whole(key[0]) + (_whole(key.program.constant([salt])) * 0x1000193))
     bits = _scramble(_scramble(index ^ first) + _whole(key[1]))
     return ((bits & 0x7FFFFF).real() + 0.5) * 2.0**-23
 
 
-def normal(key: Tensor, salt: int, shape: Shape) -> Tensor:
+def normal(key: Tensor, salt: int, shape: Shape, part: tuple[slice, ...] = ()) -> Tensor:
     """Standard normal values, by the Box-Muller transform. Takes `salt` and `salt + 1`."""
-    angle = (uniform(key, salt, shape) - 0.5) * math.pi
+    angle = (uniform(key, salt, shape, part) - 0.5) * math.pi
     sine: Any = 1.0
     for k in (12, 10, 8, 6, 4, 2):
         sine = 1 - sine * angle * angle * (1 / (k * (k + 1)))
-    return np.sqrt(-2 * np.log(uniform(key, salt + 1, shape))) * angle * sine
+    return np.sqrt(-2 * np.log(uniform(key, salt + 1, shape, part))) * angle * sine
 
 
 def _whole(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from flowlayers.errors import NetError, SettingError
 from flowlayers.kernels.views import Shape
@@ -36,17 +36,31 @@ class Layer(_Settings):
 
     `phases` limits it to some of "train", "validation" and "test". In the others it passes its input on where that has
     the output's shape, and otherwise drops out with all that depends on it. A `frozen` layer's parameters stay fixed.
+
+    On several ranks, `partition_dim` 0 splits the layer's batch and 1 its features, and None keeps it whole on the rank
+    `on_rank`. By default it does as the net says.
     """
 
     _: KW_ONLY
     name: str | None = None
     phases: tuple[str, ...] | None = None
     frozen: bool = False
+    partition_dim: Literal[0, 1, "net"] | None = "net"
+    on_rank: int = 0
 
     takes: ClassVar[tuple[int, int | None]] = (1, 1)
     """The fewest and the most inputs."""
     optional: ClassVar[tuple[str, ...]] = ("bias",)
     """The parameter fields that may be False."""
+    separable: ClassVar[tuple[int, ...]] = ()
+    """The axes, of 0 and 1, along which the layer may be run on slices of its inputs. Along no other is it split."""
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls).keys()
+        # Arithmetic from outside may mix records where that of the base does not.
+        if not cls.__module__.startswith("flowlayers.") and "separable" not in own and own & {"forward", "gradient"}:
+            cls.separable = ()
+        super().__init_subclass__()
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -93,6 +107,14 @@ class Layer(_Settings):
     def curvature(self, call: Call, h: Any, /, *inputs: Any, **parameters: Any) -> Any:
         """(J∘J)ᵀ·h, the diagonal Gauss-Newton pass, in the form that `backward` returns."""
         raise NoCurvature("has no curvature method, which LevenbergMarquardt needs")
+
+    def mixes(self, axis: int, *shapes: Any) -> bool:
+        """Whether the values at one index of `axis` depend on those at another."""
+        return axis not in self.separable
+
+    def narrowed(self, features: int) -> Layer | None:
+        """For a layer each of whose output features reads all its input: the same layer with only so many."""
+        return None
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
         """The input rows (`axis` 0) or columns (1) on which those in `span` of the output depend."""

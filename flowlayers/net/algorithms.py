@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from flowlayers.checks import whole
 from flowlayers.errors import NetError, SettingError
 from flowlayers.kernels.tensor import Tensor
-from flowlayers.layers.checks import is_whole
 from flowlayers.layers.loss.loss import Loss
 from flowlayers.layers.neuron.rbm import RBM
 from flowlayers.net.node import Node
@@ -46,21 +46,24 @@ class ContrastiveDivergence:
     sample_visible: bool = False
 
     def __post_init__(self) -> None:
-        if not is_whole(self.k) or self.k < 1:
-            raise SettingError(f"ContrastiveDivergence: k must be a whole number from 1 up, but is {self.k!r}")
+        whole("ContrastiveDivergence: k", self.k)
 
-    def loss(self, recording: Recording) -> Tensor:
-        node, rbm, data, parameters = self._top(recording)
-        hidden = recording.values[node.name]
-        error = rbm.reconstruct(recording.calls[node], hidden, parameters["weight"], parameters["visible_bias"]) - data
-        return (error * error).sum() / data.shape[0]
+    def loss(self, recording: Recording) -> Tensor | None:
+        if (node := recording.top) is None:
+            return None
+        rbm, data, parameters = self._opened(recording, node)
+        call, hidden = recording.calls[node], recording.values[node.name]
+        error = rbm.reconstruct(call, hidden, parameters["weight"], parameters["visible_bias"]) - data
+        return (error * error).sum() / call.records(data)
 
     def reverse(
         self, recording: Recording, method: str, seeds: Mapping[str, Tensor], everywhere: bool
     ) -> dict[str, Tensor]:
         if method != "backward" or seeds:
             raise SettingError("ContrastiveDivergence has no curvature pass, and takes no gradients from outside")
-        node, rbm, data, parameters = self._top(recording)
+        if (node := recording.top) is None:
+            return {}
+        rbm, data, parameters = self._opened(recording, node)
         call, hidden = recording.calls[node], recording.values[node.name]
         chain = call.memory("chain", hidden.shape, 0.5) if self.persistent else hidden
         dream: Any = chain
@@ -70,20 +73,19 @@ class ContrastiveDivergence:
                 visible = (call.uniform(visible.shape) < visible).real()
             dream = rbm.forward(call, visible, **parameters)
         gradients = {
-            "weight": (dream.T @ visible - hidden.T @ data) / data.shape[0],
-            "bias": (dream - hidden).mean(0),
-            "visible_bias": (visible - data).mean(0),
+            "weight": (dream.T @ visible - hidden.T @ data) / call.records(data),
+            "bias": (dream - hidden).sum(0) / call.records(data),
+            "visible_bias": (visible - data).sum(0) / call.records(data),
         }
         if self.persistent:
             chain[:] = dream
         return {node.parameters[field]: gradient for field, gradient in gradients.items()}
 
-    def _top(self, recording: Recording) -> tuple[Node, RBM, Tensor, dict[str, Tensor]]:
-        node = recording.nodes[-1]
+    def _opened(self, recording: Recording, node: Node) -> tuple[RBM, Tensor, dict[str, Tensor]]:
         if not isinstance(node.layer, RBM):
             raise NetError(f"{node.name}: ContrastiveDivergence needs a net that ends in an RBM")
         (data,), parameters = recording.arguments(node)
-        return node, node.layer, data.reshape(data.shape[0], -1), parameters
+        return node.layer, data.reshape(data.shape[0], -1), parameters
 
 
 Algorithm = BackPropagation | ContrastiveDivergence

@@ -31,6 +31,7 @@ def describe(net: Net) -> dict[str, Any]:
         "parameters": {name: _fields(variable.settings, "initializer") for name, variable in net.variables.items()},
         "nodes": nodes,
         "outputs": list(net.outputs),
+        "partition_dim": net.partition_dim,
     }
 
 
@@ -54,7 +55,7 @@ def rebuild(description: dict[str, Any]) -> Net:
             layer = layers[name] = REGISTRY[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
         outputs = as_list(layer(*(values[source] for source in entry["inputs"]), name=name))
         values.update(zip(Node(name, layer, (), {}).outputs, outputs, strict=True))
-    return Net(*(values[name] for name in description["outputs"]))
+    return Net(*(values[name] for name in description["outputs"]), partition_dim=description["partition_dim"])
 
 
 def _layer(node: Node) -> dict[str, Any]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
 from flowlayers.errors import NetError
 from flowlayers.kernels.views import Shape
+from flowlayers.layers import checks
 from flowlayers.layers.layer import Span
 from flowlayers.layers.loss.classification import Classifier
 from flowlayers.layers.loss.loss import Loss
@@ -23,9 +25,12 @@ class Net:
 
     A layer with no name is named for its class and numbered: `convolution1`. A second call of a named layer is
     `<name>_2`. A value has the name of its layer, and `<name>:0` and so on where the layer gives several.
+    `partition_dim` is that of the layers which do not state their own.
     """
 
-    def __init__(self, *outputs: Output) -> None:
+    def __init__(self, *outputs: Output, partition_dim: Literal[0, 1] | None = 0) -> None:
+        checks.one_of("partition_dim", partition_dim, 0, 1, None)
+        self.partition_dim = partition_dim
         if not outputs or not all(isinstance(output, Output) for output in outputs):
             raise NetError("fl.Net expects one or more outputs of layers, such as fl.Net(loss) or fl.Net(*parts)")
         uses = _uses(outputs)
@@ -90,11 +95,16 @@ class Net:
             for key, (down, across) in boxes.items()
         }
 
-    def summary(self, batch_size: int | None = None) -> str:
-        """A table of shapes, parameters and operations, and the memory that a batch takes."""
+    def summary(self, batch_size: int | None = None, *, ranks: int = 1) -> str:
+        """A table of shapes, parameters and operations, and the memory that a batch takes.
+
+        For several `ranks`, it shows the net as it is rewired for them, and the bytes that cross between them.
+        """
+        from flowlayers.net.partition.summary import summarize_parts
         from flowlayers.net.summary import summarize
 
-        return summarize(self, batch_size)
+        size = batch_size or max(source.batch_size for source in self.inputs.values())
+        return summarize(self, size) if checks.whole("ranks", ranks) == 1 else summarize_parts(self, size, ranks)
 
     def check_names(self, names: Iterable[str]) -> None:
         known = [*self.inputs, *(output for node in self.nodes for output in node.outputs)]

@@ -25,6 +25,11 @@ class Variable:
     slot: Slot
     trainable: bool
 
+    @property
+    def norm_axes(self) -> tuple[int, ...]:
+        """The axes that run over the units whose norms are fixed or limited."""
+        return self.slot.units if self.settings.norm_per == "output" else (self.slot.inputs_axis,)
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -60,6 +65,8 @@ class Node:
             checks.require(fits, f"takes {wanted} input{'s' * (most != 1)}, but got {len(self.inputs)}")
             phases = self.layer.phases
             checks.require(not isinstance(phases, str), f"phases must be a tuple, such as ({phases!r},)")
+            checks.one_of("partition_dim", self.layer.partition_dim, 0, 1, None, "net")
+            checks.whole("on_rank", self.layer.on_rank, 0)
             for field in dataclasses.fields(self.layer):
                 if field.type in (float, "float") and not isinstance(value := getattr(self.layer, field.name), Real):
                     raise NetError(f"{field.name} must be a number, but is {value!r}")

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from flowlayers.kernels.linking import Layout
+from flowlayers.kernels.linking import Layout, bind
 from flowlayers.kernels.program import Program
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import Shape, View, channels_last
-from flowlayers.layers.call import RANDOM_KEY
+from flowlayers.layers.call import RANDOM_KEY, Region
 from flowlayers.layers.loss.classification import Classifier
 from flowlayers.layers.loss.loss import Loss
 from flowlayers.net.algorithms import Algorithm
+from flowlayers.net.net import Net
+from flowlayers.net.node import Node
 from flowlayers.net.recording import Recording, nodes_for
 from flowlayers.net.store import Store
 
@@ -35,6 +38,16 @@ class Request:
     reverse: str | None = None
     seeds: tuple[str, ...] = ()
     inspect: bool = False
+    shares: tuple[tuple[int, ...], ...] = ()
+    """On several ranks, `shapes` are those of the whole batch, and this has each rank's records of each input."""
+
+    @property
+    def records(self) -> int:
+        return self.shapes[0][1][0]
+
+    def wanted(self, net: Net) -> list[str]:
+        """The values that must be computed."""
+        return [*self.outputs, *self.seeds, *(net.outputs * self.measured)]
 
 
 class Plan:
@@ -45,24 +58,33 @@ class Plan:
     def __init__(self, store: Store, request: Request, algorithm: Algorithm, fuse: bool) -> None:
         self.request, self._store = request, store
         self.random_key: View | None = None
-        net, program = store.net, Program(store.device, weights_are_steady=request.reverse is None and fuse)
-        self._program = program
+        self._program = Program(store.device, weights_are_steady=request.reverse is None and fuse)
+        self.seeds: dict[str, View] = {}
+        self.gradients: dict[str, View] = {}
+        self.nodes = nodes_for(store.net, request.phase, request.wanted(store.net))
+        self._record(algorithm, fuse and not request.inspect)
+
+    def _record(self, algorithm: Algorithm, fuse: bool) -> None:
+        request, store, net, program = self.request, self._store, self._store.net, self._program
         self.inputs = {name: View.dense(shape, channels_last(len(shape))) for name, shape in request.shapes}
-        nodes = nodes_for(net, request.phase, [*request.outputs, *request.seeds, *(net.outputs * request.measured)])
-        sources = {**self.inputs, **store.parameters}
-        training, fuse = request.phase == "train", fuse and not request.inspect
+        sources, training = {**self.inputs, **store.parameters}, request.phase == "train"
         self.recording = recording = Recording(
-            net, nodes, program, sources, self._state, training=training, fuse=fuse, shown=request.outputs
+            net, self.nodes, program, sources, self._state, training=training, fuse=fuse, shown=request.outputs
         )
-        shown = [name for node in nodes for name in node.outputs] if request.inspect else request.outputs
+        shown = [name for node in self.nodes for name in node.outputs] if request.inspect else request.outputs
         self.outputs = {name: recording.values[name].stored() for name in shown if name in recording.values}
         loss = algorithm.loss(recording) if request.measured else None
         self.has_loss = loss is not None
-        self.metric_tables = [self._gather_metrics(loss, set())] if request.measured else []
+        self.metric_tables = [self._table(self._metrics(loss))] if request.measured else []
         self.cut = len(program.operations)
+        self.classifiers = [
+            (node.name, node.inputs[1], recording.shapes[node.inputs[0]][1], node.layer.ignore_label)
+            for node in self.nodes
+            if isinstance(node.layer, Classifier) and node.inputs[1] in self.inputs
+        ]
+        """(layer, input, classes, ignored label) for each layer that takes its labels straight from the batch."""
 
         self.seeds = {name: program.empty(recording.shapes[name]).stored() for name in request.seeds}
-        self.gradients: dict[str, View] = {}
         if request.reverse:
             seeds = {name: program.tensor(view) for name, view in self.seeds.items()}
             for name, gradient in algorithm.reverse(recording, request.reverse, seeds, request.inspect).items():
@@ -71,22 +93,19 @@ class Plan:
                 elif name in net.variables and net.variables[name].trainable:
                     self.gradients[name] = store.companion(request.reverse, name)
                     program.deliver(self.gradients[name], gradient)
-            self.metric_tables.append(
-                self._gather_metrics(None, {key for keys, _ in self.metric_tables for key in keys})
-            )
+            known = {key for keys, _ in self.metric_tables for key in keys}
+            self.metric_tables.append(self._table({k: v for k, v in self._metrics(None).items() if k not in known}))
+
+    @functools.cached_property
+    def layout(self) -> Layout:
         visible = [view for views in (self.inputs, self.outputs, self.seeds, self.gradients) for view in views.values()]
-        steady = store.parameters.values() if program.weights_are_steady else ()
-        self.layout = Layout(program, [*visible, *(view for _, view in self.metric_tables if view)], steady)
-        self.classifiers = [
-            (node.name, node.inputs[1], recording.shapes[node.inputs[0]][1], node.layer.ignore_label)
-            for node in nodes
-            if isinstance(node.layer, Classifier) and node.inputs[1] in self.inputs
-        ]
-        """(layer, input, classes, ignored label) for each layer that takes its labels straight from the batch."""
+        steady = self._store.parameters.values() if self._program.weights_are_steady else ()
+        tables = [view for _, view in self.metric_tables if view]
+        return Layout(self._program, [view for view in (*visible, *tables) if 0 not in view.shape], steady)
 
     def link(self) -> None:
         self._forward, self.reverse = self.layout.link(self.cut)
-        self._prepare, self._prepared_for = self._store.device.bind(self.layout.preparation), -1
+        self._prepare, self._prepared_for = bind(self._store.device, self.layout.preparation), -1
 
     def forward(self) -> None:
         if self.layout.preparation and self._prepared_for != self._store.version:
@@ -104,27 +123,45 @@ class Plan:
         return {key: value for keys, values in tables for key, value in zip(keys, values, strict=True)}
 
     def read(self, views: Mapping[str, View]) -> dict[str, np.ndarray]:
-        return {name: self._store.device.read(view) for name, view in views.items()}
+        read = self._store.device.read
+        return {name: np.empty(v.shape, np.float32) if 0 in v.shape else read(v) for name, v in views.items()}
 
-    def _state(self, key: str, shape: Shape, start: float) -> Tensor:
-        view = self._store.memory(key, shape, start)
+    def _state(self, key: str, shape: Shape, start: float, region: Region) -> Tensor:
+        memory = self._store.memory(key, shape, start)
+        memory.region = region
         if key == RANDOM_KEY:
-            self.random_key = view
-        return self._program.tensor(view)
+            self.random_key = memory.view
+        return self._program.tensor(memory.view.select(region))
 
-    def _gather_metrics(self, loss: Tensor | None, known: set[str]) -> tuple[list[str], View | None]:
-        """A table of (value, count) rows, so that one read fetches them all. The first accuracy is plain `accuracy`."""
-        metrics: dict[str, tuple[Any, Any]] = {} if loss is None else {"loss": (loss, None)}
-        losses = [node.name for node in self.recording.nodes if isinstance(node.layer, Loss)]
-        if loss is not None and len(losses) > 1:
-            metrics |= {f"{name}.loss": (self.recording.values[name], None) for name in losses}
-        for node, call in self.recording.calls.items():
-            for key, report in call.reports.items():
-                metrics[key if key == "accuracy" and key not in metrics else f"{node.name}.{key}"] = report
-        keys = [key for key in metrics if key not in known]
-        if not keys:
-            return keys, None
-        table, records = self._program.empty((len(keys), 2)), self.request.shapes[0][1][0]
-        for row, (value, count) in enumerate(metrics[key] for key in keys):
+    def _metrics(self, loss: Tensor | None) -> dict[str, tuple[Any, Any]]:
+        """Each metric's value, and its count if that is not the number of records."""
+        recording = self.recording
+        found = {
+            key: recording.calls[node].reports[report] if report else (recording.values[node.name], None)
+            for key, (node, report) in metric_sources(recording, loss is not None).items()
+        }
+        return found if loss is None else {"loss": (loss, None), **found}
+
+    def _table(self, metrics: Mapping[str, tuple[Any, Any]]) -> tuple[list[str], View | None]:
+        """A table of (value, count) rows, so that one read fetches them all."""
+        if not metrics:
+            return [], None
+        table, records = self._program.empty((len(metrics), 2)), self.request.records
+        for row, (value, count) in enumerate(metrics.values()):
             self._program.assign((table[row, 0], value), (table[row, 1], records if count is None else count))
-        return keys, table.stored()
+        return list(metrics), table.stored()
+
+
+def metric_sources(recording: Recording, with_losses: bool) -> dict[str, tuple[Node, str | None]]:
+    """For each metric but the total loss: its node, and its report, or None for the node's output.
+
+    The first accuracy is plain `accuracy`.
+    """
+    losses = [node for node in recording.nodes if isinstance(node.layer, Loss)]
+    sources: dict[str, tuple[Node, str | None]] = {}
+    if with_losses and len(losses) > 1:
+        sources |= {f"{node.name}.loss": (node, None) for node in losses}
+    for node, call in recording.calls.items():
+        for key in call.reports:
+            sources[key if key == "accuracy" and key not in sources else f"{node.name}.{key}"] = (node, key)
+    return sources

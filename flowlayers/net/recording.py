@@ -10,8 +10,8 @@ from flowlayers.kernels.program import Program
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import Shape, View
 from flowlayers.layers import checks
-from flowlayers.layers.call import Call
-from flowlayers.layers.connection.passing import Identity, Probe
+from flowlayers.layers.call import Call, Region
+from flowlayers.layers.connection.passing import Identity, Probe, Split
 from flowlayers.layers.neuron.linear import Linear
 from flowlayers.net.net import Net
 from flowlayers.net.node import Node, as_list
@@ -26,7 +26,8 @@ def nodes_for(net: Net, phase: str, wanted: Collection[str]) -> list[Node]:
         if not node.runs_in(phase):
             if [shapes[name] for name in node.outputs] != [shapes[node.inputs[0]]]:
                 continue
-            node = Node(node.name, Identity(), node.inputs[:1], {})
+            placed = Identity(partition_dim=node.layer.partition_dim, on_rank=node.layer.on_rank)
+            node = Node(node.name, placed, node.inputs[:1], {})
         present.update(node.outputs)
         nodes.append(node)
     needed, kept = set(wanted), []
@@ -49,7 +50,7 @@ class Recording:
         nodes: Sequence[Node],
         program: Program,
         sources: Mapping[str, View],
-        state: Callable[[str, Shape, float], Tensor],
+        state: Callable[[str, Shape, float, Region], Tensor],
         *,
         training: bool,
         fuse: bool,
@@ -59,21 +60,30 @@ class Recording:
         self.net, self.nodes, self.program, self.fuse = net, nodes, program, fuse
         self.values = {name: program.tensor(view) for name, view in sources.items()}
         self.shapes = {name: view.shape for name, view in sources.items()}
-        self.calls = {node: Call(program, node.name, training, state) for node in nodes}
+        self.calls = {node: self._call(node, Call(program, node.name, training, state)) for node in nodes}
         self.spans: dict[Node, range] = {}
         """The operations that each node's forward pass added."""
         self.reverse_spans: dict[Node, range] = {}
+        self.gradients: dict[str, Tensor] = {}
+        """What the reverse pass has brought to each value and parameter."""
         readers = collections.Counter(name for node in nodes for name in node.inputs)
+        shared = {name for name, count in readers.items() if count > 1}
+        shared |= {name for node in nodes if isinstance(node.layer, Split) for name in node.outputs}
         products = {node.name for node in nodes if isinstance(node.layer, Linear)}
         for node in nodes:
             start = len(program.operations)
-            source = node.inputs[0]
+            source = next(iter(node.inputs), "")
             self.calls[node].owns_input = fuse and source in products and readers[source] == 1 and source not in shown
             self._forward(node)
             # A value with several readers is stored only now, since the first may have had a place for it.
-            for name in [name for name in node.inputs if readers[name] > 1] if fuse else node.outputs:
+            for name in [name for name in node.inputs if name in shared] if fuse else node.outputs:
                 self.values[name].stored()
             self.spans[node] = range(start, len(program.operations))
+
+    @property
+    def top(self) -> Node | None:
+        """The node that ends the net, if this rank works on it."""
+        return self.nodes[-1]
 
     def arguments(self, node: Node) -> tuple[list[Tensor], dict[str, Tensor]]:
         parameters = {field: self.values[name] for field, name in node.parameters.items()}
@@ -92,15 +102,21 @@ class Recording:
                 or live.intersection([*node.inputs, *node.parameters.values()])
             ):
                 live.update(node.outputs)
-        gradients = dict(seeds)
+        self.gradients = dict(seeds)
         for node in reversed(self.nodes):
-            if node.outputs[0] in live and any(name in gradients for name in node.outputs):
-                start = len(self.program.operations)
+            if node.outputs[0] in live and any(name in self.gradients for name in node.outputs):
                 self.calls[node].needs_input_gradient = everywhere or not live.isdisjoint(node.inputs)
-                for name, gradient in self._backward(node, method, gradients):
-                    gradients[name] = gradients[name] + gradient if name in gradients else gradient
-                self.reverse_spans[node] = range(start, len(self.program.operations))
-        return gradients
+                self._reverse(node, method)
+        return self.gradients
+
+    def _call(self, node: Node, call: Call) -> Call:
+        return call
+
+    def _reverse(self, node: Node, method: str) -> None:
+        start, gradients = len(self.program.operations), self.gradients
+        for name, gradient in self._backward(node, method, gradients):
+            gradients[name] = gradients[name] + gradient if name in gradients else gradient
+        self.reverse_spans[node] = range(start, len(self.program.operations))
 
     def _forward(self, node: Node) -> None:
         self.shapes.update(node.output_shapes(self.shapes))

@@ -2,28 +2,68 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from flowlayers.errors import NetError
 from flowlayers.kernels.device import Device
 from flowlayers.kernels.views import Shape, View
+from flowlayers.layers.call import Region
 from flowlayers.net.net import Net
+from flowlayers.net.partition.spread import Spread
+from flowlayers.net.ranks import Ranks
+
+
+@dataclass
+class Memory:
+    """An array that a layer keeps. Each rank has room for all of it, and keeps its `region` up to date."""
+
+    view: View
+    start: float
+    region: Region | None = None
 
 
 class Store:
-    """The parameters, and arrays that are made when first asked for: gradients, optimizer state, layers' memories."""
+    """The parameters, and arrays that are made when first asked for: gradients, optimizer state, layers' memories.
 
-    def __init__(self, net: Net, device: Device) -> None:
+    Of a parameter in `spreads`, and of its companions, each of the `ranks` holds only its own part. All of them
+    must then call `read` together.
+    """
+
+    def __init__(
+        self, net: Net, device: Device, ranks: Ranks | None = None, spreads: Mapping[str, Spread] | None = None
+    ) -> None:
         self.net, self.device, self.version = net, device, 0
-        self.parameters = {name: device.array(variable.slot.shape) for name, variable in net.variables.items()}
+        self.ranks, self.spreads = ranks or Ranks(), spreads or {}
+        self.parameters = {name: device.array(self._own_shape(name)) for name in net.variables}
+        self.counters: collections.Counter[str] = collections.Counter()
+        """Whole numbers that last from step to step, such as an optimizer's count of its updates."""
         self.fault = device.array(())
         """1 from a loss that is not finite until the host has dealt with it. Updates do nothing meanwhile."""
-        self._companions: dict[tuple[str, str], View] = {}
-        self._memories: dict[tuple[str, Shape], tuple[View, float]] = {}
+        self.companions: dict[tuple[str, str], View] = {}
+        self.memories: dict[tuple[str, Shape], Memory] = {}
+
+    def holds(self, name: str) -> bool:
+        """Whether this rank has any of a parameter."""
+        return name not in self.spreads or self.spreads[name].sizes[self.ranks.rank] > 0
+
+    def read(self, name: str, view: View) -> np.ndarray:
+        """The whole of `view`, which is the parameter `name` or one of its companions."""
+        if name not in self.spreads:
+            return self.device.read(view)
+        parts = self.ranks.gather(self.device.read(view) if self.holds(name) else None)
+        return self.spreads[name].joined(parts)
+
+    def write(self, name: str, view: View, whole: Any) -> None:
+        if self.holds(name):
+            spread = self.spreads.get(name)
+            self.device.write(view, np.asarray(whole)[spread.region(self.ranks.rank)] if spread else whole)
 
     def touch(self) -> None:
         """Whoever changes a parameter calls this, so that what plans have derived from it is made again."""
@@ -36,28 +76,30 @@ class Store:
             values = (variable.settings.initializer or slot.default)(slot, random)
             if np.shape(values) != slot.shape:
                 raise NetError(f"{name}: its initializer gave {np.shape(values)}, but the layer needs {slot.shape}")
-            self.device.write(self.parameters[name], values if slot.mask is None else values * slot.mask)
+            self.write(name, self.parameters[name], values if slot.mask is None else values * slot.mask)
 
     def companion(self, kind: str, name: str, start: float = 0.0) -> View:
         """An array of a parameter's shape, such as its "gradient"."""
-        if (kind, name) not in self._companions:
-            self._companions[kind, name] = self.device.array(self.parameters[name].shape, start)
-        return self._companions[kind, name]
+        if (kind, name) not in self.companions:
+            self.companions[kind, name] = self.device.array(self.parameters[name].shape, start)
+        return self.companions[kind, name]
 
-    def memory(self, key: str, shape: Shape, start: float) -> View:
-        if (key, shape) not in self._memories:
-            self._memories[key, shape] = self.device.array(shape, start), start
-        return self._memories[key, shape][0]
+    def memory(self, key: str, shape: Shape, start: float) -> Memory:
+        if (key, shape) not in self.memories:
+            self.memories[key, shape] = Memory(self.device.array(shape, start), start)
+        return self.memories[key, shape]
 
     def forget(self) -> None:
-        for view, start in self._memories.values():
-            self.device.write(view, start)
+        for memory in self.memories.values():
+            self.device.write(memory.view, memory.start)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Undoes what passes through the net do to running statistics and memories."""
         views = [view for name, view in self.parameters.items() if not self.net.variables[name].slot.learned]
-        before = {view: self.device.read(view) for view in (*views, *(view for view, _ in self._memories.values()))}
+        before = {
+            view: self.device.read(view) for view in (*views, *(memory.view for memory in self.memories.values()))
+        }
         try:
             yield
         finally:
@@ -65,3 +107,10 @@ class Store:
             self.touch()
             for view, values in before.items():
                 self.device.write(view, values)
+
+    def _own_shape(self, name: str) -> Shape:
+        """A rank that holds none of a parameter has one unused value in its place, since a GPU has no empty array."""
+        shape = self.net.variables[name].slot.shape
+        if name not in self.spreads:
+            return shape
+        return self.spreads[name].shape(shape, self.ranks.rank) if self.holds(name) else (1,)

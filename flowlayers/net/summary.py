@@ -7,39 +7,37 @@ from collections.abc import Sequence
 
 from flowlayers.kernels.device import open_device
 from flowlayers.kernels.operations import flops
+from flowlayers.kernels.sketch import Sketch
 from flowlayers.net.algorithms import BackPropagation
 from flowlayers.net.net import Net
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
 
 
-def summarize(net: Net, batch_size: int | None) -> str:
-    size = batch_size or max(source.batch_size for source in net.inputs.values())
+def summarize(net: Net, size: int) -> str:
     inputs = tuple((name, (size, *source.shape)) for name, source in net.inputs.items())
     store = Store(net, open_device("cpu", threads=1))
 
-    def plan(request: Request, fuse: bool = True) -> Plan:
-        return Plan(store, request, BackPropagation(), fuse)
+    def plan(request: Request) -> Plan:
+        return Plan(store, request, BackPropagation(), fuse=True)
 
     work: dict[str, int] = {}
-    store.device.suits_winograd = False  # FLOPs are those of the definition.
     for phase in ("test", "train"):
-        recording = plan(Request(phase, inputs), fuse=False).recording
+        recording = Plan(Store(net, Sketch()), Request(phase, inputs), BackPropagation(), fuse=False).recording
         operations = recording.program.operations
         work |= {node.name: sum(flops(operations[k]) for k in span) for node, span in recording.spans.items()}
     shapes, counts = net.shapes(dict(inputs)), {name: math.prod(view.shape) for name, view in store.parameters.items()}
     learned = {name: count for name, count in counts.items() if net.variables[name].slot.learned}
     rows = [("layer", "type", "output", "parameters", "FLOPs")]
-    rows += [(name, "Input", _shape(shape), "", "") for name, shape in inputs]
+    rows += [(name, "Input", shape_text(shape), "", "") for name, shape in inputs]
     uncounted = dict(learned)
     for node in net.nodes:
         own = sum(uncounted.pop(name, 0) for name in node.parameters.values())
         held = f"{own:,}" if own else "tied" * bool(learned.keys() & node.parameters.values())
-        output = " + ".join(_shape(shapes[name]) for name in node.outputs)
+        output = " + ".join(shape_text(shapes[name]) for name in node.outputs)
         rows.append((node.name, type(node.layer).__name__, output, held, f"{work.get(node.name, 0):,}"))
     rows.append(("total", "", "", f"{sum(learned.values()):,}", f"{sum(work.values()):,}"))
 
-    store.device.suits_winograd = True
     training = plan(Request("train", inputs, reverse="backward"))
     gradients = sum(counts[name] for name in training.gradients)
     inference = plan(Request("test", inputs, net.predictions, measured=False))
@@ -57,5 +55,5 @@ def table(rows: Sequence[Sequence[str]], sides: str) -> str:
     return "\n".join("  ".join(map(format, row, layouts)).rstrip() for row in rows)
 
 
-def _shape(shape: tuple[int, ...]) -> str:
+def shape_text(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"

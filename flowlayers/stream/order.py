@@ -29,6 +29,11 @@ def apportion(total: int, weights: np.ndarray) -> np.ndarray:
     return counts
 
 
+def share_of(count: int, rank: int, ranks: int) -> range:
+    """The rows of a batch of `count` that go to `rank`. Shares differ by at most 1."""
+    return range(-(-count * rank // ranks), -(-count * (rank + 1) // ranks))
+
+
 class Order:
     """The order of `count` records under `settings`. It holds no array as long as the data."""
 
@@ -54,8 +59,8 @@ class Order:
         first, count = step * settings.batch_size, settings.batch_size
         if settings.last_batch == "keep":
             count = min(count, self._size - first)
-        start, stop = (first - (-count * rank // settings.world_size) for rank in (settings.rank, settings.rank + 1))
-        return np.arange(start, stop)
+        own = share_of(count, settings.rank, settings.world_size)
+        return np.arange(first + own.start, first + own.stop)
 
     def records(self, epoch: int, places: np.ndarray) -> np.ndarray:
         """The indices of the records at `places` of `epoch`."""

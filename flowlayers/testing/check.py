@@ -19,7 +19,8 @@ from flowlayers.net.net import Net
 from flowlayers.net.node import as_list
 from flowlayers.testing.differences import columns
 from flowlayers.training.dump import Dump
-from flowlayers.training.model import Model, load
+from flowlayers.training.loading import load
+from flowlayers.training.model import Model
 
 TOLERANCE = 1e-4
 """The largest error, as a share of the largest expected value, or of 1 if that is more."""

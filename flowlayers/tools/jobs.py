@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-import itertools
+import logging
+import re
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import SettingError
+from flowlayers.net.ranks import Ranks
 from flowlayers.training.job import Job
 
 
@@ -24,6 +27,7 @@ def load_job(
     steps: int | None = None,
     seed: int | None = None,
     log_every: int | None = None,
+    checkpoint_every: int | None = None,
 ) -> Job:
     """The job that `name` stands for, with the overrides given.
 
@@ -39,13 +43,27 @@ def load_job(
         job = replace(job, steps=steps, epochs=None)
     if seed is not None:
         job = replace(job, seed=seed, train=job.train.reseeded(seed))
-    return job if log_every is None else replace(job, log_every=log_every)
+    intervals: dict[str, Any] = {"log_every": log_every, "checkpoint_every": checkpoint_every}
+    return replace(job, **{name: value for name, value in intervals.items() if value is not None})
 
 
-def fresh_folder(name: str) -> Path:
-    """runs/<name>, or runs/<name>-2 and so on where that exists."""
-    folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
+def default_folder(name: str, resume: bool = False) -> Path:
+    """The first of runs/<name>, runs/<name>-2 and so on that is after all others, or to `resume` the last of those."""
+    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in Path("runs").glob("*/"))
+    number = max((int(match[1] or 1) for match in matches if match), default=0) + (not resume)
+    return Path("runs", name if number <= 1 else f"{name}-{number}")
+
+
+@contextlib.contextmanager
+def told_once(ranks: Ranks) -> Iterator[None]:
+    """Every rank reads the job and has the same to say of it, so only the leading one is heard."""
+    log = logging.getLogger("flowlayers")
+    level = log.level
+    log.setLevel(level if ranks.leads else logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def run_file(path: Path) -> dict[str, Any]:

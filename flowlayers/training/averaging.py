@@ -8,8 +8,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from flowlayers.errors import SettingError
-from flowlayers.layers.checks import is_whole
+from flowlayers.checks import whole
 from flowlayers.training.model import Model
 
 
@@ -24,31 +23,35 @@ class Polyak:
     every: int = 1
 
     def __post_init__(self) -> None:
-        if not all(is_whole(number) and number >= 1 for number in (self.size, self.every)):
-            raise SettingError(f"Polyak: size and every must be whole numbers from 1 up, not {self.size}, {self.every}")
+        whole("Polyak: size", self.size)
+        whole("Polyak: every", self.every)
 
 
 class Snapshots:
     def __init__(self, model: Model, settings: Polyak) -> None:
         self._model, self._settings = model, settings
-        self._taken: dict[int, dict[str, np.ndarray]] = {}
+        self.taken: dict[int, dict[str, np.ndarray]] = {}
 
     def consider(self, is_due: Callable[[int], bool]) -> None:
         """Takes a snapshot if the mean at some step that `is_due` will want this one."""
         step, (size, every) = self._model.step, astuple(self._settings)
-        self._taken = {at: values for at, values in self._taken.items() if at > step - size * every}
-        if any(is_due(step + count * every) for count in range(size)):
-            self._taken[step] = dict(self._model.parameters)
+        self.taken = {at: values for at, values in self.taken.items() if at > step - size * every}
+        if step not in self.taken and any(is_due(step + count * every) for count in range(size)):
+            self.taken[step] = dict(self._model.parameters)
 
-    def adopt(self) -> None:
-        chosen = [values for at, values in self._taken.items() if (self._model.step - at) % self._settings.every == 0]
-        for name in self._model.parameters:
-            self._model.parameters[name] = sum(each[name].astype(np.float64) for each in chosen) / len(chosen)
+    def mean(self) -> dict[str, np.ndarray] | None:
+        """The mean for the model's step, if it was prepared for."""
+        step, every = self._model.step, self._settings.every
+        chosen = [values for at, values in sorted(self.taken.items()) if (step - at) % every == 0]
+        if step not in self.taken:
+            return None
+        totals = {name: sum(each[name].astype(np.float64) for each in chosen) for name in chosen[0]}
+        return {name: np.asarray(total / len(chosen), np.float32) for name, total in totals.items()}
 
     @contextlib.contextmanager
     def adopted(self) -> Iterator[None]:
         live = dict(self._model.parameters)
-        self.adopt()
+        self._model.load_weights(self.mean() or live)
         try:
             yield
         finally:

@@ -13,7 +13,9 @@ from flowlayers.net.plan import Plan
 from flowlayers.stream import Batch
 
 
-def arrays_for(net: Net, batch: Mapping[str, Any], names: Sequence[str]) -> dict[str, np.ndarray]:
+def arrays_for(
+    net: Net, batch: Mapping[str, Any], names: Sequence[str], may_be_empty: bool = False
+) -> dict[str, np.ndarray]:
     if not isinstance(batch, Mapping):
         raise NetError(f"expects a batch by field, such as {{{names[0]!r}: array}}, but got a {type(batch).__name__}")
     arrays = {}
@@ -24,7 +26,7 @@ def arrays_for(net: Net, batch: Mapping[str, Any], names: Sequence[str]) -> dict
         declared = net.inputs[name].shape
         if array.dtype.kind not in "fiub":
             raise NetError(f"{name}: expects numbers, but the batch has {array.dtype}; is a parser missing?")
-        if array.ndim != len(declared) + 1 or array.size == 0:
+        if array.ndim != len(declared) + 1 or 0 in array.shape[may_be_empty:]:
             raise NetError(
                 f"{name}: expects ({', '.join(['N', *map(str, declared)])}), but the batch has {array.shape}"
             )

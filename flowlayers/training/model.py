@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.errors import DataError, DivergedError, Error, ModelFileError, NetError, SettingError
+from flowlayers.checks import whole
+from flowlayers.errors import DataError, DivergedError, NetError, SettingError
 from flowlayers.kernels.device import Device, open_device
 from flowlayers.kernels.views import View
-from flowlayers.layers.checks import is_whole
 from flowlayers.net.algorithms import Algorithm, BackPropagation
-from flowlayers.net.description import describe, rebuild
+from flowlayers.net.description import describe
 from flowlayers.net.net import Net
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
@@ -26,6 +26,7 @@ from flowlayers.training.dump import Dump, first_fault
 from flowlayers.training.feeding import arrays_for
 from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
 from flowlayers.training.profile import Profile, measure
+from flowlayers.training.review import Review
 from flowlayers.training.runner import Runner
 from flowlayers.training.tally import Clock, Fault, Tally
 from flowlayers.training.updating import Blend, Update
@@ -53,15 +54,13 @@ class Model:
     ) -> None:
         if not isinstance(net, Net):
             raise SettingError(f"expects an fl.Net, but got a {type(net).__name__}; wrap the loss in fl.Net(...)")
-        if not is_whole(seed) or seed < 0:
-            raise SettingError(f"seed: expects a whole number from 0 up, but got {seed!r}")
+        seed = whole("seed", seed, 0)
         self.net, self.device, self.seed, self.step = net, open_device(device, threads), seed, 0
         self.preprocessing: Any = None
         self.classes: list[str] | None = None
-        self._store = Store(net, self.device)
-        self._store.initialize(seed)
         self._settings: dict[str, Any] = {"algorithm": algorithm or BackPropagation(), "fuse": fuse}
-        self._runner = Runner(self._store, **self._settings)
+        self._store, self._runner = self._open()
+        self._store.initialize(seed)
         self.parameters = NamedArrays(self._store, self._store.parameters)
         self.gradients = NamedArrays(self._store, {})
         self._measured: tuple[Plan, int] | None = None
@@ -70,8 +69,7 @@ class Model:
         self._seeds: tuple[str, ...] = ()
         self._pending: tuple[Plan, Clock] | None = None
         self._last: tuple[Plan, Clock] | None = None
-        self._passes = self._records = self._curvature_records = 0
-        self._updates: dict[type, int] = {}
+        self._passes = self._records = 0
         self._update = functools.lru_cache(4)(functools.partial(Update, self._store))
         self._blend = functools.cache(functools.partial(Blend, self._store))
 
@@ -118,7 +116,7 @@ class Model:
             self.net.check_names(given)
             self._seeds = tuple(sorted(given))
             plan = self._replay(plan, clock, seeds=self._seeds)
-        records, earlier = plan.request.shapes[0][1][0], self._records if accumulate else 0
+        records, earlier = plan.request.records, self._records if accumulate else 0
         names = tuple(dict.fromkeys([*(self.gradients if earlier else ()), *plan.gradients]))
         views = {name: self._store.companion("backward", name) for name in names}
         if earlier:
@@ -157,9 +155,9 @@ class Model:
         if isinstance(optimizer, LevenbergMarquardt):
             self._measure_curvature(optimizer, *self._last)
         rate = optimizer.rate * (optimizer.schedule(self.step) if optimizer.schedule else 1)
-        updates = self._updates.get(type(optimizer), 0)
-        self._update(replace(optimizer, rate=1.0, schedule=None), tuple(self.gradients))(rate, updates)
-        self._updates[type(optimizer)] = updates + 1
+        counters, updates = self._store.counters, f"{type(optimizer).__name__} updates"
+        self._update(replace(optimizer, rate=1.0, schedule=None), tuple(self.gradients))(rate, counters[updates])
+        counters[updates] += 1
         self._pending, self._last, self._passes, self._records = None, None, 0, 0
         self.step += 1
 
@@ -179,15 +177,19 @@ class Model:
             parts.append(plan.read(plan.outputs))
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
-    def evaluate(self, batches: Iterable[Fields], *, phase: str = "test") -> dict[str, float]:
+    def evaluate(
+        self, batches: Iterable[Fields], *, phase: str = "test", review: Review | None = None
+    ) -> dict[str, float]:
         """The means of the metrics over batches, such as `stream.epoch(0)`."""
         self._diverged(self._learned.fault())
         self._evaluated.take()  # An evaluation that an error cut short may have left sums behind.
         plan = None
         try:
             for batch in batches:
-                plan = self._forward(batch, phase, ())
+                plan = self._forward(batch, phase, review.outputs if review else ())
                 self._evaluated.add(plan, self._clock)
+                if review:
+                    review.add(batch, plan.read(plan.outputs))
         finally:
             fault = self._evaluated.fault()  # Left raised, the flag would stop later updates.
         self._diverged(fault)
@@ -225,6 +227,14 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         model_file.write(Path(path), self.parameters, self._header())
+
+    def _open(self) -> tuple[Store, Runner]:
+        store = Store(self.net, self.device)
+        return store, Runner(store, **self._settings)
+
+    def _whole(self) -> Model:
+        """The model as one process can use it."""
+        return self
 
     def _header(self) -> dict[str, Any]:
         return {
@@ -276,14 +286,15 @@ class Model:
             raise SettingError("LevenbergMarquardt needs the loss to be a layer of the net, to take its curvature")
         if self._pending:
             raise NetError("LevenbergMarquardt needs the batch of the last backward; update before the next forward")
+        counters = self._store.counters
         if self.step % optimizer.every == 0:
-            self._curvature_records = 0
-        if self._curvature_records < optimizer.samples:
+            counters["curvature records"] = 0
+        if counters["curvature records"] < optimizer.samples:
             second = self._replay(plan, clock, reverse="curvature")
             second.reverse()
-            records = plan.request.shapes[0][1][0]
-            self._curvature_records += records
-            self._blend("mean curvature", "curvature", tuple(second.gradients))(records / self._curvature_records)
+            records = plan.request.records
+            counters["curvature records"] += records
+            self._blend("mean curvature", "curvature", tuple(second.gradients))(records / counters["curvature records"])
 
 
 def _names(given: Sequence[str] | None, default: tuple[str, ...]) -> tuple[str, ...]:
@@ -293,27 +304,4 @@ def _names(given: Sequence[str] | None, default: tuple[str, ...]) -> tuple[str, 
 def _rebuilt(net: Net, parameters: Fields, settings: dict[str, Any]) -> Model:
     model = Model(net, **settings)
     model.load_weights(parameters)
-    return model
-
-
-def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Model:
-    """The model in a file, or in a run's folder. No code is run or imported from it."""
-    return restore(path, *model_file.read(Path(path)), device=device, threads=threads)
-
-
-def restore(
-    path: object, tensors: Fields, header: Fields | None, *, device: str = "auto", threads: int | None = None
-) -> Model:
-    """The model whose tensors and header were read from `path`."""
-    if header is None:
-        raise ModelFileError(f"{path}: holds weights but no net; build the net, and call load_weights")
-    opened = open_device(device, threads)
-    try:
-        model = Model(rebuild(header["net"]), device=opened)
-        model.load_weights(tensors)
-        model.step, model.preprocessing, model.classes = header["step"], header["preprocessing"], header["classes"]
-    except Error as error:
-        raise ModelFileError(f"{path}: {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ModelFileError(f"{path}: its description of the net is damaged ({error!r})") from error
     return model

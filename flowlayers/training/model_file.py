@@ -17,9 +17,14 @@ VERSION = 1
 KEY = "flowlayers"
 
 
+class NewerFormat(ModelFileError):
+    """The file is not damaged, but from a later release."""
+
+
 def write(path: Path, tensors: Mapping[str, np.ndarray], header: dict[str, Any]) -> None:
     """The file appears whole or not at all, and a failure leaves an older one as it was."""
-    write_bytes(path, safetensors.numpy.save(dict(tensors), {KEY: json.dumps({"version": VERSION, **header})}))
+    dense = {name: np.asarray(values, order="C") for name, values in tensors.items()}
+    write_bytes(path, safetensors.numpy.save(dense, {KEY: json.dumps({"version": VERSION, **header})}))
 
 
 def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
@@ -34,6 +39,11 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
         header = None if text is None else dict(json.loads(text))
     except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
         raise ModelFileError(f"{path}: cannot be read as a safetensors file: {error}") from error
-    if header is not None and header.get("version") != VERSION:
-        raise ModelFileError(f"{path}: has format version {header.get('version')}, not {VERSION}; upgrade flowlayers")
+    if header is not None:
+        check_version(path, header, VERSION)
     return tensors, header
+
+
+def check_version(path: Path, header: Mapping[str, Any], known: int) -> None:
+    if header.get("version") != known:
+        raise NewerFormat(f"{path}: has format version {header.get('version')}, not {known}; upgrade flowlayers")

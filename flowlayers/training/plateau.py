@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from flowlayers.errors import SettingError
+from flowlayers.training.early_stopping import direction
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Plateau:
 
     def multiplier(self, values: Sequence[float]) -> float:
         """The factor on the rate after the evaluations `values`."""
-        sign, half = 1 if self.metric.endswith("accuracy") else -1, self.window // 2
+        sign, half = direction(self.metric), self.window // 2
         cuts = last_cut = 0
         for end in range(self.window, len(values) + 1):
             recent = values[end - self.window : end]

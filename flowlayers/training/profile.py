@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowlayers.kernels.linking import bind
 from flowlayers.kernels.operations import flops
 from flowlayers.net.plan import Plan
 from flowlayers.net.summary import table
@@ -53,7 +54,7 @@ def measure(plan: Plan, repeats: int) -> Profile:
         if not runs or runs[-1][0] != owner:
             runs.append((owner, []))
         runs[-1][1].append(number)
-    calls = [device.bind([needed[number] for number in numbers]) for _, numbers in runs]
+    calls = [bind(device, [needed[number] for number in numbers]) for _, numbers in runs]
     seconds = np.zeros((repeats, len(calls)))
     for repeat, index in np.ndindex(seconds.shape):
         start = time.perf_counter()

@@ -10,6 +10,7 @@ import numpy as np
 
 from flowlayers.errors import NetError
 from flowlayers.kernels.randomness import key_for
+from flowlayers.kernels.views import Shape
 from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.recording import nodes_for
@@ -31,7 +32,7 @@ class Runner:
         request = replace(request, shapes=())
         if request not in self._fields:
             net = self._store.net
-            wanted = [*request.outputs, *request.seeds, *(net.outputs * request.measured)]
+            wanted = request.wanted(net)
             net.check_names(wanted)
             nodes = nodes_for(net, request.phase, wanted)
             read = {*wanted, *(name for node in nodes for name in node.inputs)}
@@ -42,11 +43,12 @@ class Runner:
 
     def forward(self, request: Request, batch: Mapping[str, Any], clock: tuple[int, ...]) -> Plan:
         """Runs the forward part for the batch's shapes. `clock` fixes the random draws."""
-        arrays = arrays_for(self._store.net, batch, self.fields(request))
-        plan = self._plan(replace(request, shapes=tuple((name, array.shape) for name, array in arrays.items())))
+        arrays = arrays_for(self._store.net, batch, self.fields(request), may_be_empty=self._store.ranks.size > 1)
+        plan = self._plan(self._sized(request, {name: array.shape for name, array in arrays.items()}))
         check_labels(plan, arrays, batch)
-        for name in arrays:
-            self._store.device.write(plan.inputs[name], batch[name])
+        for name, array in arrays.items():
+            if len(array):
+                self._store.device.write(plan.inputs[name], batch[name])
         if plan.random_key:
             self._store.device.write(plan.random_key, key_for(*clock))
         plan.forward()
@@ -59,10 +61,16 @@ class Runner:
             self._store.device.write(view, seeds[name])
         plan.reverse()
 
+    def _sized(self, request: Request, shapes: dict[str, Shape]) -> Request:
+        return replace(request, shapes=tuple(shapes.items()))
+
+    def _new_plan(self, request: Request) -> Plan:
+        return Plan(self._store, request, self._algorithm, self._fuse)
+
     def _plan(self, request: Request) -> Plan:
         plan = self._plans.pop(request, None)
         if plan is None:
-            plan = Plan(self._store, request, self._algorithm, self._fuse)
+            plan = self._new_plan(request)
             plan.link()
         self._plans[request] = plan
         if len(self._plans) > MOST_PLANS:

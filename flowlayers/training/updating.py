@@ -13,6 +13,7 @@ from flowlayers.kernels.linking import Layout
 from flowlayers.kernels.program import Program
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.net.node import Variable
+from flowlayers.net.partition.messages import Messages
 from flowlayers.net.store import Store
 from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
 
@@ -25,11 +26,21 @@ class Update:
         program, keys = Program(store.device), ["rate", *optimizer.scalars(0)]
         self._scalars = store.device.array((len(keys),))
         scalars = {key: program.tensor(self._scalars)[k] for k, key in enumerate(keys)}
-        gradients = {name: program.tensor(store.companion("backward", name)) for name in names}
+        gradients = {name: program.tensor(store.companion("backward", name)) for name in names if store.holds(name)}
         if optimizer.clip_norm is not None and names:
-            norm = np.sqrt(functools.reduce(operator.add, ((g * g).sum() for g in gradients.values())))
+            squares = {name: (g * g).sum() for name, g in gradients.items()}
+            terms = [square for name, square in squares.items() if name not in store.spreads]
+            if not store.spreads.keys().isdisjoint(names):
+                own = sum((squares[name] for name in squares if name in store.spreads), program.full((), 0))
+                terms += Messages(program, store.ranks).total(own)
+            norm = np.sqrt(functools.reduce(operator.add, terms))
             shrink = optimizer.clip_norm / np.maximum(norm, optimizer.clip_norm)
             gradients = {name: g * shrink for name, g in gradients.items()}
+        for name in names:  # A checkpoint asks every rank for the same arrays.
+            for kind, start in optimizer.state().items():
+                store.companion(kind, name, start)
+            if isinstance(optimizer, LevenbergMarquardt):
+                store.companion("mean curvature", name)
         for name, gradient in gradients.items():
             self._record(program, name, gradient, scalars)
         (self._run,) = Layout(program).link()
@@ -50,7 +61,7 @@ class Update:
             gradient = gradient + decay
         if optimizer.l1_decay:
             gradient = gradient + variable.settings.decay * optimizer.l1_decay * np.sign(weight)
-        state = {kind: program.tensor(store.companion(kind, name, start)) for kind, start in optimizer.state().items()}
+        state = {kind: program.tensor(store.companion(kind, name)) for kind in optimizer.state()}
         known = {**scalars, **state}
         if isinstance(optimizer, LevenbergMarquardt):
             known["curvature"] = program.tensor(store.companion("mean curvature", name))
@@ -64,10 +75,9 @@ class Update:
 
 
 def _constrain(weight: Tensor, variable: Variable) -> None:
-    settings, slot = variable.settings, variable.slot
+    settings, kept = variable.settings, variable.norm_axes
     if settings.norm is None and settings.norm_limit is None:
         return
-    kept = slot.units if settings.norm_per == "output" else (slot.inputs_axis,)
     norm = np.sqrt((weight * weight).sum([axis for axis in range(weight.ndim) if axis not in kept], keepdims=True))
     if settings.norm is not None:
         weight[:] = weight * np.where(norm > 0, settings.norm / norm, 1)

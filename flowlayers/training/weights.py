@@ -17,18 +17,19 @@ class NamedArrays(Mapping[str, np.ndarray]):
     """Arrays on a device. Reading gives a read-only copy, so that a change that would be lost is an error."""
 
     def __init__(self, store: Store, views: Mapping[str, View]) -> None:
-        self._store, self._device, self._views = store, store.device, views
+        self._store, self._views = store, views
 
     def __getitem__(self, name: str) -> np.ndarray:
-        values = self._device.read(self._views[name])
+        values = self._store.read(name, self._views[name])
         values.flags.writeable = False
         return values
 
     def __setitem__(self, name: str, values: Any) -> None:
-        if np.shape(values) != self._views[name].shape:
-            raise NetError(f"{name}: is {self._views[name].shape}, but was given {np.shape(values)}")
+        view, shape = self._views[name], self._store.net.variables[name].slot.shape
+        if np.shape(values) != shape:
+            raise NetError(f"{name}: is {shape}, but was given {np.shape(values)}")
         self._store.touch()
-        self._device.write(self._views[name], values)
+        self._store.write(name, view, values)
 
     def __contains__(self, name: object) -> bool:
         return name in self._views

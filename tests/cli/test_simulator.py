@@ -4,7 +4,7 @@ from click.testing import CliRunner
 
 import flowlayers as fl
 from flowlayers.cli import main
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.runs.journal import read_metrics
 
 NET = """
 layer { name: "data" type: "Data" top: "data" top: "label" transform_param { scale: 0.004 }

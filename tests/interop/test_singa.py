@@ -234,7 +234,6 @@ def test_fields_that_are_not_acted_on_are_named(folder, caplog):
         job(*inputs(), relu, classify("relu"), more=SGD + " debug: true gpu: 0"), settings={"cluster.nworker_groups": 2}
     )
     for part in (
-        "partition_dim",
         "relu: dropout_conf",
         "negative_slope is honoured",
         "debug",

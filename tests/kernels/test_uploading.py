@@ -8,7 +8,7 @@ from flowlayers.errors import DeviceError, DivergedError
 from flowlayers.kernels import cuda as back_end
 from flowlayers.kernels.device import open_device
 from flowlayers.kernels.views import channels_last
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.runs.journal import read_metrics
 
 pytestmark = pytest.mark.usefixtures("simulator")
 L = fl.layers
@@ -71,7 +71,7 @@ def test_a_job_matches_the_cpu_and_reads_only_when_it_logs(gpu, tmp_path, monkey
     monkeypatch.setattr(type(gpu), "read", lambda self, view: (reads.append(view), real(self, view))[1])
     seen = []
     for device in ("cpu", "cuda"):
-        job(after_step=lambda model: seen.append(len(reads))).run(tmp_path / device, device=device, quiet=True)
+        job(callbacks=[lambda progress: seen.append(len(reads))]).run(tmp_path / device, device=device, quiet=True)
     assert seen[-4:-1] == [0, 0, 0] and seen[-1] > 0
     for on_cpu, on_gpu in zip(read_metrics(tmp_path / "cpu"), read_metrics(tmp_path / "cuda"), strict=True):
         assert (on_gpu["loss"], on_gpu["accuracy"]) == pytest.approx((on_cpu["loss"], on_cpu["accuracy"]), rel=1e-5)
@@ -82,7 +82,7 @@ def test_a_nan_between_logs_stops_the_updates_and_is_traced_to_its_step_and_laye
     images[5] = -1
     models = []
     with pytest.raises(DivergedError, match="after 1 updates: it arose in root"):
-        job(images, after_step=models.append).run(device="cuda", quiet=True)
+        job(images, callbacks=[lambda progress: models.append(progress.model)]).run(device="cuda", quiet=True)
     one_step = job(steps=1, test=None).run(device="cpu", quiet=True)
     assert (len(models), models[0].step) == (3, 1)
     np.testing.assert_allclose(models[0].parameters["scores.weight"], one_step.parameters["scores.weight"], atol=1e-6)

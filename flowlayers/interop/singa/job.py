@@ -20,7 +20,16 @@ from flowlayers.interop.weights import fitting_weights
 from flowlayers.kernels.views import Shape
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.net import Net
-from flowlayers.wire.text import given, word
+from flowlayers.wire.text import word
+
+_UNHONOURED = {
+    "nworker_groups": "there are no asynchronous worker groups; all ranks train one model in step",
+    "nworkers_per_procs": "each rank is one worker, with threads of its own",
+    **dict.fromkeys(
+        ("nserver_groups", "nservers_per_group", "nservers_per_procs", "sync_freq"),
+        "there are no parameter servers; the ranks sum their gradients at every step",
+    ),
+}
 
 
 def read_job(path: Path, where: Whereabouts, weights: Sequence[Path], settings: Mapping[str, Any]) -> ImportedJob:
@@ -50,6 +59,7 @@ def read_job(path: Path, where: Whereabouts, weights: Sequence[Path], settings: 
         log_every=job.disp_freq if job.disp_freq > 0 else 100,
         weights=fitting_weights(net, files, names) if files else None,
         partial=True,
+        workers=job.cluster.nworkers_per_group,
         saving=Saving(
             functools.partial(write_checkpoint, names=names),
             Path(job.cluster.workspace, "checkpoint") if job.cluster.workspace else None,
@@ -91,11 +101,8 @@ def _checkpoints(path: Path, job: Any) -> list[Path]:
 
 def _tell_of_the_unheeded(conf: Conf, notices: Notices) -> None:
     job, path = conf.job, conf.document.path
-    several = [field for field in given(job.cluster) if field != "workspace" and getattr(job.cluster, field) != 1]
-    alone = "has no effect here: the job runs as one worker, on whole batches"
-    notices.unheeded(path, job.cluster, several, alone)
-    for message in (job.neuralnet, *conf.all_layers):
-        notices.unheeded(path, message, ["partition_dim"], alone)
+    for field, reason in _UNHONOURED.items():
+        notices.unheeded(path, job.cluster, [field] * (getattr(job.cluster, field) != 1), f"has no effect: {reason}")
     notices.unheeded(path, job, [field for field in ("debug", "disp_after") if getattr(job, field)])
     if word(job.train_one_batch, "alg") != "kCD":
         notices.unheeded(path, job.train_one_batch, ["cd_conf"], "has no effect on kBP")

@@ -31,6 +31,13 @@ def is_loss(layer: Any) -> bool:
     return type_of(layer) in ("kSoftmaxLoss", "kEuclideanLoss")
 
 
+def partition_dim(place: object, message: Any) -> Any:
+    """That of a layer or a net, in our terms."""
+    if message.partition_dim not in (-1, 0, 1):
+        raise NetError(f"{place}: partition_dim must be 0, 1, or -1 for none, but is {message.partition_dim}")
+    return None if message.partition_dim == -1 else message.partition_dim
+
+
 def tell_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
     others = [field for field in given(layer) if field.endswith("_conf") and field not in blocks]
     notices.unheeded(layer.name, layer, others, f"has no effect on a {type_of(layer)} layer")
@@ -57,6 +64,8 @@ class Translation:
         return as_list(translate(self, *(getattr(layer, block) for block in blocks), *sources))
 
     def add(self, layer: layers.Layer, *sources: Value, role: str = "") -> Any:
+        if self.step.spec.HasField("partition_dim"):
+            layer = dataclasses.replace(layer, partition_dim=partition_dim(self.step.name, self.step.spec))
         return self.wiring.add(layer, *sources, role=role)
 
     def learned(self, at: int, field: str, layer: Any = None) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from flowlayers.interop.documents import Notices
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, signature, type_of
-from flowlayers.interop.singa.layers import TYPES, Translation, is_loss, registered
+from flowlayers.interop.singa.layers import TYPES, Translation, is_loss, partition_dim, registered
 from flowlayers.interop.singa.params import Params
 from flowlayers.interop.wiring import Step, Wiring, by_type, merged, refuse
 from flowlayers.kernels.views import Shape
@@ -28,9 +28,9 @@ def build_net(conf: Conf, inputs: Mapping[str, Mapping[str, Shape]], notices: No
     trained = [layer for layer, _ in conf.layers("train")] if "train" in inputs else []
     scale, gain = _euclidean_weights(conf, {type_of(layer) for layer in trained if is_loss(layer)}, notices)
     params, wiring = Params(conf.all_layers, trained, gain, notices), Wiring(steps, inputs)
-    return wiring.build(
-        Translation(conf, wiring, params, notices, scale), lambda step: is_loss(step.spec)
-    ), params.names
+    net = wiring.build(Translation(conf, wiring, params, notices, scale), lambda step: is_loss(step.spec))
+    net.partition_dim = partition_dim(conf.document.path, conf.job.neuralnet)
+    return net, params.names
 
 
 def _euclidean_weights(conf: Conf, losses: set[str], notices: Notices) -> tuple[float, float]:

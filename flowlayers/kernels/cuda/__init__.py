@@ -9,8 +9,8 @@ from flowlayers.errors import DeviceError
 from flowlayers.kernels.device import Device
 
 
-def open_gpu(number: int, simulator_will_do: bool) -> Device:
-    """GPU `number`, or an error that says why there is none."""
+def open_gpu(number: int, simulator_will_do: bool, turn: int = 0) -> Device:
+    """The GPU that comes `turn` places after `number`, or an error that says why there is none."""
     try:
         if not simulator_will_do:
             ctypes.CDLL("libcuda.so.1")  # With no driver, this spares "auto" the second that importing CUDA takes.
@@ -31,7 +31,7 @@ def open_gpu(number: int, simulator_will_do: bool) -> Device:
 
     from flowlayers.kernels.cuda.device import Gpu
 
-    return Gpu(number)
+    return Gpu((number + turn) % count)
 
 
 def _check_numpy() -> None:

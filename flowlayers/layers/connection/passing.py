@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from flowlayers.layers.layer import Layer, register
 class Identity(Layer):
     """y = x, at no cost. It gives a value a name."""
 
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
     def forward(self, call: Call, x: Tensor) -> Tensor:
         return x
 
@@ -32,6 +34,8 @@ class Identity(Layer):
 class StopGradient(Layer):
     """y = x, but no gradient passes, and no work is done for one."""
 
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
     def forward(self, call: Call, x: Tensor) -> Tensor:
         return x
 
@@ -44,6 +48,8 @@ class StopGradient(Layer):
 @register
 class Probe(Identity):
     """y = x. Adds `<name>.min`, `.max`, `.l1` and `.l2` to the metrics, and `.gradient_min` and so on in training."""
+
+    separable: ClassVar[tuple[int, ...]] = ()
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
         return _measured(call, "", x)
@@ -65,6 +71,8 @@ class Split(Layer):
 
     parts: int = 2
 
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
     @property
     def gives(self) -> int:
         return checks.whole(f"{self.name or 'Split'}: parts", self.parts)
@@ -73,7 +81,6 @@ class Split(Layer):
         return [x] * self.parts
 
     def forward(self, call: Call, x: Tensor) -> list[Tensor]:
-        x.stored()
         return [x] * self.parts
 
     def backward(self, call: Call, dy: Any, x: Tensor) -> Tensor:

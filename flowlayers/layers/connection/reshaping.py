@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import Shape
@@ -12,6 +13,8 @@ from flowlayers.layers.layer import Layer, register
 
 
 class _Reshaping(Layer):
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
     def forward(self, call: Call, x: Tensor) -> Tensor:
         return x.reshape(*self.shape(x.shape))
 

@@ -22,6 +22,8 @@ class Slice(Layer):
     points: tuple[int, ...] | None = None
     axis: int = 1
 
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
     @property
     def gives(self) -> int:
         label = self.name or "Slice"
@@ -59,6 +61,7 @@ class Concat(Layer):
     axis: int = 1
 
     takes: ClassVar[tuple[int, int | None]] = (1, None)
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, *shapes: Shape) -> Shape:
         axis = checks.axis_of(shapes[0], self.axis)

@@ -22,6 +22,7 @@ class Classifier(Layer):
     ignore_label: int | None = None
 
     takes: ClassVar[tuple[int, int | None]] = (2, 2)
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, scores: Shape, labels: Shape) -> Shape:
         classes = checks.channels(scores)
@@ -79,7 +80,7 @@ class SoftmaxLoss(Classifier, Loss):
         hit, valid, picked = self._compare(call, scores, labels)
         top = scores.max(1, keepdims=True)
         powers = np.exp(scores - top)
-        total, count = powers.sum(1, keepdims=True), divisor(self.normalization, valid)
+        total, count = powers.sum(1, keepdims=True), divisor(call, self.normalization, valid)
         if self.smoothing:
             picked = (1 - self.smoothing) * picked + self.smoothing * scores.mean(1, keepdims=True)
         call.saved.update(hit=hit, probability=powers / total, weight=valid / count)

@@ -27,6 +27,7 @@ class ContrastiveLoss(Loss):
     epsilon: float = 0.0
 
     takes: ClassVar[tuple[int, int | None]] = (3, 3)
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, a: Shape, b: Shape, similar: Shape) -> Shape:
         checks.require(self.margin > 0, f"margin must be above 0, but is {self.margin}")
@@ -41,10 +42,10 @@ class ContrastiveLoss(Loss):
         gap = np.maximum(self.margin - (square if self.squared else distance), 0)
         # Each pair's gradient is pull·(a - b). At distance 0 no direction is better than another.
         push = np.where(gap > 0, 1, 0) if self.squared else np.where(distance > 0, gap / (distance + self.epsilon), 0)
-        call.saved.update(pull=np.where(similar, 1, -push) / a.shape[0], distance=distance)
+        call.saved.update(pull=np.where(similar, 1, -push) / call.records(a), distance=distance)
         near = distance < (math.sqrt(self.margin) if self.squared else self.margin) / 2
         call.report("accuracy", (near == similar).mean())
-        return np.where(similar, square, gap if self.squared else gap * gap).sum() / (2 * a.shape[0])
+        return np.where(similar, square, gap if self.squared else gap * gap).sum() / (2 * call.records(a))
 
     def gradient(self, call: Call, a: Any, b: Any, similar: Any) -> list[Any]:
         slope = call.saved["pull"] * (a - b)
@@ -52,5 +53,5 @@ class ContrastiveLoss(Loss):
 
     def hessian(self, call: Call, a: Any, b: Any, similar: Any) -> list[Any]:
         pull, distance = call.saved["pull"], call.saved["distance"]
-        bend = np.where(pull < 0, 0 if self.squared else self.margin / a.shape[0] / distance**3, 0)
+        bend = np.where(pull < 0, 0 if self.squared else self.margin / call.records(a) / distance**3, 0)
         return [pull + bend * (a - b) ** 2] * 2

@@ -40,7 +40,8 @@ class Loss(Layer):
     def forward(self, call: Call, *inputs: Tensor) -> Tensor:
         value = self.value(call, *inputs)
         if self.scale == 0:
-            call.report("unscaled", value)
+            # The ranks' values add up, whereas their reports are averaged.
+            call.report("unscaled", value * (call.portion.whole / call.portion.size) if call.portion else value)
         return value * self.scale
 
     def backward(self, call: Call, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
@@ -50,8 +51,10 @@ class Loss(Layer):
         return [second * (h * self.scale) for second in self.hessian(call, *inputs)]
 
 
-def divisor(normalization: Normalization, valid: Any) -> Any:
-    """`valid` is 1 for each term that counts, and 0 for each that is ignored."""
-    if normalization == "valid":
-        return np.maximum(valid.sum(), 1)
-    return {"all": valid.size, "batch": valid.shape[0], "none": 1}[normalization]
+def divisor(call: Call, normalization: Normalization, valid: Any) -> Any:
+    """Over all ranks. `valid` is 1 for each term that counts, and 0 for each that is ignored."""
+    if normalization == "valid" and valid.step != "constant":
+        count: Any = call.total(valid.sum())[0]
+        return np.maximum(count, 1)
+    records = call.records(valid)
+    return {"batch": records, "none": 1}.get(normalization, valid.size // valid.shape[0] * records)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 
@@ -26,20 +26,22 @@ def check_alike(a: Shape, b: Shape) -> None:
 class EuclideanLoss(Loss):
     """Σ(a - b)² / 2N. Both inputs get a gradient."""
 
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
     def shape(self, a: Shape, b: Shape) -> Shape:
         check_alike(a, b)
         return ()
 
     def value(self, call: Call, a: Any, b: Any) -> Any:
         difference = call.saved["difference"] = a - b.reshape(*a.shape)
-        return (difference * difference).sum() / (2 * a.shape[0])
+        return (difference * difference).sum() / (2 * call.records(a))
 
     def gradient(self, call: Call, a: Any, b: Any) -> list[Any]:
-        slope = call.saved["difference"] * (1 / a.shape[0])
+        slope = call.saved["difference"] * (1 / call.records(a))
         return [slope, (-slope).reshape(*b.shape)]
 
     def hessian(self, call: Call, a: Any, b: Any) -> list[Any]:
-        return [call.program.full(x.shape, 1 / a.shape[0]) for x in (a, b)]
+        return [call.program.full(x.shape, 1 / call.records(a)) for x in (a, b)]
 
 
 @register
@@ -49,6 +51,8 @@ class SigmoidCrossEntropyLoss(Loss):
     ignore_label: int | None = None
     normalization: Normalization = "batch"
 
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
     def shape(self, logits: Shape, targets: Shape) -> Shape:
         checks.one_of("normalization", self.normalization, *get_args(Normalization))
         check_alike(logits, targets)
@@ -57,7 +61,7 @@ class SigmoidCrossEntropyLoss(Loss):
     def value(self, call: Call, logits: Any, targets: Any) -> Any:
         targets = targets.reshape(*logits.shape)
         valid = np.ones_like(targets) if self.ignore_label is None else np.where(targets == self.ignore_label, 0, 1)
-        count = divisor(self.normalization, valid)
+        count = divisor(call, self.normalization, valid)
         call.saved.update(targets=targets, weight=valid / count)
         terms = np.maximum(logits, 0) - logits * targets + np.log1p(np.exp(-abs(logits)))
         return (terms * valid).sum() / count

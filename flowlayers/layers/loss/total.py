@@ -16,6 +16,7 @@ class SumLoss(Loss):
     """Σx, over the whole batch. It makes a loss of any value that other layers compute."""
 
     takes: ClassVar[tuple[int, int | None]] = (1, 1)
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape) -> Shape:
         return ()

@@ -17,6 +17,7 @@ from flowlayers.layers.layer import Layer, register
 
 class _Combination(Layer):
     takes: ClassVar[tuple[int, int | None]] = (2, None)
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def slopes(self, *inputs: Any) -> list[Any]:
         raise NotImplementedError

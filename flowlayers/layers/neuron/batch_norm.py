@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,6 +24,8 @@ class BatchNorm(Layer):
     `momentum` of the way to them. Other phases, and a frozen layer, take the running ones. `running` overrides that.
     With `debiased` they are weighted means of the batches alone, with no trace of their starting values; the sum of
     the weights is kept in `running_count`.
+
+    Ranks that share a batch use the statistics of all of it, or with `per_rank` each those of its own share.
     """
 
     momentum: float = 0.1
@@ -31,8 +34,10 @@ class BatchNorm(Layer):
     weight: Learned = True
     bias: Learned = True
     debiased: bool = False
+    per_rank: bool = False
 
     optional: ClassVar[tuple[str, ...]] = ("weight", "bias")
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
         checks.require(0 <= self.momentum <= 1, f"momentum must be from 0 to 1, but is {self.momentum}")
@@ -53,10 +58,15 @@ class BatchNorm(Layer):
         values: dict[str, Any] = {name: per_channel(each, x) for name, each in parameters.items()}
         mean, variance = values["running_mean"], values["running_var"]
         if self._uses_batch(call):
-            running, count = (mean, variance), x.size // x.shape[1]
+            running, count = (mean, variance), self._count(call, x)
             mean, variance = _moments(x)
+            if call.shares_batch and not self.per_rank:
+                own, (mean,) = mean, _averaged(call, x, mean)
+                (variance,) = _averaged(call, x, variance + (own - mean) ** 2)
             if call.training and not self.frozen:
-                targets = (mean, variance * (count / max(1, count - 1)))
+                targets = [mean, variance * (count / max(1, count - 1))]
+                if call.shares_batch and self.per_rank:
+                    targets = _averaged(call, x, *targets)
                 pairs = zip(running, targets, strict=True)
                 share = self._advance(values["running_count"]) if self.debiased else self.momentum
                 # One bad batch must not spoil them for good.
@@ -67,19 +77,30 @@ class BatchNorm(Layer):
         return (x - mean) * call.saved["gain"] + values.get("bias", 0)
 
     def backward(self, call: Call, dy: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor]:
-        centred, inverse, count = x - call.saved["mean"], call.saved["inverse"], x.size // x.shape[1]
+        centred, inverse, count = x - call.saved["mean"], call.saved["inverse"], self._count(call, x)
         total, moment = _sums(dy, dy * centred)
+        learned = self._learned(moment * inverse, total)
         if self._uses_batch(call):
+            total, moment = self._totals(call, total, moment)
             dy = dy - total * (1 / count) - centred * (moment * inverse * inverse * (1 / count))
-        return [dy * call.saved["gain"], *self._learned(moment * inverse, total)]
+        return [dy * call.saved["gain"], *learned]
 
     def curvature(self, call: Call, h: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor]:
         """On a batch of m, ∂yᵢ/∂xⱼ = gain·(δᵢⱼ - (1 + zᵢzⱼ) / m), where z is x normalised."""
-        z, count = (x - call.saved["mean"]) * call.saved["inverse"], x.size // x.shape[1]
+        z, count = (x - call.saved["mean"]) * call.saved["inverse"], self._count(call, x)
         total, first, second = _sums(h, h * z, h * z * z)
+        learned = self._learned(second, total)
         if self._uses_batch(call):
+            total, first, second = self._totals(call, total, first, second)
             h = h * (1 - 2 * (1 + z * z) / count) + (total + z * (2 * first + z * second)) / count**2
-        return [h * call.saved["gain"] ** 2, *self._learned(second, total)]
+        return [h * call.saved["gain"] ** 2, *learned]
+
+    def _count(self, call: Call, x: Tensor) -> int:
+        """The values of one channel from which its statistics come."""
+        return math.prod(x.shape[2:]) * (x.shape[0] if self.per_rank else call.records(x))
+
+    def _totals(self, call: Call, *sums: Tensor) -> list[Tensor]:
+        return list(sums) if self.per_rank else call.total(*sums)
 
     def _advance(self, count: Tensor) -> Tensor:
         """Counts one more batch, and returns its share of the running values."""
@@ -95,6 +116,11 @@ class BatchNorm(Layer):
 
 def _sums(*values: Tensor) -> list[Tensor]:
     return values[0].program.reduce("add", values, [axis for axis in range(values[0].ndim) if axis != 1])
+
+
+def _averaged(call: Call, x: Tensor, *values: Any) -> list[Any]:
+    """Means over the ranks, each weighted by its share `x` of the batch."""
+    return call.total(*(value * (x.shape[0] / call.records(x)) for value in values))
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.checks import Size
 from flowlayers.layers.initializers import Constant, Slot, Xavier
-from flowlayers.layers.layer import Span, register
+from flowlayers.layers.layer import Layer, Span, register
 from flowlayers.layers.neuron.elementwise import per_channel
 from flowlayers.layers.neuron.linear import Linear
 
@@ -39,6 +40,9 @@ class _Windowed(Linear):
         reach = "x".join(map(str, self.windows.reach))
         checks.require(min(size) > 0, f"a kernel that spans {reach}, with pad {self.pad}, leaves no output")
         return (x[0], filters, *size)
+
+    def narrowed(self, features: int) -> Layer | None:
+        return replace(self, filters=features) if self.groups == 1 else None
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
         stride, pad, reach = self.windows.stride[axis], self.windows.pad[axis], self.windows.reach[axis]
@@ -81,6 +85,9 @@ class Convolution(_Windowed):
             self.windows.input_gradient(dy, self._connected(weight), x.shape[2:]) if call.needs_input_gradient else None
         )
         return dx, self._connected(self.windows.weight_gradient(x, dy)), dy.sum((0, 2, 3))
+
+    def narrowed(self, features: int) -> Layer | None:
+        return super().narrowed(features) if self.table is None else None
 
     def _mask(self, channels: int) -> np.ndarray | None:
         if self.table is None:

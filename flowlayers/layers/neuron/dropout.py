@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Dropout(Layer):
     """In training, zeroes a share `ratio` of the values and divides the rest by 1 - ratio."""
 
     ratio: float = 0.5
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
         checks.require(0 <= self.ratio < 1, f"ratio must be at least 0 and under 1, but is {self.ratio}")

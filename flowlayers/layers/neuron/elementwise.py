@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import Shape
@@ -18,6 +18,8 @@ class Elementwise(Layer):
     Each field of type Parameter is learned per channel, starts at 1 unless it has an initializer, and is passed to
     both methods by name.
     """
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def value(self, x: Any, *_: Any, **parameters: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no value method")

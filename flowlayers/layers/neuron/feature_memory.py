@@ -25,6 +25,7 @@ class FeatureMemory(Layer):
     drift: int = 0
 
     takes: ClassVar[tuple[int, int | None]] = (2, 2)
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape, boxes: Shape) -> Shape:
         checks.images(x)

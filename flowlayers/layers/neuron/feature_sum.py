@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import Shape
 from flowlayers.layers import checks
@@ -18,6 +20,8 @@ class FeatureSum(Layer):
 
     split: float = 1.0
     mean: bool = False
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape) -> Shape:
         checks.require(0 < self.split <= 1, f"split must be above 0 and at most 1, but is {self.split}")

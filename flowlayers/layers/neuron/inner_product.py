@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import Shape
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.initializers import Constant, Slot, Xavier
-from flowlayers.layers.layer import register
+from flowlayers.layers.layer import Layer, register
 from flowlayers.layers.neuron.linear import Linear
 
 
@@ -48,6 +49,9 @@ class InnerProduct(Linear):
         dy = self._rows(dy, self.units)
         dx = dy @ (weight.T if self.transposed else weight)
         return self._shaped(dx, x.shape), rows.T @ dy if self.transposed else dy.T @ rows, dy.sum(0)
+
+    def narrowed(self, features: int) -> Layer:
+        return replace(self, units=features)
 
     def _inputs(self, x: Shape) -> int:
         return x[1] if self.per_pixel else math.prod(x[self.axis :])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.layers.call import Call
@@ -16,6 +16,8 @@ class Linear(Layer):
     _: KW_ONLY
     weight: Learned = True
     bias: Learned = True
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def curvature(self, call: Call, h: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return self.backward(replace(call, saved={}), h, x * x, weight=weight * weight)

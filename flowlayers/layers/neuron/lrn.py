@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Literal
+from typing import ClassVar, Literal
 
 from flowlayers.kernels.pixels import Links
 from flowlayers.kernels.tensor import Tensor
@@ -26,6 +26,8 @@ class LRN(Layer):
     beta: float = 0.75
     k: float = 1.0
     region: Literal["across", "within"] = "across"
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape) -> Shape:
         checks.one_of("region", self.region, "across", "within")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from flowlayers.kernels.pixels import Links
 from flowlayers.kernels.tensor import Tensor
@@ -28,6 +28,8 @@ class Pooling(Layer):
     pad: Size = 0
     rounding: Literal["floor", "ceil"] = "floor"
     ties: Literal["first", "all"] = "first"
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
         checks.one_of("kind", self.kind, "max", "average")

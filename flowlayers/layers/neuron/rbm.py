@@ -31,6 +31,7 @@ class RBM(Layer):
     visible_bias: Learned = True
 
     optional: ClassVar[tuple[str, ...]] = ()
+    separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape) -> Shape:
         checks.channels(x)

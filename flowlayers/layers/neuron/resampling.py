@@ -19,6 +19,8 @@ from flowlayers.layers.layer import Layer, Span, register
 class _Resampling(Layer):
     """Each output pixel is a fixed mix of input pixels."""
 
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
     def line(self, axis: int, size: int) -> Line:
         raise NotImplementedError
 
@@ -101,6 +103,7 @@ class Crop(Layer):
     offset: Size | None = None
 
     takes: ClassVar[tuple[int, int | None]] = (1, 2)
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape, like: Shape | None = None) -> Shape:
         checks.require((self.size is None) != (like is None), "takes either a size or a second input")

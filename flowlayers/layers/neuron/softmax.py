@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,9 +19,14 @@ class Softmax(Layer):
 
     axis: int = 1
 
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
     def shape(self, x: Shape) -> Shape:
         checks.axis_of(x, self.axis)
         return x
+
+    def mixes(self, axis: int, x: Shape) -> bool:
+        return super().mixes(axis) or axis == self.axis % len(x)
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
         powers: Any = np.exp(x - x.max(self.axis, keepdims=True))

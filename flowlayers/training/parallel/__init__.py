@@ -1,0 +1,1 @@
+"""Training on several ranks: under MPI, or taking turns in one process."""

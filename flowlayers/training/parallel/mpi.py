@@ -1,0 +1,119 @@
+"""The ranks that mpiexec started."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import Error, SettingError
+from flowlayers.extras import extra
+from flowlayers.net.ranks import Pending, Ranks, T
+from flowlayers.threads import available_cpus, cpu_numbers
+from flowlayers.training.runs.signals import Stopped
+
+SHORT = 248
+"""Bytes of a gathered value that travel with its length, so that most take one message."""
+
+LONG = 2**24
+"""The rest goes in pieces of this size, since MPI counts in 32 bits."""
+
+EAGER_SECONDS = 0.02
+"""A rank that has waited this long sleeps between looks, and so leaves its core to others."""
+
+
+def launched() -> int | None:
+    """How many ranks the launcher says that it started: 1 with no launcher, and None if it does not say."""
+    for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
+        if name in os.environ:
+            return int(os.environ[name])
+    return None if "PMIX_RANK" in os.environ else 1
+
+
+@functools.cache
+def world() -> Ranks:
+    """All the ranks that were started with this one."""
+    if (expected := launched()) == 1:
+        return Ranks()
+    mpi = extra("mpi4py.MPI", "mpi", "training under mpiexec")
+    if expected not in (None, size := mpi.COMM_WORLD.Get_size()):
+        raise SettingError(
+            f"the launcher started {expected} ranks, but mpi4py sees {size}; use the mpiexec that belongs to "
+            f"{mpi.get_vendor()[0]}, which mpi4py has loaded"
+        )
+    return Mpi(mpi) if size > 1 else Ranks()
+
+
+@contextlib.contextmanager
+def ending_together(ranks: Ranks) -> Iterator[None]:
+    """Under MPI, an error on this rank is printed and ends them all, since the others would wait for ever."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(ranks, Mpi) or isinstance(error, Stopped):
+            raise
+        ranks.abort(error)
+
+
+class Mpi(Ranks):
+    def __init__(self, mpi: Any) -> None:
+        # A communicator of our own keeps clear of the messages of the user's program.
+        self._mpi, self._comm = mpi, mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
+
+    def gather(self, value: T) -> list[T]:
+        own = pickle.dumps(value)
+        heads = self._gather_bytes(len(own).to_bytes(8) + own[:SHORT], [8 + SHORT] * self.size)
+        lengths, pieces = [int.from_bytes(head[:8]) for head in heads], [[head[8:]] for head in heads]
+        for start in range(SHORT, max(lengths), LONG):
+            counts = [min(max(length - start, 0), LONG) for length in lengths]
+            for piece, more in zip(pieces, self._gather_bytes(own[start : start + LONG], counts), strict=True):
+                piece.append(more)
+        return [pickle.loads(b"".join(piece)) for piece in pieces]
+
+    def start_sum(self, array: np.ndarray) -> Pending:
+        return self._comm.Iallreduce(self._mpi.IN_PLACE, array).Test
+
+    def start_send(self, array: np.ndarray, rank: int) -> Pending:
+        return self._comm.Isend(array, rank).Test
+
+    def start_receive(self, array: np.ndarray, rank: int) -> Pending:
+        return self._comm.Irecv(array, rank).Test
+
+    def wait(self, pending: Pending) -> None:
+        """MPI's own wait spins. That would starve this rank's parsers, and any rank with which it shares a core."""
+        patience = time.monotonic() + EAGER_SECONDS
+        while not pending():
+            if time.monotonic() < patience:
+                os.sched_yield()
+            else:
+                time.sleep(1e-4)
+
+    def host(self) -> tuple[int, int]:
+        here, cpus = socket.gethostname(), cpu_numbers()
+        neighbours = {rank: theirs for rank, (host, theirs) in enumerate(self.gather((here, cpus))) if host == here}
+        rivals = sum(not cpus.isdisjoint(theirs) for theirs in neighbours.values())
+        return list(neighbours).index(self.rank), max(1, available_cpus() // rivals)
+
+    def abort(self, error: BaseException) -> None:
+        if not self.leads:
+            time.sleep(0.5)  # Where all ranks have the same error, the first then ends the run, and it is told once.
+        plain = isinstance(error, Error | OSError)
+        text = f"Error: {error}\n" if plain else "".join(traceback.format_exception(error))
+        print(f"rank {self.rank} on {socket.gethostname()}: {text}", end="", file=sys.stderr, flush=True)
+        time.sleep(0.1)  # The launcher drops output that it has not yet passed on.
+        self._mpi.COMM_WORLD.Abort(1)
+
+    def _gather_bytes(self, own: bytes, counts: list[int]) -> list[bytes]:
+        everything, sent = np.empty(sum(counts), np.uint8), own.ljust(counts[self.rank], b"\0")
+        self.wait(self._comm.Iallgatherv(sent, (everything, counts)).Test)
+        return [piece.tobytes() for piece in np.split(everything, np.cumsum(counts[:-1]))]

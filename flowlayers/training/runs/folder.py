@@ -1,0 +1,77 @@
+"""A run's folder: who may use it, and where its files are."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from flowlayers.errors import SettingError
+from flowlayers.files import write_bytes
+
+METRICS_FILE, MODEL_FILE, DETAILS_FILE, REPORT_FILE = "metrics.jsonl", "model.safetensors", "run.json", "report.html"
+CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
+BEST = f"{CHECKPOINTS}/best.safetensors"
+DETAILS_VERSION = 1
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step-{step:08}.safetensors"
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The numbered ones, newest first."""
+    matches = ((re.fullmatch(r"step-(\d+)\.safetensors", path.name), path) for path in folder.glob(f"{CHECKPOINTS}/*"))
+    return [path for _, path in sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)]
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, *, resume: bool = False, overwrite: bool = False) -> Iterator[None]:
+    """Keeps other runs out of `folder`. The system lifts the lock when this process ends, however it ends."""
+    if resume and overwrite:
+        raise SettingError("a run can be resumed or overwritten, but not both")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise SettingError(f"{folder}: cannot hold a run: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SettingError(f"{folder} is in use by another run; stop that, or choose another folder") from None
+        metrics = folder / METRICS_FILE
+        told = metrics.is_file() and metrics.stat().st_size > 0
+        if not (resume or overwrite) and (told or (folder / MODEL_FILE).exists() or _saved(folder)):
+            raise SettingError(
+                f"{folder} already holds a run; choose another folder, continue it with --resume, or replace it with "
+                "--overwrite"
+            )
+        for pattern in (f".{METRICS_FILE}", f".{MODEL_FILE}", f".{DETAILS_FILE}", f"{CHECKPOINTS}/.*.safetensors"):
+            for draft in folder.glob(f"{pattern}.[0-9]*"):  # What a killed run was writing.
+                draft.unlink()
+        yield
+
+
+def clear(folder: Path) -> None:
+    """Removes an earlier run's files, and no others."""
+    for path in (*(folder / name for name in (MODEL_FILE, DETAILS_FILE, REPORT_FILE)), *_saved(folder)):
+        path.unlink(missing_ok=True)
+    clear_events(folder)
+
+
+def clear_events(folder: Path) -> None:
+    for path in folder.glob(f"{TENSORBOARD}/events.out.tfevents.*"):
+        path.unlink()
+
+
+def write_details(folder: Path, details: Mapping[str, Any]) -> None:
+    write_bytes(folder / DETAILS_FILE, json.dumps({"version": DETAILS_VERSION, **details}).encode())
+
+
+def _saved(folder: Path) -> list[Path]:
+    return [*folder.glob(BEST), *checkpoints_in(folder)[::-1]]

@@ -1,0 +1,52 @@
+"""Turns Ctrl-C and SIGTERM into a request that the loop answers between steps."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+GRACE_SECONDS = 1.0
+"""A second Ctrl-C sooner than this is taken for the same one, as wrappers and launchers may pass one on twice."""
+
+
+class Stopped:
+    """Marks the exception with which all ranks end, once they have saved."""
+
+
+class Interrupted(Stopped, KeyboardInterrupt):
+    pass
+
+
+class Terminated(Stopped, SystemExit):
+    pass
+
+
+def stop_for(number: int) -> BaseException:
+    return Interrupted() if number == signal.SIGINT else Terminated(128 + number)
+
+
+class Signals:
+    """`received` is the number of the first signal, or 0."""
+
+    def __init__(self) -> None:
+        self.received, self._when = 0, 0.0
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        """Only the main thread can take signals. One that the program ignores, or handles itself, is left to it."""
+        usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        with contextlib.ExitStack() as stack:
+            for number, handler in usual.items():
+                if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == handler:
+                    stack.callback(signal.signal, number, signal.signal(number, self._note))
+            yield
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if not self.received:
+            self.received, self._when = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self._when + GRACE_SECONDS:
+            raise KeyboardInterrupt

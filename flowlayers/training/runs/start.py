@@ -1,0 +1,101 @@
+"""Sets a job going on one rank: its folder, its model, its stream and its loop."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flowlayers.kernels.device import open_device
+from flowlayers.net.description import describe
+from flowlayers.net.partition.summary import rewired
+from flowlayers.net.ranks import Ranks
+from flowlayers.training.model import Model
+from flowlayers.training.parallel.model import ModelPart
+from flowlayers.training.runs import checkpoints, identity, journal
+from flowlayers.training.runs.display import Display
+from flowlayers.training.runs.evaluating import feeding
+from flowlayers.training.runs.folder import MODEL_FILE, claimed, clear
+from flowlayers.training.runs.loop import Loop
+from flowlayers.training.runs.saving import Saver
+from flowlayers.training.runs.standing import Standing
+
+if TYPE_CHECKING:
+    from flowlayers.training.job import Job
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `Job.run`."""
+
+    folder: Path | None
+    device: str
+    threads: int | None
+    resume: bool
+    overwrite: bool
+    tensorboard: bool
+    quiet: bool
+
+
+def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
+    """Only the leading rank touches the folder, so the hosts need share no disk."""
+    folder = ranks.from_lead(lambda: options.folder)
+    own = folder if ranks.leads else None
+    if ranks.size > 1:
+        identity.insist_on_agreement(ranks, identity.whole_job(job))
+    if folder:
+        describe(job.net)  # A net that cannot be saved should say so before it is trained.
+    with contextlib.ExitStack() as stack:
+        if own:
+            stack.enter_context(claimed(own, resume=options.resume, overwrite=options.overwrite))
+        turn, share = ranks.host()
+        threads = share if options.threads is None else options.threads
+        model = _new_model(job, ranks, open_device(job._device(options.device, ranks), threads, turn))
+        standing = Standing(job, model)
+        opening = _begin(
+            job, standing, ranks.from_lead(lambda: checkpoints.newest(own) if own and options.resume else None)
+        )
+        stream = feeding(model, job.train)
+        batches = stack.enter_context(stream.run(epochs=None, workers=threads, start=standing.position))
+        if own and options.overwrite:
+            clear(own)
+        files: list[Any] = [journal.metrics_file, *[journal.events_file] * options.tensorboard]
+        sinks = [stack.enter_context(file(own, standing.history.lines)) for file in files if own]
+        display = Display(model.step, job._steps, stream.batch_size * job.accumulate, options.quiet or not ranks.leads)
+        stack.callback(display.close)
+        display.say(f"training on {f'{ranks.size} ranks, each ' * (ranks.size > 1)}{model.device}{opening}")
+        if ranks.size > 1 and ranks.leads:
+            for notice in rewired(job.net, stream.batch_size, ranks.size)[0].notices:
+                display.say(notice)
+        saver = folder and Saver(folder, ranks, job.checkpoint_every, job.keep_checkpoints)
+        callbacks = job._callbacks(own)
+        Loop(
+            job, standing, batches, saver=saver, display=display, sinks=sinks, callbacks=callbacks, workers=threads
+        ).run()
+        weights, whole = standing.weights(), model._whole()
+        whole.load_weights(weights)
+        if own:
+            whole.save(own / MODEL_FILE)
+    ranks.from_lead(lambda: job._finished(whole, own))
+    return whole
+
+
+def _new_model(job: Job, ranks: Ranks, device: Any) -> Model:
+    settings: dict[str, Any] = {"device": device, "seed": job.seed, "algorithm": job.algorithm}
+    model = ModelPart(job.net, ranks, **settings) if ranks.size > 1 else Model(job.net, **settings)
+    model.preprocessing = next(iter(job._evaluated.values()), job.train).preprocessing()
+    model.classes = None if job.train.classes is None else list(job.train.classes)
+    return model
+
+
+def _begin(job: Job, standing: Standing, checkpoint: checkpoints.Checkpoint | None) -> str:
+    """Puts the model at its starting point, and says what that is."""
+    model = standing.model
+    if checkpoint:
+        standing.restore(checkpoint)
+        return f"; resuming after step {checkpoint.step}"
+    report = None if job.weights is None else model.load_weights(job.weights, partial=job.partial)
+    if model._store.ranks.size > 1:
+        identity.insist_on_agreement(model._store.ranks, identity.weights(model.parameters))
+    return f"; {report}" if report else ""
