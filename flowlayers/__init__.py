@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flowlayers import data, errors, init, interop, layers, optim, parsers, testing
+    from flowlayers import data, errors, init, interop, layers, optim, parsers, report, testing
     from flowlayers.layers.parameter import Parameter
     from flowlayers.layers.wiring import Input
     from flowlayers.net.net import Net
@@ -35,6 +35,7 @@ __all__ = [
     "load",
     "optim",
     "parsers",
+    "report",
     "testing",
 ]
 

@@ -1,0 +1,125 @@
+"""A net as boxes and arrows, cut into parts that stand side by side."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from flowlayers.layers import BatchNorm, Scale
+from flowlayers.layers.loss.classification import Classifier
+from flowlayers.layers.loss.loss import Loss
+from flowlayers.net.net import Net
+from flowlayers.report.layout import Graph, Spot, lay_out, ranks
+from flowlayers.report.markup import Content, Markup, drawing, key, note, shortened, sides_of, tag
+from flowlayers.report.run import Run
+
+_WIDTH, _HEIGHT, _PITCH, _MARGIN, _PAGE = 196, 42, 66, 4, 1120
+_LETTERS, _FEWEST_ROWS, _MOST_ROWS = 32, 4, 14
+_KINDS = {"input": "input", "learned": "has parameters", "plain": "has none", "judge": "loss or accuracy"}
+
+
+@dataclass(frozen=True)
+class Box:
+    """A layer, and those after it that only change its values in place. `layers` maps their names to their types."""
+
+    kind: str
+    layers: dict[str, str]
+    shape: str
+    sources: tuple[str, ...] = ()
+
+
+def graph(run: Run) -> Content:
+    boxes = boxes_of(run.model.net)
+    parts = _parts({name: box.sources for name, box in boxes.items()})
+    home = {name: number for number, part in enumerate(parts, 1) for name in part}
+    figures = []
+    for number, part in enumerate(parts, 1):
+        earlier = (source for name in part for source in boxes[name].sources if home[source] < number)
+        shown = {name: replace(boxes[name], kind="earlier", sources=()) for name in earlier}
+        shown |= {name: boxes[name] for name in part}
+        title = tag("h3", f"Part {number} of {len(parts)}") if len(parts) > 1 else ""
+        figures.append(tag("figure", title, _drawn(shown, home), class_="wide"))
+    text = "Shapes are those of one record. A box also holds the layers that then change its values in place. "
+    return note(text, (key(kind, name) for kind, name in _KINDS.items())), tag("div", figures, class_="parts")
+
+
+def boxes_of(net: Net) -> dict[str, Box]:
+    """By the name of each box's first layer."""
+    shapes = net.shapes()
+    boxes = {name: Box("input", {name: "Input"}, sides_of(source.shape)) for name, source in net.inputs.items()}
+    holder = {name: name for name in net.inputs}
+    readers = Counter([*net.outputs, *(name for node in net.nodes for name in node.inputs)])
+    for node in net.nodes:
+        first, own = node.inputs[0], {node.name: type(node.layer).__name__}
+        box = boxes[holder[first]]
+        kind = "judge" if isinstance(node.layer, Loss | Classifier) else "learned" if node.parameters else "plain"
+        in_place = [shapes[name] for name in node.outputs] == [shapes[first]] and len(node.inputs) == 1
+        joins = (kind == "plain" or isinstance(node.layer, BatchNorm | Scale)) and box.kind in ("learned", "plain")
+        if in_place and joins and readers[first] == 1 and ":" not in first:
+            name = holder[first]
+            boxes[name] = replace(box, layers=box.layers | own, kind="learned" if node.parameters else box.kind)
+        else:
+            name, given = node.name, dict.fromkeys(sides_of(shapes[output][1:]) for output in node.outputs)
+            boxes[name] = Box(kind, own, ", ".join(given), tuple(dict.fromkeys(holder[each] for each in node.inputs)))
+        holder |= dict.fromkeys(node.outputs, name)
+    return boxes
+
+
+def _parts(whole: Graph) -> list[list[str]]:
+    """Runs of rows of about one length, to fill the page's width, cut where the fewest values cross."""
+    rows = ranks(whole)
+    # A box that reads nothing stays with its first reader.
+    rows |= {name: rows[name] + 1 for name, sources in whole.items() if not sources}
+    depth, abreast = max(rows.values()), max(int(_PAGE // (lay_out(whole, _WIDTH).width + 32)), 1)
+    count = min(abreast * math.ceil(depth / _MOST_ROWS / abreast), max(depth // _FEWEST_ROWS, 1)) if abreast > 1 else 1
+
+    def crossing(cut: int) -> int:
+        return len({source for name in whole for source in whole[name] if rows[source] <= cut < rows[name]})
+
+    reach, cuts = (depth // count - 1) // 2, []
+    for even in (depth * k // count for k in range(1, count)):
+        cuts.append(min((crossing(cut), abs(cut - even), cut) for cut in range(even - reach, even + reach + 1))[2])
+    return [[name for name in whole if a < rows[name] <= b] for a, b in zip([0, *cuts], [*cuts, depth], strict=True)]
+
+
+def _drawn(boxes: Mapping[str, Box], home: Mapping[str, int]) -> Markup:
+    layout = lay_out({name: box.sources for name, box in boxes.items()}, _WIDTH)
+
+    def corner(spot: Spot) -> tuple[float, float]:
+        """The middle of its top edge."""
+        return _MARGIN + layout.centres[spot], _MARGIN + _PITCH * spot[1]
+
+    def parts() -> Iterator[Markup]:
+        for upper, lower in layout.links:
+            (x0, y0), (x1, y1) = corner(upper), corner(lower)
+            ends = layout.rows[lower[0]] == lower[1]
+            # Arrows meet a box on the side that they come from, so that several stay apart.
+            x0 += _lean(x1 - x0) * (layout.rows[upper[0]] == upper[1])
+            x1 += _lean(corner(upper)[0] - x1) * ends
+            y0, y1 = y0 + _HEIGHT, y1 - 5 * ends
+            path = f"M{x0:.1f},{y0}C{x0:.1f},{(y0 + y1) / 2} {x1:.1f},{(y0 + y1) / 2} {x1:.1f},{y1}"
+            yield tag("path", d=path + f"v{_HEIGHT}" * (not ends), class_="link")
+            if ends:
+                yield tag("path", d=f"M{x1 - 4:.1f},{y1 - 1}h8l-4,6z", class_="arrow")
+        for name, box in boxes.items():
+            x, y = corner((name, layout.rows[name]))
+            types = f"from part {home[name]}" if box.kind == "earlier" else ", ".join(box.layers.values())
+            shape = shortened(box.shape, 13)
+            inside = (
+                tag("title", "\n".join([*(f"{layer}: {kind}" for layer, kind in box.layers.items()), box.shape])),
+                tag("rect", width=_WIDTH, height=_HEIGHT, rx=6),
+                tag("text", shortened(name, _LETTERS - 7 - len(shape) * 5 // 6), x=8, y=17, class_="name"),
+                tag("text", shape, x=_WIDTH - 8, y=17, text_anchor="end"),
+                tag("text", shortened(types, _LETTERS), x=8, y=33),
+            )
+            yield tag("g", inside, transform=f"translate({x - _WIDTH / 2:.1f},{y})", class_=f"box {box.kind}")
+
+    height = _PITCH * max(layout.rows.values()) + _HEIGHT + 2 * _MARGIN
+    return drawing("the graph of the net", layout.width + 2 * _MARGIN, height, parts())
+
+
+def _lean(distance: float) -> float:
+    """How far from a box's middle a link meets it, if its other end is `distance` to the right."""
+    return 0.42 * _WIDTH * math.tanh(distance / _WIDTH)

@@ -1,0 +1,99 @@
+"""What a run's folder holds, whether the run has ended, was cut short, or is still going."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flowlayers.errors import DataError, ModelFileError
+from flowlayers.files import read_bytes
+from flowlayers.layers.neuron.rbm import RBM
+from flowlayers.net.algorithms import Algorithm, BackPropagation, ContrastiveDivergence
+from flowlayers.net.net import Net
+from flowlayers.report.markup import Omitted
+from flowlayers.training.journal import METRICS_FILE, MODEL_FILE
+from flowlayers.training.model import Model, load
+
+RUN_FILE, RUN_VERSION = "run.json", 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """`lines` are those of metrics.jsonl, and `facts` is run.json, or empty. `opened` is a model, or why there is none."""
+
+    folder: Path
+    lines: list[dict[str, Any]]
+    facts: dict[str, Any]
+    model_file: Path | None
+    opened: Model | str
+
+    @classmethod
+    def read(cls, folder: Path) -> Run:
+        if not (folder / METRICS_FILE).is_file():
+            fault = f"holds no {METRICS_FILE}" if folder.is_dir() else "is no folder"
+            raise DataError(f"{folder} {fault if folder.exists() else 'does not exist'}; give the folder of a run")
+        # A run that is still going writes its metrics first, so read last they are never behind the rest.
+        path, facts = _newest_model(folder), _facts(folder / RUN_FILE)
+        opened = _opened(path) if path else "The run has saved no model and no checkpoint yet."
+        return cls(folder, _lines(folder / METRICS_FILE), facts, path, opened)
+
+    @property
+    def model(self) -> Model:
+        if isinstance(self.opened, str):
+            raise Omitted(self.opened)
+        return self.opened
+
+    @property
+    def finished(self) -> bool:
+        return self.model_file == self.folder / MODEL_FILE
+
+    def fact(self, name: str) -> Any:
+        if not self.facts:
+            raise Omitted(f"The run has no {RUN_FILE}, which a job writes at each checkpoint and at its end.")
+        return self.facts[name]
+
+
+def algorithm_for(net: Net) -> Algorithm:
+    """A model file does not record its algorithm, but only one can train a net that ends in an RBM."""
+    return ContrastiveDivergence() if isinstance(net.nodes[-1].layer, RBM) else BackPropagation()
+
+
+def _newest_model(folder: Path) -> Path | None:
+    if (folder / MODEL_FILE).is_file():
+        return folder / MODEL_FILE
+    return max(folder.glob("checkpoints/step-*.safetensors"), default=None)
+
+
+def _opened(path: Path) -> Model | str:
+    try:
+        return load(path, device="cpu", threads=1)
+    except ModelFileError as error:
+        return f"The model cannot be opened: {error}."
+
+
+def _facts(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        facts = dict(json.loads(read_bytes(path)))
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{path} is damaged ({error}); the report can be written without it") from error
+    if facts.get("version") != RUN_VERSION:
+        raise DataError(f"{path} has version {facts.get('version')}; this flowlayers reads version {RUN_VERSION}")
+    return facts
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    """What follows the last newline is still being written, or was cut off."""
+    lines = []
+    for number, text in enumerate(read_bytes(path).split(b"\n")[:-1], 1):
+        try:
+            line = json.loads(text)
+            lines.append(line | {"phase": str(line["phase"]), "step": int(line["step"])})
+        except (ValueError, TypeError, KeyError) as error:
+            raise DataError(
+                f"{path}, line {number}: expected JSON with a phase and a step, not {text[:60]!r}"
+            ) from error
+    return lines

@@ -1,0 +1,64 @@
+"""Where the time goes: stage by stage as the run recorded it, and layer by layer as measured now."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowlayers.errors import Error
+from flowlayers.report.markup import Content, Omitted, bar, key, note, sides_of, table, tag
+from flowlayers.report.run import Run, algorithm_for
+from flowlayers.training.model import Model
+
+_STATES = {"busy": "busy", "starved": "starved of input", "blocked": "blocked by a full output"}
+_REPEATS, _USUAL_BATCH = 5, 16
+
+
+def stages(run: Run) -> Content:
+    rows = []
+    for stage in run.fact("stages"):
+        total = sum(stage[state] for state in _STATES) or 1
+        seconds = (f"{stage[state]:,.2f} s" for state in _STATES)
+        rows.append((stage["name"], str(stage["workers"]), bar({s: stage[s] / total for s in _STATES}), *seconds))
+    return (
+        tag("p", run.fact("diagnosis")),
+        note("The time of each stage's average worker: ", (key(state, text) for state, text in _STATES.items())),
+        table(("stage", "workers", "", *_STATES), "<>=>>>", rows),
+    )
+
+
+def layer_times(run: Run) -> Content:
+    net, random = run.model.net, np.random.default_rng(0)
+    declared = {name: (max(each.batch_size, _USUAL_BATCH), *each.shape) for name, each in net.inputs.items()}
+    shapes = run.facts.get("batch") or declared
+    try:
+        model = Model(net, algorithm=algorithm_for(net))
+        # 0 is a label of every classifier.
+        batch = {
+            name: random.random(shape, np.float32) * (name in model.prediction_inputs) for name, shape in shapes.items()
+        }
+        times = model.profile(batch, repeats=_REPEATS).layers
+    except (Error, MemoryError) as error:
+        raise Omitted(f"The layers cannot be timed here: {error}.") from error
+    seconds = {name: each.forward + each.backward for name, each in times.items()}
+    total, longest = sum(seconds.values()) or 1, max(seconds.values()) or 1
+    kinds = {node.name: type(node.layer).__name__ for node in net.nodes}
+    rows = (
+        (
+            name,
+            kinds.get(name, ""),
+            bar({"forward": each.forward / longest, "backward": each.backward / longest}),
+            f"{1e3 * each.forward:,.2f}",
+            f"{1e3 * each.backward:,.2f}",
+            f"{seconds[name] / total:.1%}",
+            f"{each.flops / seconds[name] / 1e9:,.1f}" if seconds[name] else "-",
+        )
+        for name, each in sorted(times.items(), key=lambda item: -seconds[item[0]])
+    )
+    inputs = ", ".join(f"{name} {sides_of(shape)}" for name, shape in shapes.items())
+    text = (
+        f"Measured when this report was written, not during the run: on {model.device}, with a made-up batch of "
+        f"{'the shapes trained on' if run.facts else 'the declared shapes'} ({inputs}). The medians of {_REPEATS} passes "
+        f"add up to {1e3 * total:,.1f} ms. A layer that was fused into another's kernel is counted there. "
+    )
+    head = ("layer", "type", "", "forward ms", "backward ms", "share", "GFLOP/s")
+    return note(text, key("forward", "forward"), key("backward", "backward")), table(head, "<<=>>>>", rows)
