@@ -9,6 +9,7 @@ import click
 from flowlayers.cli.convert import convert
 from flowlayers.cli.data import inspect, pack
 from flowlayers.cli.models import demo, predict, train
+from flowlayers.cli.results import evaluate, report
 from flowlayers.errors import Error
 
 
@@ -32,7 +33,7 @@ class _Notices(logging.Handler):
         tqdm.write(record.getMessage(), file=sys.stderr)
 
 
-@click.group(cls=_Commands, commands=[demo, train, predict, convert, pack, inspect])
+@click.group(cls=_Commands, commands=[demo, train, predict, evaluate, report, convert, pack, inspect])
 @click.version_option(package_name="flowlayers")
 @click.pass_context
 def main(context: click.Context) -> None:

@@ -2,14 +2,15 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import click
 
-_SHOWN_KINDS, _SHOWN_LINES = 5, 30
-_ROOT = click.option(
-    "--root", metavar="DIR", help="The folder that a list file's paths start from; by default its own."
-)
+from flowlayers.cli.models import _settings
+
+_SHOWN_KINDS, SHOWN_LINES = 5, 30
+ROOT = click.option("--root", metavar="DIR", help="The folder that a list file's paths start from; by default its own.")
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | tuple[int, int] | None:
@@ -18,6 +19,15 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
         raise click.BadParameter(f"expected a shorter side such as 256, or HEIGHTxWIDTH such as 32x32, not {text!r}")
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
+def _png(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
+    """Refuses a bad name before a whole data set is read."""
+    if path is not None:
+        from flowlayers.report.samples import check_sheet_path
+
+        check_sheet_path(path)
+    return path
 
 
 @click.command()
@@ -35,7 +45,7 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 @click.option("--max-bad-records", type=click.IntRange(0), default=0, help="Leave out up to this many bad records.")
 @click.option("--append", is_flag=True, help="Add to a shard.")
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new data is complete.")
-@_ROOT
+@ROOT
 def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str | None, **options: Any) -> None:
     """Write SOURCE to OUT as an LMDB, a SINGA shard or WebDataset tar files.
 
@@ -58,17 +68,33 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--limit", type=click.IntRange(1), help="Read only this many records, evenly spaced.")
 @click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
-@_ROOT
-def inspect(sources: tuple[str, ...], limit: int | None, as_json: bool, root: str | None) -> None:
+@ROOT
+@click.option("--sheet", metavar="FILE.png", type=Path, callback=_png, help="Draw samples with their labels.")
+@click.option("--data", metavar="PATH", help="For a job, as in train.")
+@click.option("--set", "settings", metavar="NAME=VALUE", multiple=True, callback=_settings, help="For a job, too.")
+def inspect(
+    sources: tuple[str, ...], limit: int | None, as_json: bool, root: str | None, sheet: Path | None, **job: Any
+) -> None:
     """Tell the format, count, shapes, classes and bad records of SOURCE.
 
     The exit status is 1 if any record is bad.
+
+    SOURCE may also be a job that train takes. --sheet then draws its training stream, as augmented.
     """
     from tqdm import tqdm
 
     from flowlayers.data.detect import open_source
     from flowlayers.tools import inspect as tool
 
+    if tool.is_job(sources[0]):
+        from flowlayers.tools.jobs import load_job
+
+        if not sheet or sources[1:] or limit or as_json or root:
+            raise click.UsageError(f"{sources[0]} is a job, which takes --sheet FILE.png, and only --data and --set")
+        _draw(load_job(sources[0], **job).train, sheet)
+        return
+    if any(job.values()):
+        raise click.UsageError(f"--data and --set go with a job, but {sources[0]} is none")
     source = open_source(sources, root)
     with tqdm(total=min(limit or len(source), len(source)), unit=" records", disable=None, leave=False) as bar:
         found = tool.inspect(source, limit, bar.update)
@@ -84,10 +110,19 @@ def inspect(sources: tuple[str, ...], limit: int | None, as_json: bool, root: st
     lines += _listed("classes", [f"{name}: {count:,}" for name, count in found.classes.items()])
     lines += _listed("bad records", found.bad_records)
     click.echo(json.dumps(vars(found), indent=2) if as_json else click.format_filename("\n".join(lines)))
+    if sheet:
+        _draw(tool.samples_of(source), sheet)
     if found.bad_records:
         raise click.exceptions.Exit(1)
 
 
+def _draw(stream: Any, path: Path) -> None:
+    from flowlayers.report import sheet
+
+    sheet(stream, path)
+    click.echo(f"Wrote {click.format_filename(path)}", err=True)
+
+
 def _listed(title: str, items: list[str]) -> list[str]:
-    rest = [f"and {len(items) - _SHOWN_LINES:,} more, which --json lists"] if len(items) > _SHOWN_LINES else []
-    return [f"{title}: {len(items):,}", *(f"  {item}" for item in items[:_SHOWN_LINES] + rest)]
+    rest = [f"and {len(items) - SHOWN_LINES:,} more, which --json lists"] if len(items) > SHOWN_LINES else []
+    return [f"{title}: {len(items):,}", *(f"  {item}" for item in items[:SHOWN_LINES] + rest)]

@@ -21,7 +21,7 @@ RUN_FILE, RUN_VERSION = "run.json", 1
 
 @dataclass(frozen=True)
 class Run:
-    """`lines` are those of metrics.jsonl, and `facts` is run.json, or empty. `opened` is a model, or why there is none."""
+    """`lines` is metrics.jsonl, and `facts` is run.json, or empty. `opened` is a model, or why there is none."""
 
     folder: Path
     lines: list[dict[str, Any]]

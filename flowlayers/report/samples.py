@@ -28,7 +28,7 @@ _FONT, _FONT_SCALE, _INK = cv2.FONT_HERSHEY_SIMPLEX, 0.42, (27, 36, 48)
 def sheet(stream: Stream, path: str | os.PathLike[str]) -> None:
     """Draws the stream's first 48 samples, as augmented, with their labels, and writes them as a PNG.
 
-    The normalisation is undone, and BGR is shown in its true colours. A sample's masks and other images stand beside it.
+    The normalisation is undone, and BGR is shown in its true colours. Masks and further images stand beside the first.
     """
     check_sheet_path(path := Path(path))
     if not isinstance(stream, Stream):

@@ -57,7 +57,7 @@ def layer_times(run: Run) -> Content:
     inputs = ", ".join(f"{name} {sides_of(shape)}" for name, shape in shapes.items())
     text = (
         f"Measured when this report was written, not during the run: on {model.device}, with a made-up batch of "
-        f"{'the shapes trained on' if run.facts else 'the declared shapes'} ({inputs}). The medians of {_REPEATS} passes "
+        f"the {'training' if run.facts else 'declared'} shapes ({inputs}). The medians of {_REPEATS} passes "
         f"add up to {1e3 * total:,.1f} ms. A layer that was fused into another's kernel is counted there. "
     )
     head = ("layer", "type", "", "forward ms", "backward ms", "share", "GFLOP/s")

@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flowlayers.checks import whole
 from flowlayers.data import Source
-from flowlayers.data.source import PLAIN_ORDER
+from flowlayers.data.source import PLAIN_ORDER, spread
 from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import checked_header, decode_picture
 from flowlayers.parsers.turbojpeg import library
+from flowlayers.stream import Stream
 from flowlayers.stream.rows import Record
 from flowlayers.wire.images import image_format
 from flowlayers.wire.labels import class_number
@@ -52,6 +54,20 @@ def inspect(source: Source, limit: int | None = None, progress: Callable[[int], 
     names = dict(enumerate(source.classes or ()))
     result.classes = {f"{label} {names.get(label, '')}".strip(): labels[label] for label in sorted(labels)}
     return result
+
+
+def is_job(name: str) -> bool:
+    """Whether a name on the command line stands for a job, and not for data."""
+    path = Path(name)
+    return not path.is_dir() and (name == "finetune" or path.suffix in (".py", ".prototxt", ".conf"))
+
+
+def samples_of(source: Source) -> Stream:
+    """Enough evenly spaced images for a sheet, each at its own size, less any that are bad."""
+    from flowlayers.report.samples import SAMPLES  # It loads the layers, which reading data does not need.
+
+    settings = PLAIN_ORDER | {"batch_size": 1, "max_bad_records": len(source) + len(source.damage)}
+    return source.subset(spread(len(source), SAMPLES), **settings) | Image()
 
 
 class _Attempts(Source):
