@@ -33,13 +33,13 @@ def confusion(run: Run) -> Content:
     figures, pairs = class_figures(review), review["confusion"]
     right, records = sum(each.correct for each in figures), sum(each.records for each in figures)
     text = (
-        f"In the {review['phase']} phase at step {review['step']:,}, the highest of {review['scores']} was right for "
-        f"{right:,} of {records:,} records. A row is a true class, and a column a guess. "
+        f"{right:,} of {records:,} {review['phase']} records were right at step {review['step']:,}, by the layer "
+        f"“{review['scores']}”. A row is a true class, and a column a guess. "
     )
     if len(figures) <= MOST_NAMED:
         listed = table(COLUMNS, "<>>>", (each.cells() for each in figures))
         sides = tag("div", _named(figures, pairs), class_="wide"), tag("div", listed)
-        return note(text, "The shade is the share of the row."), tag("div", sides, class_="pair")
+        return note(text, "Shades are shares of a row."), tag("div", sides, class_="pair")
     span = math.ceil(len(figures) / _MOST_CELLS)
     text += f"The {len(figures):,} classes run in the order of their labels" + f", {span} to a cell" * (span > 1) + "."
     names, wrong = review["classes"], sorted((pair for pair in pairs if pair[0] != pair[1]), key=lambda pair: -pair[2])

@@ -75,10 +75,11 @@ class _Axis:
 def _chart(metric: str, series: Mapping[str, np.ndarray], steps: _Axis, colors: Mapping[str, str]) -> Markup:
     values = np.concatenate([each[:, 1] for each in series.values()])
     low, high = float(values.min()), float(values.max())
+    is_brief = all(len(each) == 1 for each in series.values())
     if metric.endswith("loss") and high > _LOG_RATIO * low > 0:
         axis = _Axis.logarithmic(low, high)
     else:
-        axis = _Axis.linear(0 if metric == "rate" or (low == high > 0) else low, high)
+        axis = _Axis.linear(min(low, 0) if metric == "rate" or is_brief else low, high)
     title = ("learning rate" if metric == "rate" else metric) + ", on a log scale" * axis.is_log
     lines = (tag("g", _series(each, steps, axis), class_=colors[phase]) for phase, each in series.items())
     legend = (key(colors[phase], f"{phase} ", tag("b", figure(metric, each[-1, 1]))) for phase, each in series.items())

@@ -12,11 +12,13 @@ from flowlayers.layers.loss.classification import Classifier
 from flowlayers.layers.loss.loss import Loss
 from flowlayers.net.net import Net
 from flowlayers.report.layout import Graph, Spot, lay_out, ranks
-from flowlayers.report.markup import Content, Markup, drawing, key, note, shortened, sides_of, tag
+from flowlayers.report.markup import Content, Markup, drawing, legend, note, shortened, sides_of, tag
 from flowlayers.report.run import Run
 
-_WIDTH, _HEIGHT, _PITCH, _MARGIN, _PAGE = 196, 42, 66, 4, 1120
-_LETTERS, _FEWEST_ROWS, _MOST_ROWS = 32, 4, 14
+_WIDTH, _HEIGHT, _PITCH, _MARGIN, _PAGE = 184, 52, 74, 4, 1120
+_NAME_LETTERS, _LETTERS, _FEWEST_ROWS, _MOST_ROWS = 22, 28, 3, 14
+_SHRINK = 0.8
+"""How much smaller a drawing may be shown, so that it fits."""
 _KINDS = {"input": "input", "learned": "has parameters", "plain": "has none", "judge": "loss or accuracy"}
 
 
@@ -40,9 +42,10 @@ def graph(run: Run) -> Content:
         shown = {name: replace(boxes[name], kind="earlier", sources=()) for name in earlier}
         shown |= {name: boxes[name] for name in part}
         title = tag("h3", f"Part {number} of {len(parts)}") if len(parts) > 1 else ""
-        figures.append(tag("figure", title, _drawn(shown, home), class_="wide"))
-    text = "Shapes are those of one record. A box also holds the layers that then change its values in place. "
-    return note(text, (key(kind, name) for kind, name in _KINDS.items())), tag("div", figures, class_="parts")
+        drawn, width = _drawn(shown, home)
+        figures.append(tag("figure", title, drawn, style=f"--most:{width:.0f}px;--least:{_SHRINK * width:.0f}px"))
+    text = "Shapes are those of one record. A box also holds the layers that then change its values in place."
+    return note(text), legend(_KINDS), tag("div", figures, class_="parts")
 
 
 def boxes_of(net: Net) -> dict[str, Box]:
@@ -72,7 +75,7 @@ def _parts(whole: Graph) -> list[list[str]]:
     rows = ranks(whole)
     # A box that reads nothing stays with its first reader.
     rows |= {name: rows[name] + 1 for name, sources in whole.items() if not sources}
-    depth, abreast = max(rows.values()), max(int(_PAGE // (lay_out(whole, _WIDTH).width + 32)), 1)
+    depth, abreast = max(rows.values()), max(int(_PAGE // (_SHRINK * lay_out(whole, _WIDTH).width + 32)), 1)
     count = min(abreast * math.ceil(depth / _MOST_ROWS / abreast), max(depth // _FEWEST_ROWS, 1)) if abreast > 1 else 1
 
     def crossing(cut: int) -> int:
@@ -84,7 +87,8 @@ def _parts(whole: Graph) -> list[list[str]]:
     return [[name for name in whole if a < rows[name] <= b] for a, b in zip([0, *cuts], [*cuts, depth], strict=True)]
 
 
-def _drawn(boxes: Mapping[str, Box], home: Mapping[str, int]) -> Markup:
+def _drawn(boxes: Mapping[str, Box], home: Mapping[str, int]) -> tuple[Markup, float]:
+    """The drawing, and its width."""
     layout = lay_out({name: box.sources for name, box in boxes.items()}, _WIDTH)
 
     def corner(spot: Spot) -> tuple[float, float]:
@@ -106,18 +110,17 @@ def _drawn(boxes: Mapping[str, Box], home: Mapping[str, int]) -> Markup:
         for name, box in boxes.items():
             x, y = corner((name, layout.rows[name]))
             types = f"from part {home[name]}" if box.kind == "earlier" else ", ".join(box.layers.values())
-            shape = shortened(box.shape, 13)
             inside = (
                 tag("title", "\n".join([*(f"{layer}: {kind}" for layer, kind in box.layers.items()), box.shape])),
                 tag("rect", width=_WIDTH, height=_HEIGHT, rx=6),
-                tag("text", shortened(name, _LETTERS - 7 - len(shape) * 5 // 6), x=8, y=17, class_="name"),
-                tag("text", shape, x=_WIDTH - 8, y=17, text_anchor="end"),
-                tag("text", shortened(types, _LETTERS), x=8, y=33),
+                tag("text", shortened(name, _NAME_LETTERS), x=8, y=16, class_="name"),
+                tag("text", shortened(types, _LETTERS), x=8, y=30),
+                tag("text", shortened(box.shape, _LETTERS), x=8, y=44),
             )
             yield tag("g", inside, transform=f"translate({x - _WIDTH / 2:.1f},{y})", class_=f"box {box.kind}")
 
-    height = _PITCH * max(layout.rows.values()) + _HEIGHT + 2 * _MARGIN
-    return drawing("the graph of the net", layout.width + 2 * _MARGIN, height, parts())
+    width, height = layout.width + 2 * _MARGIN, _PITCH * max(layout.rows.values()) + _HEIGHT + 2 * _MARGIN
+    return drawing("the graph of the net", width, height, parts()), width
 
 
 def _lean(distance: float) -> float:

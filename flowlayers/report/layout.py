@@ -13,8 +13,8 @@ Spot = tuple[str, int]
 """A box in its own row, or in a lower row the lane in which its output passes by."""
 
 _GAP, _SWEEPS = 16, 8
-_LANE_WEIGHT = 0.001
-"""A lane gives way to boxes, so that the main line of a net stays straight."""
+_YIELDING = 0.001
+"""A box off the longest paths weighs this much, and a lane its square, so that a net's main line stays straight."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,7 @@ class Layout:
 
 def ranks(graph: Graph) -> dict[str, int]:
     """Each box's row: under all that it reads, or if it reads nothing, just above its first reader."""
-    rows: dict[str, int] = {}
-    for name, sources in graph.items():
-        rows[name] = max((rows[source] + 1 for source in sources), default=0)
+    rows = _depths(graph)
     for name in (name for name, sources in graph.items() if not sources):
         rows[name] = min((rows[reader] - 1 for reader in graph if name in graph[reader]), default=0)
     return rows
@@ -45,7 +43,8 @@ def lay_out(graph: Graph, box_width: float) -> Layout:
             links |= dict.fromkeys(itertools.pairwise(route))
     spots = dict.fromkeys([*rows.items(), *itertools.chain(*links)])
     widths = {spot: box_width if rows[spot[0]] == spot[1] else 0 for spot in spots}
-    weights = {spot: 1 if width else _LANE_WEIGHT for spot, width in widths.items()}
+    main = _on_longest_paths(graph)
+    weights = {spot: _YIELDING ** (spot[0] not in main if width else 2) for spot, width in widths.items()}
     levels: list[list[Spot]] = [[] for _ in range(max(rows.values()) + 1)]
     above, below = ({spot: list[Spot]() for spot in spots} for _ in range(2))
     for spot in spots:
@@ -65,11 +64,28 @@ def lay_out(graph: Graph, box_width: float) -> Layout:
                 wanted[spot] = fmean([centres[each] for each in near], [weights[each] for each in near])
             if sweep < _SWEEPS:
                 level.sort(key=lambda spot: round(wanted[spot]))
-            pulls = [weights[spot] * (1 if neighbours[spot] else _LANE_WEIGHT) for spot in level]
+            pulls = [weights[spot] * (1 if neighbours[spot] else _YIELDING) for spot in level]
             centres |= zip(level, _spaced([wanted[s] for s in level], [widths[s] for s in level], pulls), strict=True)
     left = min(centres[spot] - widths[spot] / 2 for spot in spots)
     right = max(centres[spot] + widths[spot] / 2 for spot in spots)
     return Layout(rows, {spot: centre - left for spot, centre in centres.items()}, list(links), right - left)
+
+
+def _depths(graph: Graph) -> dict[str, int]:
+    depths: dict[str, int] = {}
+    for name, sources in graph.items():
+        depths[name] = max((depths[source] + 1 for source in sources), default=0)
+    return depths
+
+
+def _on_longest_paths(graph: Graph) -> set[str]:
+    depths = _depths(graph)
+    deepest = max(depths.values())
+    found = {name for name in graph if depths[name] == deepest}
+    for name in reversed(list(graph)):
+        if name in found:
+            found.update(source for source in graph[name] if depths[source] == depths[name] - 1)
+    return found
 
 
 def _spaced(wanted: Sequence[float], widths: Sequence[float], weights: Sequence[float]) -> list[float]:

@@ -76,6 +76,10 @@ def key(kind: str, *text: Content) -> Markup:
     return tag("span", tag("i", class_=kind), text, class_="key")
 
 
+def legend(meanings: dict[str, str]) -> Markup:
+    return tag("p", (key(kind, text) for kind, text in meanings.items()))
+
+
 def shortened(text: str, most: int) -> str:
     """Without its middle if it is too long, since names tend to differ at their ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"

@@ -14,6 +14,7 @@ h3 { margin: 0 0 4px; font-size: 14px; }
 p { margin: 4px 0 12px; }
 figure, dd { margin: 0; }
 small, dt, .note { color: var(--faint); }
+p + p { margin-top: -8px; }
 .alert { padding: 8px 12px; margin-top: 10px; border-left: 4px solid #d99a0f; background: #fdf3d9; }
 .wrong { color: #b02c21; }
 dl { display: flex; flex-wrap: wrap; gap: 12px; margin: 16px 0; }
@@ -74,6 +75,8 @@ figcaption > * { display: block; overflow-wrap: anywhere; }
 .tiles img { width: 64px; height: 64px; object-fit: contain; image-rendering: pixelated; }
 
 .parts { display: flex; flex-wrap: wrap; gap: 24px; justify-content: space-evenly; }
+.parts figure { flex: 1 1 var(--least); max-width: var(--most); overflow-x: auto; }
+.parts svg { width: 100%; min-width: var(--least); height: auto; }
 .link { fill: none; stroke: #7c8796; stroke-width: 1.3; }
 .arrow { fill: #7c8796; }
 .box rect { fill: var(--color); stroke: var(--edge); }

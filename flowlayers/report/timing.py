@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from flowlayers.errors import Error
-from flowlayers.report.markup import Content, Omitted, bar, key, note, sides_of, table, tag
+from flowlayers.report.markup import Content, Omitted, bar, legend, note, sides_of, table, tag
 from flowlayers.report.run import Run, algorithm_for
 from flowlayers.training.model import Model
 
@@ -21,7 +21,8 @@ def stages(run: Run) -> Content:
         rows.append((stage["name"], str(stage["workers"]), bar({s: stage[s] / total for s in _STATES}), *seconds))
     return (
         tag("p", run.fact("diagnosis")),
-        note("The time of each stage's average worker: ", (key(state, text) for state, text in _STATES.items())),
+        note("Times are those of each stage's average worker."),
+        legend(_STATES),
         table(("stage", "workers", "", *_STATES), "<>=>>>", rows),
     )
 
@@ -58,7 +59,7 @@ def layer_times(run: Run) -> Content:
     text = (
         f"Measured when this report was written, not during the run: on {model.device}, with a made-up batch of "
         f"the {'training' if run.facts else 'declared'} shapes ({inputs}). The medians of {_REPEATS} passes "
-        f"add up to {1e3 * total:,.1f} ms. A layer that was fused into another's kernel is counted there. "
+        f"add up to {1e3 * total:,.1f} ms. A layer that was fused into another's kernel is counted there."
     )
     head = ("layer", "type", "", "forward ms", "backward ms", "share", "GFLOP/s")
-    return note(text, key("forward", "forward"), key("backward", "backward")), table(head, "<<=>>>>", rows)
+    return note(text), legend({"forward": "forward", "backward": "backward"}), table(head, "<<=>>>>", rows)

@@ -68,7 +68,7 @@ def _fields_for(model: Model, source: Source) -> dict[str, str]:
     fields = {name: name for name in net.inputs if name in read}
     for name in [name for name in fields if name not in stored]:
         field = "image" if name in model.prediction_inputs else "label"
-        fits = field == "image" or np.size(source[0].get(field)) == np.prod(net.inputs[name].shape)
+        fits = field == "image" or np.size(source[0].get(field, ())) == np.prod(net.inputs[name].shape)
         if field not in stored or field in fields.values() or not fits:
             hint = "; give labelled data, such as a folder for each class" if field not in stored else ""
             raise DataError(f"the net needs {name!r}, but the records of {source!r} have {', '.join(stored)}{hint}")
