@@ -16,7 +16,7 @@ from flowlayers.report.markup import Content, Markup, drawing, legend, note, sho
 from flowlayers.report.run import Run
 
 _WIDTH, _HEIGHT, _PITCH, _MARGIN, _PAGE = 184, 52, 74, 4, 1120
-_NAME_LETTERS, _LETTERS, _FEWEST_ROWS, _MOST_ROWS = 22, 28, 3, 14
+_NAME_LETTERS, _LETTERS, _FEWEST_ROWS, _MOST_ROWS = 22, 28, 7, 14
 _SHRINK = 0.8
 """How much smaller a drawing may be shown, so that it fits."""
 _KINDS = {"input": "input", "learned": "has parameters", "plain": "has none", "judge": "loss or accuracy"}
@@ -43,7 +43,8 @@ def graph(run: Run) -> Content:
         shown |= {name: boxes[name] for name in part}
         title = tag("h3", f"Part {number} of {len(parts)}") if len(parts) > 1 else ""
         drawn, width = _drawn(shown, home)
-        figures.append(tag("figure", title, drawn, style=f"--most:{width:.0f}px;--least:{_SHRINK * width:.0f}px"))
+        sizes = f"flex-grow:{width:.0f};max-width:{width:.0f}px;--least:{_SHRINK * width:.0f}px"
+        figures.append(tag("figure", title, drawn, style=sizes))
     text = "Shapes are those of one record. A box also holds the layers that then change its values in place."
     return note(text), legend(_KINDS), tag("div", figures, class_="parts")
 

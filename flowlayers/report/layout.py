@@ -47,7 +47,7 @@ def lay_out(graph: Graph, box_width: float) -> Layout:
     weights = {spot: _YIELDING ** (spot[0] not in main if width else 2) for spot, width in widths.items()}
     levels: list[list[Spot]] = [[] for _ in range(max(rows.values()) + 1)]
     above, below = ({spot: list[Spot]() for spot in spots} for _ in range(2))
-    for spot in spots:
+    for spot in sorted(spots, key=lambda spot: -weights[spot]):
         levels[spot[1]].append(spot)
     for upper, lower in links:
         above[lower].append(upper)

@@ -11,6 +11,7 @@ import numpy as np
 from flowlayers.training.review import as_png
 
 _VOID = ("img", "meta")
+_MOST_UNSCROLLED = 24
 
 
 class Markup(str):
@@ -60,8 +61,13 @@ def table(head: Sequence[str], sides: str, rows: Iterable[Sequence[Content]]) ->
     def row(cell: str, cells: Sequence[Content]) -> Markup:
         return tag("tr", (tag(cell, each, class_=kind) for each, kind in zip(cells, kinds, strict=True)))
 
-    whole = tag("table", tag("thead", row("th", head)), tag("tbody", (row("td", cells) for cells in rows)))
-    return tag("div", whole, class_="scroll", tabindex=0)
+    body = [row("td", cells) for cells in rows]
+    whole = tag("table", tag("thead", row("th", head)), tag("tbody", body))
+    if len(body) <= _MOST_UNSCROLLED:
+        return tag("div", whole, class_="scroll")
+    return tag(
+        "div", tag("div", whole, class_="scroll long", tabindex=0), tag("small", f"Scroll for all {len(body):,} rows.")
+    )
 
 
 def bar(shares: dict[str, float]) -> Markup:

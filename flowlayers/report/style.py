@@ -28,7 +28,8 @@ section { margin-top: 16px; padding: 18px 24px 20px; }
 .omitted { display: flex; flex-wrap: wrap; gap: 0 16px; align-items: baseline; padding: 10px 24px; background: none; }
 .omitted > * { min-width: 0; margin: 0; font-size: 14px; }
 
-.scroll { max-height: 470px; overflow: auto; }
+.scroll { overflow: auto; }
+.long { max-height: 485px; }
 .wide { max-width: 100%; overflow-x: auto; }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 5px 10px; border-bottom: 1px solid var(--rule); text-align: left; }
@@ -37,7 +38,7 @@ td svg { vertical-align: middle; }
 td.text { max-width: 300px; }
 .charts td.text { max-width: 130px; }
 .charts th, .charts td { padding-inline: 5px; }
-.charts .scroll { max-height: 420px; }
+.charts .long { max-height: 400px; }
 .number { text-align: right; white-space: nowrap; }
 .bars { width: 34%; min-width: 120px; }
 .bar { display: flex; height: 14px; }
@@ -71,11 +72,11 @@ circle { fill: var(--color); }
 .cards img { display: block; width: 100%; aspect-ratio: 1; margin-bottom: 4px; border-radius: 4px; object-fit: contain;
   background: #f4f5f7; image-rendering: pixelated; }
 figcaption > * { display: block; overflow-wrap: anywhere; }
-.tiles { display: flex; flex-wrap: wrap; gap: 6px; }
-.tiles img { width: 64px; height: 64px; object-fit: contain; image-rendering: pixelated; }
+.tiles { display: flex; flex-wrap: wrap; gap: 10px; }
+.tiles img { width: 60px; height: 60px; object-fit: contain; image-rendering: pixelated; }
 
 .parts { display: flex; flex-wrap: wrap; gap: 24px; justify-content: space-evenly; }
-.parts figure { flex: 1 1 var(--least); max-width: var(--most); overflow-x: auto; }
+.parts figure { flex-basis: var(--least); overflow-x: auto; }
 .parts svg { width: 100%; min-width: var(--least); height: auto; }
 .link { fill: none; stroke: #7c8796; stroke-width: 1.3; }
 .arrow { fill: #7c8796; }
@@ -88,5 +89,5 @@ figcaption > * { display: block; overflow-wrap: anywhere; }
 .judge { --color: #fdeedd; --edge: #dc9a55; }
 .earlier { --color: white; --edge: #aab2be; stroke-dasharray: 4 3; }
 
-@media print { body { background: none; } nav { display: none; } .scroll, .charts .scroll { max-height: none; } }
+@media print { body { background: none; } nav, .long + small { display: none; } div.long.scroll { max-height: none; } }
 """ + "".join(f".series{number} {{ --color: {color}; }}\n" for number, color in enumerate(SERIES))
