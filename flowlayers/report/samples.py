@@ -75,7 +75,7 @@ def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any
     lines = lines[:_MOST_LINES]
     cell = np.full((SIDE + _LINE * len(lines) + GAP, (SIDE + 2) * len(pictures) - 2 + GAP, 3), 255, np.uint8)
     for number, pixels in enumerate(pictures):
-        factor = max(SIDE // max(pixels.shape[:2]), 1)  # Whole pixels, so that a small image stays sharp.
+        factor = -(-SIDE // max(pixels.shape[:2]))  # Whole pixels first, so that a small image stays sharp.
         tile = shrunk(pixels.repeat(factor, 0).repeat(factor, 1), SIDE)
         _paste(cell, tile, SIDE - len(tile), number * (SIDE + 2))
     for number, line in enumerate(lines, 1):

@@ -19,7 +19,7 @@ p + p { margin-top: -8px; }
 .wrong { color: #b02c21; }
 dl { display: flex; flex-wrap: wrap; gap: 12px; margin: 16px 0; }
 dl div, section { border: 1px solid var(--rule); border-radius: 8px; background: white; }
-dl div { flex: 1 1 140px; min-width: 0; padding: 10px 16px; }
+dl div { flex: 1 1 auto; min-width: 120px; padding: 10px 16px; }
 dd { font-size: 22px; font-weight: 600; }
 nav { display: flex; flex-wrap: wrap; gap: 2px 20px; }
 a { color: #2563b0; text-decoration: none; }
@@ -54,8 +54,8 @@ i { background: var(--color); }
 
 svg text { fill: var(--faint); font-size: 12px; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(320px, 100%), 1fr)); gap: 20px 24px; }
-.charts > * { min-width: 0; }
-.charts svg { width: 100%; height: auto; margin-top: 4px; }
+.charts > * { display: flex; flex-direction: column; min-width: 0; }
+.charts svg { width: 100%; height: auto; margin-top: auto; }
 .grid { stroke: var(--rule); }
 polyline { fill: none; stroke: var(--color); stroke-width: 1.8; stroke-linejoin: round; }
 polygon { fill: var(--color); opacity: 0.18; }

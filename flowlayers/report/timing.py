@@ -41,7 +41,9 @@ def layer_times(run: Run) -> Content:
     except (Error, MemoryError) as error:
         raise Omitted(f"The layers cannot be timed here: {error}.") from error
     seconds = {name: each.forward + each.backward for name, each in times.items()}
-    total, longest = sum(seconds.values()) or 1, max(seconds.values()) or 1
+    if not any(seconds.values()):
+        raise Omitted("The net has no loss, so it has no training step to time.")
+    total, longest = sum(seconds.values()), max(seconds.values())
     kinds = {node.name: type(node.layer).__name__ for node in net.nodes}
     rows = (
         (

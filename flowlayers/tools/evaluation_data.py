@@ -21,6 +21,7 @@ from flowlayers.parsers import Array, Label, Map, prepare
 from flowlayers.stream import Prefetch, Stream
 from flowlayers.stream.layers import Context, Parser
 from flowlayers.stream.rows import Rows
+from flowlayers.tools.inspect import has_unknown_colors
 from flowlayers.tools.predict import BATCH
 from flowlayers.training.model import Model
 
@@ -46,6 +47,8 @@ def stream_for(model: Model, source: Source) -> Stream:
             relabel = functools.partial(_relabelled, numbers, shape)
             parsers += [Label(field, to=name), Map(relabel, per="batch", field=name)]
         elif len(shape) == 3 and (described := (model.preprocessing or {}).get("fields", {}).get(name)) is not None:
+            if described.get("color") == "rgb" and not described.get("stored_size") and has_unknown_colors(source):
+                _log.warning(f"{source!r} is read as RGB; if it is BGR, as Caffe's are, see pack --source-color")
             parsers.append(
                 _Prepared(field, name, model.preprocessing, (shape[0], *(described.get("size") or shape[1:])))
             )

@@ -1,5 +1,6 @@
 """Reads a whole source and says what is in it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.checks import whole
-from flowlayers.data import Source
+from flowlayers.data import Lmdb, Source
 from flowlayers.data.source import PLAIN_ORDER, spread
 from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
@@ -67,7 +68,17 @@ def samples_of(source: Source) -> Stream:
     from flowlayers.report.samples import SAMPLES  # It loads the layers, which reading data does not need.
 
     settings = PLAIN_ORDER | {"batch_size": 1, "max_bad_records": len(source) + len(source.damage)}
-    return source.subset(spread(len(source), SAMPLES), **settings) | Image()
+    some = source.subset(spread(len(source), SAMPLES), **settings)
+    if isinstance(source, Lmdb) and has_unknown_colors(some):
+        logging.getLogger("flowlayers").warning(f"{source!r} records no colour order; it is drawn as Caffe's, BGR")
+        return some | Image(color="bgr")
+    return some | Image()
+
+
+def has_unknown_colors(source: Source) -> bool:
+    """Whether it holds raw colour images, and does not say if they are RGB or BGR."""
+    described = Image().preprocessing(source)["image"]
+    return described["channels"] == 3 and described["color"] is None
 
 
 class _Attempts(Source):

@@ -152,6 +152,14 @@ def test_inspect_draws_a_source_around_its_bad_records(photos, tmp_path):
     assert corner.mean((0, 1)) == pytest.approx(COLORS["blue"], abs=10)
 
 
+def test_an_lmdb_of_unknown_colour_order_is_drawn_as_caffes(home, tmp_path):
+    invoke("pack", home / "photos", tmp_path / "db", "--encoding", "raw", "--color", "bgr")
+    (tmp_path / "db" / "flowlayers.json").unlink()
+    assert "BGR" in invoke("inspect", tmp_path / "db", "--sheet", tmp_path / "sheet.png").stderr
+    corner = np.asarray(PIL.Image.open(tmp_path / "sheet.png"))[60:140, 10:140]
+    assert corner.mean((0, 1)) == pytest.approx(COLORS["blue"], abs=10)
+
+
 def test_inspect_draws_a_jobs_training_stream(home, tmp_path):
     job, sheet = (home / "job.py", "--data", home / "photos"), ("--sheet", tmp_path / "sheet.png")
     invoke("inspect", *job, *sheet, "--set", "size=2")
