@@ -20,6 +20,7 @@ from flowlayers.report.run import Run
 from flowlayers.report.style import STYLE
 from flowlayers.report.timing import layer_times, stages
 from flowlayers.report.weights import weights
+from flowlayers.training.runs.folder import REPORT_FILE
 
 SECTIONS: dict[str, Callable[[Run], Content]] = {
     "Curves": curves,
@@ -39,7 +40,7 @@ def write(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = N
 
     `output` is by default report.html in that folder. The run may be unfinished, or still going.
     """
-    path = Path(run, "report.html") if output is None else Path(output)
+    path = Path(run, REPORT_FILE) if output is None else Path(output)
     if path.suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"{path}: the report's name must end in .html")
     found = Run.read(Path(run))
@@ -78,7 +79,8 @@ def _section(run: Run, title: str, show: Callable[[Run], Content]) -> Markup:
 def _status(run: Run) -> str:
     place = ""
     if run.facts:
-        place = f" on {run.facts['device']}" + f", in {run.facts['ranks']} processes" * (run.facts["ranks"] > 1)
+        ranks = f"{run.facts['ranks']} ranks, each " * (run.facts["ranks"] > 1)
+        place = f" on {ranks}{run.facts['device']}"
     if run.finished:
         return f"A finished flowlayers run{place}."
     source = f" The net and its weights are those of {run.model_file.name}." if run.model_file else ""

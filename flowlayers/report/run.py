@@ -13,10 +13,9 @@ from flowlayers.layers.neuron.rbm import RBM
 from flowlayers.net.algorithms import Algorithm, BackPropagation, ContrastiveDivergence
 from flowlayers.net.net import Net
 from flowlayers.report.markup import Omitted
-from flowlayers.training.journal import METRICS_FILE, MODEL_FILE
-from flowlayers.training.model import Model, load
-
-RUN_FILE, RUN_VERSION = "run.json", 1
+from flowlayers.training.loading import load
+from flowlayers.training.model import Model
+from flowlayers.training.runs.folder import DETAILS_FILE, DETAILS_VERSION, METRICS_FILE, MODEL_FILE, checkpoints_in
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,15 @@ class Run:
             fault = f"holds no {METRICS_FILE}" if folder.is_dir() else "is no folder"
             raise DataError(f"{folder} {fault if folder.exists() else 'does not exist'}; give the folder of a run")
         # A run that is still going writes its metrics first, so read last they are never behind the rest.
-        path, facts = _newest_model(folder), _facts(folder / RUN_FILE)
+        facts, checkpoints = _facts(folder / DETAILS_FILE), checkpoints_in(folder)
+        path = next(iter([*folder.glob(MODEL_FILE), *checkpoints]), None)
         opened = _opened(path) if path else "The run has saved no model and no checkpoint yet."
-        return cls(folder, _lines(folder / METRICS_FILE), facts, path, opened)
+        lines = _lines(folder / METRICS_FILE)
+        # A finished run that is resumed for more steps keeps its old model until it ends again.
+        is_stale = isinstance(opened, Model) and any(line["step"] > opened.step for line in lines[-1:])
+        if is_stale and checkpoints and path != checkpoints[0]:
+            opened = _opened(path := checkpoints[0])
+        return cls(folder, lines, facts, path, opened)
 
     @property
     def model(self) -> Model:
@@ -51,19 +56,13 @@ class Run:
 
     def fact(self, name: str) -> Any:
         if not self.facts:
-            raise Omitted(f"The run has no {RUN_FILE}, which a job writes at each checkpoint and at its end.")
+            raise Omitted(f"The run has no {DETAILS_FILE}, which a job writes at each checkpoint and at its end.")
         return self.facts[name]
 
 
 def algorithm_for(net: Net) -> Algorithm:
     """A model file does not record its algorithm, but only one can train a net that ends in an RBM."""
     return ContrastiveDivergence() if isinstance(net.nodes[-1].layer, RBM) else BackPropagation()
-
-
-def _newest_model(folder: Path) -> Path | None:
-    if (folder / MODEL_FILE).is_file():
-        return folder / MODEL_FILE
-    return max(folder.glob("checkpoints/step-*.safetensors"), default=None)
 
 
 def _opened(path: Path) -> Model | str:
@@ -80,8 +79,8 @@ def _facts(path: Path) -> dict[str, Any]:
         facts = dict(json.loads(read_bytes(path)))
     except (ValueError, TypeError) as error:
         raise DataError(f"{path} is damaged ({error}); the report can be written without it") from error
-    if facts.get("version") != RUN_VERSION:
-        raise DataError(f"{path} has version {facts.get('version')}; this flowlayers reads version {RUN_VERSION}")
+    if facts.get("version") != DETAILS_VERSION:
+        raise DataError(f"{path} has version {facts.get('version')}; this flowlayers reads version {DETAILS_VERSION}")
     return facts
 
 

@@ -20,9 +20,9 @@ from flowlayers.report.classes import ClassFigures, class_figures
 from flowlayers.report.run import algorithm_for
 from flowlayers.stream import Batch
 from flowlayers.tools.evaluation_data import stream_for
-from flowlayers.training.job import feeding
 from flowlayers.training.model import Model
 from flowlayers.training.review import Review
+from flowlayers.training.runs.evaluating import feeding
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.tools.demo import SAMPLE
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.runs.journal import read_metrics
 
 COLORS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 JOB = """
@@ -20,7 +20,7 @@ def build(data, size=6):
     stream = fl.data.Folder(data, batch_size=8, shuffle=True) | image | fl.parsers.Label()
     scores = fl.layers.InnerProduct(3, name="scores")(fl.Input("image", (3, size, size)))
     net = fl.Net(fl.layers.SoftmaxLoss()(scores, fl.Input("label")))
-    return fl.Job(net, train=stream, test=stream, optimizer=fl.optim.SGD(0.003), steps=15)
+    return fl.Job(net, train=stream, test=stream, optimizer=fl.optim.SGD(0.01), steps=40)
 """
 
 

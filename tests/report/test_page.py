@@ -8,8 +8,8 @@ import pytest
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
 from flowlayers.report.curves import MOST_POINTS
-from flowlayers.training.journal import read_metrics
 from flowlayers.training.review import Review
+from flowlayers.training.runs.journal import read_metrics
 
 CLASSES = ["<script>alert(1)</script>", 'b" onload="x', "caf\udce9 & 猫"]
 LAYER = "</text><i>conv"
@@ -89,6 +89,15 @@ def test_a_run_that_is_still_going_shows_its_newest_checkpoint(run, page_of):
     assert "unfinished" in page.text("header") and "At step 4," in page.text("weights")
     assert page.omitted.keys() == {"confusion", "mistakes", "stages"}
     assert "no run.json" in page.omitted["stages"]
+
+
+def test_a_run_that_was_resumed_past_its_model_is_unfinished(run, page_of):
+    model = fl.load(run)
+    model.step = 8
+    model.save(run / "checkpoints" / "step-00000008.safetensors")
+    write_metrics(run, [*read_metrics(run), {"phase": "train", "step": 10, "loss": 1}])
+    page = page_of(run)
+    assert "unfinished" in page.text("header") and "At step 8," in page.text("weights")
 
 
 def test_a_run_that_has_only_begun_says_why_it_shows_nothing(tmp_path, page_of):
