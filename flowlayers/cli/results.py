@@ -35,10 +35,11 @@ def evaluate(model_path: str, data: str, as_json: bool, root: str | None, **opti
     from flowlayers.report.classes import COLUMNS, weakest
     from flowlayers.report.curves import figure
     from flowlayers.tools import evaluate as tool
-    from flowlayers.tools.evaluation_data import open_test_data
+    from flowlayers.tools.evaluation_data import example_of, open_test_data
     from flowlayers.tools.predict import open_model
 
-    model, source = open_model(model_path, **options), open_test_data(data, root)
+    source = open_test_data(data, root)
+    model = open_model(model_path, example=example_of(source), **options)
     click.echo(click.format_filename(f"evaluating {source!r} on {model.device}"), err=True)
     with tqdm(total=len(source), unit=" records", disable=None, leave=False) as bar:
         found = tool.evaluate(model, source, options["threads"], bar.update)

@@ -63,5 +63,6 @@ def layer_times(run: Run) -> Content:
         f"the {'training' if run.facts else 'declared'} shapes ({inputs}). The medians of {_REPEATS} passes "
         f"add up to {1e3 * total:,.1f} ms. A layer that was fused into another's kernel is counted there."
     )
+    text += " If the run was still going on this machine, the two slowed each other." * (not run.finished)
     head = ("layer", "type", "", "forward ms", "backward ms", "share", "GFLOP/s")
     return note(text), legend({"forward": "forward", "backward": "backward"}), table(head, "<<=>>>>", rows)

@@ -20,10 +20,12 @@ from flowlayers.net.recording import nodes_for
 from flowlayers.parsers import Array, Label, Map, prepare
 from flowlayers.stream import Prefetch, Stream
 from flowlayers.stream.layers import Context, Parser
-from flowlayers.stream.rows import Rows
+from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tools.inspect import has_unknown_colors
 from flowlayers.tools.predict import BATCH
 from flowlayers.training.model import Model
+from flowlayers.training.review import is_picture
 
 _log = logging.getLogger("flowlayers")
 
@@ -34,44 +36,57 @@ def open_test_data(path: str, root: str | None = None) -> Source:
     return train_test(path)[1] if holds_parts and root is None else open_source([path], root)
 
 
+def example_of(source: Source) -> tuple[int, ...] | None:
+    """The shape of a batch of its raw images, for a foreign net that leaves its input's shape to its data."""
+    image = _first(source).get("image")
+    return (1,) * (4 - image.ndim) + image.shape if isinstance(image, np.ndarray) else None
+
+
 def stream_for(model: Model, source: Source) -> Stream:
     """Each record once. A model that has no class names takes the source's, where they can be trusted to fit."""
-    net, fields = model.net, _fields_for(model, source)
-    shapes, nodes = net.shapes(), nodes_for(net, "test", net.outputs)
-    scores = {node.inputs[1]: shapes[node.inputs[0]][1] for node in nodes if isinstance(node.layer, Classifier)}
-    parsers: list[Parser] = []
-    for name, field in fields.items():
-        shape = net.inputs[name].shape
-        if name in scores and np.prod(shape) == 1:
-            numbers = _class_numbers(model, source, scores[name]) if field == "label" else {}
-            relabel = functools.partial(_relabelled, numbers, shape)
-            parsers += [Label(field, to=name), Map(relabel, per="batch", field=name)]
-        elif len(shape) == 3 and (described := (model.preprocessing or {}).get("fields", {}).get(name)) is not None:
-            if described.get("color") == "rgb" and not described.get("stored_size") and has_unknown_colors(source):
-                _log.warning(f"{source!r} is read as RGB; if it is BGR, as Caffe's are, see pack --source-color")
-            parsers.append(
-                _Prepared(field, name, model.preprocessing, (shape[0], *(described.get("size") or shape[1:])))
-            )
-        else:
-            if name in model.prediction_inputs:
-                _log.warning(f"{name}: the model records no preprocessing, so the values go in as they are stored")
-            parsers.append(Array(field, to=name, shape=None if len(shape) == 3 and shape[0] > 1 else shape))
+    fields = _fields_for(model, source)
+    parsers = [parser for name, field in fields.items() for parser in _parsers_for(model, source, name, field)]
     # A Caffe or SINGA net declares its own batch size, on which some of its layers depend.
-    declared = max(each.batch_size for each in net.inputs.values())
+    declared = max(each.batch_size for each in model.net.inputs.values())
     stream = Stream(source.with_settings(batch_size=declared if declared > 1 else BATCH))
     return functools.reduce(operator.or_, parsers, stream) | Prefetch()
 
 
-def _fields_for(model: Model, source: Source) -> dict[str, str]:
-    """The field for each input: that of its name, or else "image" for what the net reads and "label" for its target."""
+def _first(source: Source) -> Record:
     if not len(source):
         raise DataError(f"{source!r} holds no records")
-    net, stored = model.net, list(source[0])
+    return source[0]
+
+
+def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Parser]:
+    """Those that make the input `name` from `field`."""
+    net, shape = model.net, model.net.inputs[name].shape
+    for node in nodes_for(net, "test", net.outputs):
+        if isinstance(node.layer, Classifier) and node.inputs[1] == name and np.prod(shape) == 1:
+            numbers = _class_numbers(model, source, net.shapes()[node.inputs[0]][1]) if field == "label" else {}
+            return [Label(field, to=name), Map(functools.partial(_relabelled, numbers, shape), per="batch", field=name)]
+    description = model.preprocessing or {"version": PREPROCESSING_VERSION, "fields": {}}
+    settings = description["fields"].get(name, {})
+    if not settings and name in model.prediction_inputs:
+        _log.warning(f"{name}: the model records no preprocessing, so the values go in as they are stored")
+    if len(shape) != 3 or not (settings or isinstance(_first(source)[field], bytes)):
+        # Reshaping would scramble an image whose channels are stored last; the net refuses it instead.
+        return [Array(field, to=name, shape=None if is_picture(shape) and shape[0] > 1 else shape)]
+    if settings.get("color") == "rgb" and not settings.get("stored_size") and has_unknown_colors(source):
+        _log.warning(f"{source!r} is read as RGB; if it is BGR, as Caffe's are, see pack --source-color")
+    # A source that knows its colour order hands on RGB. Any other is taken to be stored as the training data was.
+    own = {"fields": {name: settings | ({"raw_order": "rgb"} if source.color_order else {})}}
+    return [_Prepared(field, name, description | own, (shape[0], *(settings.get("size") or shape[1:])))]
+
+
+def _fields_for(model: Model, source: Source) -> dict[str, str]:
+    """The field for each input: that of its name, or else "image" for what the net reads and "label" for its target."""
+    net, stored = model.net, _first(source)
     read = {name for node in nodes_for(net, "test", net.outputs) for name in node.inputs}
     fields = {name: name for name in net.inputs if name in read}
     for name in [name for name in fields if name not in stored]:
         field = "image" if name in model.prediction_inputs else "label"
-        fits = field == "image" or np.size(source[0].get(field, ())) == np.prod(net.inputs[name].shape)
+        fits = field == "image" or np.size(stored.get(field, ())) == np.prod(net.inputs[name].shape)
         if field not in stored or field in fields.values() or not fits:
             hint = "; give labelled data, such as a folder for each class" if field not in stored else ""
             raise DataError(f"the net needs {name!r}, but the records of {source!r} have {', '.join(stored)}{hint}")
@@ -122,19 +137,14 @@ class _Prepared(Parser):
     def parse(self, rows: Rows, context: Context) -> None:
         column = rows.column(self.field)
         try:
-            rows.fields[self.to] = self._prepared(column, context)
+            rows.fields[self.to] = prepare(self.description, column, self.shape)[self.to]
         except DataError:  # One by one, to name the record.
             rows.fields[self.to] = out = np.zeros((rows.count, *self.shape), np.float32)
             for row in set(range(rows.count)) - rows.bad.keys():
                 try:
-                    out[row] = self._prepared(column[row : row + 1], context)[0]
+                    out[row] = prepare(self.description, column[row : row + 1], self.shape)[self.to][0]
                 except DataError as error:
                     rows.bad[row] = str(error.__cause__)
-
-    def _prepared(self, images: Any, context: Context) -> np.ndarray:
-        # A source that knows its colour order hands on RGB. Any other is taken to be stored as the training data was.
-        settings = self.description["fields"][self.to] | ({"raw_order": "rgb"} if context.color_order else {})
-        return prepare({**self.description, "fields": {self.to: settings}}, images, self.shape)[self.to]
 
     def signature(self) -> object:
         return [self.field, self.to, self.description, self.shape]

@@ -47,11 +47,12 @@ def open_model(
     weights: str | None = None,
     mean: str | None = None,
     scale: float | None = None,
+    example: Sequence[int] | None = None,
     **hardware: Any,
 ) -> Model:
-    """A model in any format. The first of `inputs`, if it is a .npy file, shapes a net that does not say its own."""
+    """A model in any format. A net with no shape of its own takes that of a first input in .npy, or `example`."""
     first = next((Path(name) for name in inputs[:1] if name.lower().endswith(".npy") and Path(name).is_file()), None)
-    example = None if first is None else _arrays_in(first, "r")[None].shape
+    example = example if first is None else _arrays_in(first, "r")[None].shape
     model = interop.load(path, weights or (), example=example, **hardware)
     set_normalisation(model, mean, scale)
     return model

@@ -120,14 +120,14 @@ class Review:
             logs = scores - scores.max(1, keepdims=True)
             logs -= np.log(np.exp(logs).sum(1, keepdims=True))
         losses = -logs[np.arange(len(rows)), labels]
-        for k in np.argsort(-losses):
-            if len(self.mistakes) == MOST_MISTAKES and losses[k] < self.mistakes[-1].loss:
+        for k in np.argsort(-losses, kind="stable"):
+            if len(self.mistakes) == MOST_MISTAKES and losses[k] <= self.mistakes[-1].loss:
                 break
             row, guess = int(rows[k]), int(guesses[k])
             record = batch.describe(row) if isinstance(batch, Batch) else f"row {row} of a batch"
-            mistake = Mistake(float(losses[k]), record, int(labels[k]), guess, math.exp(logs[k, guess]), None)
-            if len(self.mistakes) < MOST_MISTAKES or mistake > self.mistakes[-1]:
-                self.mistakes = _worst([*self.mistakes, replace(mistake, picture=self._picture(batch, row))])
+            chance, picture = math.exp(logs[k, guess]), self._picture(batch, row)
+            mistake = Mistake(float(losses[k]), record, int(labels[k]), guess, chance, picture)
+            self.mistakes = _worst([*self.mistakes, mistake])
 
     def to_json(self) -> dict[str, Any]:
         """`confusion` lists [label, guess, count] for the pairs that occurred; labels and guesses index `classes`."""

@@ -109,6 +109,23 @@ def test_a_caffe_deploy_net_is_given_a_loss(home, photos, tmp_path):
     assert figures(tmp_path / "net.prototxt", photos, *options)["accuracy"] == pytest.approx(0.95)
 
 
+def test_a_caffe_net_whose_own_data_is_gone_takes_its_shape_from_the_data_given(tmp_path):
+    (tmp_path / "net.prototxt").write_text("""
+        layer { name: "d" type: "Data" top: "data" top: "truth" data_param { source: "gone" batch_size: 100 } }
+        layer { name: "ip" type: "InnerProduct" bottom: "data" top: "ip" inner_product_param { num_output: 10 } }
+        layer { name: "loss" type: "SoftmaxWithLoss" bottom: "ip" bottom: "truth" top: "loss" }
+    """)
+    assert figures(tmp_path / "net.prototxt", SAMPLE)["loss"] == pytest.approx(np.log(10))  # Its weights are 0.
+
+
+def test_images_for_a_model_with_no_preprocessing_are_only_resized(home, tmp_path):
+    means = fl.layers.Pooling("average", "global")(fl.Input("pixels", (3, 4, 4)))
+    model = fl.Model(fl.Net(fl.layers.Accuracy()(means, fl.Input("label"))))
+    model.classes = ["red", "green", "blue"]
+    model.save(tmp_path / "model.safetensors")
+    assert figures(tmp_path, home / "photos")["confusion"] == [[0, 0, 9], [0, 2, 1], [1, 1, 10], [2, 2, 10]]
+
+
 def test_an_rbm_is_measured_on_the_test_part_of_a_folder(tmp_path):
     train, test = (part | fl.parsers.Image(scale=1 / 255) for part in fl.data.train_test(SAMPLE, batch_size=100))
     net, algorithm = fl.Net(fl.layers.RBM(4)(fl.Input("image", (1, 28, 28)))), fl.optim.ContrastiveDivergence()
