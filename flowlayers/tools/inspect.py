@@ -1,19 +1,22 @@
 """Reads a whole source and says what is in it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flowlayers.checks import whole
-from flowlayers.data import Source
-from flowlayers.data.source import PLAIN_ORDER
+from flowlayers.data import Lmdb, Source
+from flowlayers.data.source import PLAIN_ORDER, spread
 from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import checked_header, decode_picture
 from flowlayers.parsers.turbojpeg import library
+from flowlayers.stream import Stream
 from flowlayers.stream.rows import Record
 from flowlayers.wire.images import image_format
 from flowlayers.wire.labels import class_number
@@ -52,6 +55,30 @@ def inspect(source: Source, limit: int | None = None, progress: Callable[[int], 
     names = dict(enumerate(source.classes or ()))
     result.classes = {f"{label} {names.get(label, '')}".strip(): labels[label] for label in sorted(labels)}
     return result
+
+
+def is_job(name: str) -> bool:
+    """Whether a name on the command line stands for a job, and not for data."""
+    path = Path(name)
+    return not path.is_dir() and (name == "finetune" or path.suffix in (".py", ".prototxt", ".conf"))
+
+
+def samples_of(source: Source) -> Stream:
+    """Enough evenly spaced images for a sheet, each at its own size, less any that are bad."""
+    from flowlayers.report.samples import SAMPLES  # It loads the layers, which reading data does not need.
+
+    settings = PLAIN_ORDER | {"batch_size": 1, "max_bad_records": len(source) + len(source.damage)}
+    some = source.subset(spread(len(source), SAMPLES), **settings)
+    if isinstance(source, Lmdb) and has_unknown_colors(some):
+        logging.getLogger("flowlayers").warning(f"{source!r} records no colour order; it is drawn as Caffe's, BGR")
+        return some | Image(color="bgr")
+    return some | Image()
+
+
+def has_unknown_colors(source: Source) -> bool:
+    """Whether it holds raw colour images, and does not say if they are RGB or BGR."""
+    described = Image().preprocessing(source)["image"]
+    return described["channels"] == 3 and described["color"] is None
 
 
 class _Attempts(Source):

@@ -1,0 +1,153 @@
+"""A data set as the stream that a saved model expects: its preprocessing, its inputs' names, its class numbers."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowlayers.data import Folder, Source, train_test
+from flowlayers.data.detect import open_source
+from flowlayers.errors import DataError
+from flowlayers.layers.loss.classification import Classifier
+from flowlayers.net.recording import nodes_for
+from flowlayers.parsers import Array, Label, Map, prepare
+from flowlayers.stream import Prefetch, Stream
+from flowlayers.stream.layers import Context, Parser
+from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.stream import PREPROCESSING_VERSION
+from flowlayers.tools.inspect import has_unknown_colors
+from flowlayers.tools.predict import BATCH
+from flowlayers.training.model import Model
+from flowlayers.training.review import is_picture
+
+_log = logging.getLogger("flowlayers")
+
+
+def open_test_data(path: str, root: str | None = None) -> Source:
+    """The source at `path`, or the test part of a folder of IDX files or of LMDBs."""
+    holds_parts = any(any(Path(path).glob(pattern)) for pattern in ("*ubyte", "*ubyte.gz", "*/data.mdb"))
+    return train_test(path)[1] if holds_parts and root is None else open_source([path], root)
+
+
+def example_of(source: Source) -> tuple[int, ...] | None:
+    """The shape of a batch of its raw images, for a foreign net that leaves its input's shape to its data."""
+    image = _first(source).get("image")
+    return (1,) * (4 - image.ndim) + image.shape if isinstance(image, np.ndarray) else None
+
+
+def stream_for(model: Model, source: Source) -> Stream:
+    """Each record once. A model that has no class names takes the source's, where they can be trusted to fit."""
+    fields = _fields_for(model, source)
+    parsers = [parser for name, field in fields.items() for parser in _parsers_for(model, source, name, field)]
+    # A Caffe or SINGA net declares its own batch size, on which some of its layers depend.
+    declared = max(each.batch_size for each in model.net.inputs.values())
+    stream = Stream(source.with_settings(batch_size=declared if declared > 1 else BATCH))
+    return functools.reduce(operator.or_, parsers, stream) | Prefetch()
+
+
+def _first(source: Source) -> Record:
+    if not len(source):
+        raise DataError(f"{source!r} holds no records")
+    return source[0]
+
+
+def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Parser]:
+    """Those that make the input `name` from `field`."""
+    net, shape = model.net, model.net.inputs[name].shape
+    for node in nodes_for(net, "test", net.outputs):
+        if isinstance(node.layer, Classifier) and node.inputs[1] == name and np.prod(shape) == 1:
+            numbers = _class_numbers(model, source, net.shapes()[node.inputs[0]][1]) if field == "label" else {}
+            return [Label(field, to=name), Map(functools.partial(_relabelled, numbers, shape), per="batch", field=name)]
+    description = model.preprocessing or {"version": PREPROCESSING_VERSION, "fields": {}}
+    settings = description["fields"].get(name, {})
+    if not settings and name in model.prediction_inputs:
+        _log.warning(f"{name}: the model records no preprocessing, so the values go in as they are stored")
+    if len(shape) != 3 or not (settings or isinstance(_first(source)[field], bytes)):
+        # Reshaping would scramble an image whose channels are stored last; the net refuses it instead.
+        return [Array(field, to=name, shape=None if is_picture(shape) and shape[0] > 1 else shape)]
+    if settings.get("color") == "rgb" and not settings.get("stored_size") and has_unknown_colors(source):
+        _log.warning(f"{source!r} is read as RGB; if it is BGR, as Caffe's are, see pack --source-color")
+    # A source that knows its colour order hands on RGB. Any other is taken to be stored as the training data was.
+    own = {"fields": {name: settings | ({"raw_order": "rgb"} if source.color_order else {})}}
+    return [_Prepared(field, name, description | own, (shape[0], *(settings.get("size") or shape[1:])))]
+
+
+def _fields_for(model: Model, source: Source) -> dict[str, str]:
+    """The field for each input: that of its name, or else "image" for what the net reads and "label" for its target."""
+    net, stored = model.net, _first(source)
+    read = {name for node in nodes_for(net, "test", net.outputs) for name in node.inputs}
+    fields = {name: name for name in net.inputs if name in read}
+    for name in [name for name in fields if name not in stored]:
+        field = "image" if name in model.prediction_inputs else "label"
+        fits = field == "image" or np.size(stored.get(field, ())) == np.prod(net.inputs[name].shape)
+        if field not in stored or field in fields.values() or not fits:
+            hint = "; give labelled data, such as a folder for each class" if field not in stored else ""
+            raise DataError(f"the net needs {name!r}, but the records of {source!r} have {', '.join(stored)}{hint}")
+        fields[name] = field
+    return fields
+
+
+def _class_numbers(model: Model, source: Source, scores: int) -> dict[int, int]:
+    """The model's number for each of the source's labels, where they may differ."""
+    names = [str(name) for name in source.classes or ()]
+    known = [str(name) for name in model.classes or ()]
+    if not names or names == known:
+        return {}
+    if not known and isinstance(source, Folder) and all(name.isdecimal() for name in names):
+        return dict(enumerate(map(int, names)))
+    if not known:
+        if len(names) != scores:
+            raise DataError(
+                f"the model has no class names, and {source!r} has {len(names)} classes for its {scores} scores; "
+                "name each class folder by its label, from 0, or give a list file"
+            )
+        _log.warning(f"the model has no class names, so its scores are taken to be, in order, {_some(names)}")
+        model.classes = names
+        return {}
+    numbers = {name: number for number, name in enumerate(known)}
+    if unknown := [name for name in names if name not in numbers]:
+        raise DataError(f"{source!r} has classes that the model lacks: {_some(unknown)}; it knows {_some(known)}")
+    return {label: numbers[name] for label, name in enumerate(names)}
+
+
+def _some(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(map(repr, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def _relabelled(numbers: Mapping[int, int], shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    return np.array([numbers.get(label, label) for label in labels.tolist()]).reshape(-1, *shape)
+
+
+@dataclass(frozen=True)
+class _Prepared(Parser):
+    """Makes the input `to` from the images in `field`, as `predict` does."""
+
+    field: str
+    to: str
+    description: Mapping[str, Any]
+    shape: tuple[int, ...]
+
+    def parse(self, rows: Rows, context: Context) -> None:
+        column = rows.column(self.field)
+        try:
+            rows.fields[self.to] = prepare(self.description, column, self.shape)[self.to]
+        except DataError:  # One by one, to name the record.
+            rows.fields[self.to] = out = np.zeros((rows.count, *self.shape), np.float32)
+            for row in set(range(rows.count)) - rows.bad.keys():
+                try:
+                    out[row] = prepare(self.description, column[row : row + 1], self.shape)[self.to][0]
+                except DataError as error:
+                    rows.bad[row] = str(error.__cause__)
+
+    def signature(self) -> object:
+        return [self.field, self.to, self.description, self.shape]
+
+    def renames(self) -> Mapping[str, str]:
+        return {self.to: self.field}
