@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint ptx bench
+.PHONY: demo test lint ptx installs bench
 
 demo: .venv/installed
 	$(BIN)/flowlayers demo
@@ -17,6 +17,9 @@ lint: .venv/installed-dev
 
 ptx: .venv/installed-dev
 	NUMBA_ENABLE_CUDASIM=0 $(BIN)/python -m tests.kernels.compile_for_gpu
+
+installs:
+	$(PYTHON) tests/check_installs.py
 
 bench: .venv/installed-bench
 	$(BIN)/python bench/training/table.py

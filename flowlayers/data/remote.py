@@ -14,6 +14,7 @@ from flowlayers.checks import whole
 from flowlayers.data.cache import cached_file
 from flowlayers.data.files import File, LocalFile, Paths, expand, is_url
 from flowlayers.errors import DataError, SettingError
+from flowlayers.extras import extra
 from flowlayers.stream.worker import check_stopped, pause
 
 T = TypeVar("T")
@@ -33,14 +34,7 @@ def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str
         if not is_url(path):
             files.append(LocalFile(path, readahead))
             continue
-        try:
-            import fsspec
-
-            system, inner = fsspec.url_to_fs(path, **(options or {}))
-        except ImportError as error:
-            raise SettingError(f"URLs need the remote extra, pip install '.[remote]': {error}") from error
-        except ValueError as error:
-            raise SettingError(f"cannot open {_public(path)}: {error}") from error
+        system, inner = _file_system(path, options)
         retry = _Retry(_public(path), whole("retries", retries, 0))
         matches = sorted(retry(system.glob, inner)) if "*" in inner else [inner]
         if not matches:
@@ -49,6 +43,16 @@ def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str
             file = RemoteFile(system, match, retries, blocks)
             files.append(file if file.has_ranges else file.download())
     return files
+
+
+def _file_system(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
+    fsspec = extra("fsspec", "remote", "a URL")
+    if urlsplit(url).scheme in ("http", "https"):
+        extra("fsspec.implementations.http", "remote", "a URL")
+    try:
+        return fsspec.url_to_fs(url, **(options or {}))
+    except (ImportError, ValueError) as error:  # fsspec names the package that another protocol needs
+        raise SettingError(f"cannot open {_public(url)}: {error}") from error
 
 
 def _public(url: str) -> str:

@@ -28,7 +28,7 @@ _CONVNET_EDGE = re.compile(r"(?P<source>[^:]+):(?P<destination>[^:]+):(?P<field>
 
 def read_hdf5(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
     """Every numeric dataset by its path, and our header if there is one."""
-    h5py, arrays = extra("h5py", "hdf5"), {}
+    h5py, arrays = extra("h5py", "hdf5", "reading HDF5"), {}
 
     def take(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.dtype.kind in "fiu":
@@ -48,7 +48,7 @@ def read_hdf5(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]
 
 
 def write_hdf5(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any] | None = None) -> None:
-    with replacing(path) as draft, extra("h5py", "hdf5").File(draft, "w") as file:
+    with replacing(path) as draft, extra("h5py", "hdf5", "writing HDF5").File(draft, "w") as file:
         for name, values in arrays.items():
             file[name] = values
         if header is not None:

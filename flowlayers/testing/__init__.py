@@ -1,12 +1,5 @@
 """For testing layers of one's own: `check_layer`, and Hypothesis strategies for its inputs."""
 
-from flowlayers.errors import Error
-
-try:
-    import hypothesis  # noqa: F401
-except ImportError as error:
-    raise Error("flowlayers.testing needs Hypothesis; install flowlayers with its `testing` extra") from error
-
 from flowlayers.testing.check import check_layer
 from flowlayers.testing.strategies import arrays, labels, shapes
 

@@ -40,7 +40,7 @@ class Graph:
     """`scope` starts the names of the nodes and constants that are added."""
 
     def __init__(self) -> None:
-        self.onnx = extra("onnx", "onnx")
+        self.onnx = extra("onnx", "onnx", "writing ONNX")
         self.nodes: list[Any] = []
         self.constants: dict[str, Any] = {}
         self.scope = ""

@@ -6,6 +6,7 @@ import ctypes
 from importlib import metadata
 
 from flowlayers.errors import DeviceError
+from flowlayers.extras import install_command
 from flowlayers.kernels.device import Device
 
 
@@ -20,7 +21,8 @@ def open_gpu(number: int, simulator_will_do: bool, turn: int = 0) -> Device:
         _check_numpy()
         from flowlayers.kernels.cuda.toolkit import SIMULATED, cuda
     except ImportError as error:
-        raise DeviceError(f"cuda: {error}; install flowlayers with its `cuda` extra, or use --device cpu") from error
+        fix = f"use --device cpu, or {install_command('cuda')}"
+        raise DeviceError(f"cuda needs the `cuda` extra ({error}); {fix}") from error
     if SIMULATED and not simulator_will_do:
         raise DeviceError("cuda: only the simulator is here")
     if not cuda.is_available():
