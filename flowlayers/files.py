@@ -4,27 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from flowlayers.errors import ModelFileError
+from flowlayers.errors import Error, ModelFileError, SettingError
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to. The file then appears whole or not at all, and a failure leaves an older one as it was."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+def drafting(path: Path) -> Iterator[Path]:
+    """A path to write to. The file then appears whole or not at all, and a failure leaves an older one as it was.
+
+    Threads, processes and hosts may write the same `path` at once; the last to finish wins.
+    """
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        yield draft
+        flush(draft)
+        draft.replace(path)
+        flush(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, failure: type[Error] = ModelFileError) -> Iterator[Path]:
+    """As `drafting`, but an OSError becomes a `failure` that names the file."""
+    try:
+        with drafting(path) as draft:
             yield draft
-            flush(draft)
-            draft.replace(path)
-            flush(path.parent)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
-        raise ModelFileError(f"{path}: cannot be written: {error.strerror or error}") from error
+        raise failure(f"{path}: cannot be written: {error.strerror or error}") from error
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    """Stops a write that would replace something unasked."""
+    if path.exists() and not overwrite:
+        raise SettingError(f"{path} exists already; choose another name, or replace it with --overwrite")
 
 
 def flush(path: Path) -> None:

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from flowlayers.checks import one_of
+from flowlayers.data.files import File
+from flowlayers.data.source import class_names
 from flowlayers.errors import DataError
 
 NAME = "flowlayers.json"
@@ -18,10 +20,13 @@ class About:
     classes: Sequence[str] | None = None
     color_order: str | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "classes", class_names(self.classes))
+        one_of("color_order", self.color_order, (None, "rgb", "bgr"))
+
     def to_bytes(self) -> bytes:
         """The note as JSON."""
-        classes = None if self.classes is None else [str(name) for name in self.classes]
-        return json.dumps({"version": VERSION, "classes": classes, "color_order": self.color_order}).encode()
+        return json.dumps({"version": VERSION, "classes": self.classes, "color_order": self.color_order}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes | str, place: object) -> "About":
@@ -35,9 +40,8 @@ class About:
             raise DataError(f"{place} is damaged ({error}); the data can be read without it") from error
 
     @classmethod
-    def beside(cls, data_file: str) -> "About":
+    def beside(cls, file: File) -> "About":
         """The note in the folder of a data.mdb or a shard.dat, or an empty one."""
-        path = Path(data_file).with_name(NAME)
-        if Path(data_file).name in ("data.mdb", "shard.dat") and path.is_file():
-            return cls.from_bytes(path.read_bytes(), path)
-        return cls()
+        folder, slash, name = file.name.rpartition("/")
+        data = file.read_beside(NAME) if name in ("data.mdb", "shard.dat") else None
+        return cls() if data is None else cls.from_bytes(data, folder + slash + NAME)

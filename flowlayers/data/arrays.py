@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowlayers.data.source import BulkSource, spread
+from flowlayers.data.source import BulkSource, class_names, spread
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
@@ -35,7 +35,7 @@ class Arrays(BulkSource):
             raise DataError(f"{self!r}: every field needs one row a record, but their lengths are {lengths}")
         if len(self) == 0:
             raise DataError(f"{self!r} holds no records")
-        self.classes = classes
+        self.classes = class_names(classes)
 
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
@@ -69,7 +69,10 @@ def _as_array(name: str, value: ArrayLike) -> np.ndarray:
         ragged = isinstance(value[0], np.ndarray) and len({np.shape(each) for each in value}) > 1
         if ragged or isinstance(value[0], bytes):
             return np.fromiter(value, dtype=object, count=len(value))
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise SettingError(f"Arrays: the field {name!r} is no array; give rows of different sizes as arrays") from error
     if array.ndim == 0:
         raise SettingError(f"Arrays: the field {name!r} needs one row a record, but it is {value!r}")
     return array

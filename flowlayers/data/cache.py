@@ -1,14 +1,13 @@
 """The folder for what can be made again: indexes, labels and downloads. Nothing is ever written beside the data."""
 
-import contextlib
 import logging
 import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from flowlayers.errors import DataError
+from flowlayers.files import drafting
 from flowlayers.stream.position import digest
 
 _log = logging.getLogger("flowlayers")
@@ -20,22 +19,10 @@ def cache_path(kind: str, identity: object) -> Path:
     return Path(os.environ.get("FLOWLAYERS_CACHE") or Path(shared, "flowlayers"), kind, digest(identity))
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A new file that becomes `path` once it is whole, so that several ranks may write the same entry at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        with open(Path(folder, path.name), "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
-
-
 def store(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Saves an entry. If the cache cannot be written, that costs only time, so it is a warning."""
     try:
-        with _replacing(path) as file:
+        with drafting(path) as draft, open(draft, "wb") as file:
             write(file)
     except OSError as error:
         _log.warning("cannot write to the cache (%s), so the next start will be slow too; set FLOWLAYERS_CACHE", error)
@@ -46,8 +33,8 @@ def cached_file(kind: str, identity: object, fetch: Callable[[str], None]) -> Pa
     path = cache_path(kind, identity)
     if not path.exists():
         try:
-            with _replacing(path) as file:
-                fetch(file.name)
+            with drafting(path) as draft:
+                fetch(str(draft))
         except OSError as error:
             raise DataError(f"cannot write to {path.parent}: {error.strerror}; set FLOWLAYERS_CACHE") from error
     return path

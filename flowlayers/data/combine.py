@@ -1,5 +1,6 @@
 """Sources made of other sources."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ class _Combined(BulkSource):
     def __init__(self, parts: Sequence[Source], **settings: Any) -> None:
         if not parts or not all(isinstance(part, Source) for part in parts):
             raise SettingError(f"{type(self).__name__} needs one or more sources, not {parts!r}")
+        if any(isinstance(part, Mix) for part in parts):
+            raise SettingError(f"a Mix inside a {type(self).__name__} would lose its weights; make the Mix outermost")
         self._parts = tuple(parts)
         self._name = f"{type(self).__name__}({', '.join(map(repr, parts))})"
         self.settings = parts[0].settings.changed(**settings)
@@ -119,6 +122,10 @@ class Zip(_Combined):
         part, field = self._added.get("label", (self._parts[0], "label"))
         return part.labels() if field == "label" else super().labels()
 
+    def _color_order_of(self, field: str) -> str | None:
+        part, own = self._added.get(field, (self._parts[0], field))
+        return part._color_order_of(own)
+
     def _read(self, indices: np.ndarray) -> Rows:
         rows = self._parts[0]._read(indices)
         for name, (part, field) in self._added.items():
@@ -126,4 +133,28 @@ class Zip(_Combined):
             rows.fields[name] = other.column(field)
             for row, reason in other.bad.items():
                 rows.bad.setdefault(row, f"its {name!r} {reason}")
+        return rows
+
+
+class Abreast(_Combined):
+    """Sources read side by side, each wrapping round at its own length. Source k gives "k.image" and "k.label"."""
+
+    def __len__(self) -> int:
+        return math.lcm(*map(len, self._parts))
+
+    def describe(self, index: int) -> str:
+        return " with ".join(part.describe(index % len(part)) for part in self._parts)
+
+    def fingerprint(self) -> str:
+        return digest([part.fingerprint() for part in self._parts])
+
+    def _color_order_of(self, field: str) -> str | None:
+        return {f"{number}.image": part.color_order for number, part in enumerate(self._parts)}.get(field)
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        rows = Rows(len(indices))
+        for number, part in enumerate(self._parts):
+            own = part._read(indices % len(part))
+            rows.fields |= {f"{number}.{field}": column for field, column in own.fields.items()}
+            rows.bad |= own.bad
         return rows

@@ -45,6 +45,10 @@ class File(ABC):
         """Loads a span in one go, because reads within it will follow. At most `most` such spans are in use."""
 
     @abstractmethod
+    def read_beside(self, name: str) -> bytes | None:
+        """The contents of a small file in the same folder, if there is one."""
+
+    @abstractmethod
     def open(self) -> io.BufferedReader:
         """The file as a seekable stream, for one pass over its headers."""
 
@@ -69,6 +73,13 @@ class LocalFile(File):
     def open(self) -> io.BufferedReader:
         return open(self.address, "rb")
 
+    def read_beside(self, name: str) -> bytes | None:
+        for own in (self.name, self.address):  # they differ if the file is a link
+            if os.path.isfile(path := os.path.join(os.path.dirname(own), name)):
+                file = LocalFile(path)
+                return file.read(0, file.size)
+        return None
+
     def read_into(self, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
         try:
             descriptor = os.open(self.address, os.O_RDONLY)
@@ -90,6 +101,11 @@ class LocalFile(File):
         if hasattr(os, "posix_fadvise"):
             with self.open() as file:
                 os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def too_long(size: int, limit: int) -> str:
+    """Why a record of `size` bytes is not read."""
+    return f"is {size} bytes long, which is over max_record_bytes={limit}"
 
 
 def is_url(path: str) -> bool:

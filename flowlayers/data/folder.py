@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from flowlayers.checks import whole
-from flowlayers.data.files import PathLike
+from flowlayers.data.files import PathLike, too_long
 from flowlayers.data.list_file import read_list
 from flowlayers.data.names import is_image_name, is_litter
-from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, spread
+from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, class_names, spread
 from flowlayers.data.system_calls import read_files
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.position import digest
@@ -42,7 +42,7 @@ class Folder(BulkSource):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self._name, self.classes = os.fspath(path), classes
+        self._name, self.classes = os.fspath(path), class_names(classes)
         self._limit = whole("max_record_bytes", max_record_bytes, 1)
         path = Path(path).expanduser()
         if not path.exists():
@@ -114,7 +114,7 @@ class Folder(BulkSource):
         try:
             with open(self._path(index), "rb", buffering=0) as file:
                 if (size := os.fstat(file.fileno()).st_size) > self._limit:
-                    return f"is {size} bytes long, which is over max_record_bytes={self._limit}"
+                    return too_long(size, self._limit)
                 return file.read(size) or "is an empty file"
         except OSError as error:
             return f"cannot be read: {error.strerror}"

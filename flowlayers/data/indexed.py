@@ -4,45 +4,67 @@ import contextlib
 import zlib
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from flowlayers.checks import one_of, whole
+from flowlayers.checks import whole
 from flowlayers.data.about import About
 from flowlayers.data.cache import cache_path, store
-from flowlayers.data.files import File
-from flowlayers.data.index import FILE, LENGTH, OFFSET, Index, IndexBuilder, load_index
-from flowlayers.data.remote import RemoteFile
-from flowlayers.data.source import BulkSource
-from flowlayers.data.values import Values
+from flowlayers.data.files import Paths, expand, too_long
+from flowlayers.data.index import FILE, LENGTH, OFFSET, VERSION, IndexBuilder, load_index
+from flowlayers.data.remote import RemoteFile, open_files
+from flowlayers.data.source import MAX_RECORD_BYTES, BulkSource
+from flowlayers.data.values import Decoder, Values, decode_values
 from flowlayers.errors import DataError
 from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
+from flowlayers.wire.images import reversed_colors
 
-KeyFilter = Callable[[bytes], bool]
 _REMOTE_READERS = 4
 _MANY_RECORDS = 10_000
 
 
 class IndexedSource(BulkSource):
-    """A subclass says how to index its files, and what a record's bytes mean."""
+    """A subclass says which files a path stands for, how to index them, and what a record's bytes mean.
 
-    _index: Index
-    _decoding: str | None = "standard"
-    """Names the way that bytes become fields, or None if a user's function does it."""
+    key_filter: is given each key as bytes, and says whether it is a record.
+    color_order: "bgr" or "rgb", the order in which raw images are stored. They are then handed on as RGB. Without it
+        they keep their stored order, which is BGR if Caffe's convert_imageset wrote them.
+    classes: the name of each label, in place of those that were packed with the data.
+    readahead: whether the system may read past a record. Turn it off to shuffle data far larger than memory.
+    max_record_bytes: a longer record is a bad one, and is not read.
+    retries, storage_options: for URLs, how often to try a request again, and arguments for fsspec.
+    """
+
+    _kind: str
+    """Names the way that the files are indexed, in the cache."""
+    _decoder: Decoder | None = None
 
     def __init__(
-        self, files: Sequence[File], kind: str, key_filter: KeyFilter | None, max_record_bytes: int, **settings: Any
+        self,
+        path: Paths,
+        *,
+        key_filter: Callable[[bytes], bool] | None = None,
+        color_order: str | None = None,
+        classes: Sequence[str] | None = None,
+        readahead: bool = True,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+        retries: int = 5,
+        storage_options: Mapping[str, Any] | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self._files, self._limit = files, whole("max_record_bytes", max_record_bytes, 1)
+        stated, self._limit = About(classes, color_order), whole("max_record_bytes", max_record_bytes, 1)
+        paths = [file for each in expand(path) for file in self._data_files(each)]
+        self._files = files = open_files(paths, readahead, retries, storage_options)
         self._name = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
         remote = any(isinstance(file, RemoteFile) for file in files)
-        self._local, self._readers = not remote and self._decoding is not None, _REMOTE_READERS if remote else 1
-        self._index = index = load_index(kind, files, self._build_index, always_cache=remote)
+        self._local, self._readers = not remote and self._decoder is None, _REMOTE_READERS if remote else 1
+        self._index = index = load_index(self._kind, files, self._build_index, always_cache=remote)
+        self._adopt(stated)
         self.damage = tuple(f"{files[file].name}: {text}" for file, text in index.notes["damage"])
         self._kept = None
         if key_filter is not None:
@@ -70,8 +92,8 @@ class IndexedSource(BulkSource):
 
     def labels(self) -> np.ndarray:
         """Reading them takes a pass over the data, so those of a large source are cached beside its index."""
-        if self._labels is None and self._decoding and self._kept is None and len(self) >= _MANY_RECORDS:
-            path = cache_path("labels", [self._decoding, self._index.stamp, self._limit])
+        if self._labels is None and self._decoder is None and self._kept is None and len(self) >= _MANY_RECORDS:
+            path = cache_path("labels", [VERSION, self._kind, self._index.stamp, self._limit])
             with contextlib.suppress(OSError, ValueError, EOFError):
                 self._labels = np.asarray(np.load(path, mmap_mode="r"))
             if self._labels is None:
@@ -80,16 +102,23 @@ class IndexedSource(BulkSource):
         return super().labels()
 
     @abstractmethod
+    def _data_files(self, path: str) -> list[str]:
+        """The files that a path or URL stands for."""
+
+    @abstractmethod
+    def _packed_notes(self) -> list[About]: ...
+
+    @abstractmethod
     def _build_index(self, builder: IndexBuilder) -> None: ...
 
     @abstractmethod
     def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
         """Rows from the bytes of `spans`, of which record i has `counts[i]`."""
 
-    def _adopt(self, abouts: Sequence[About], classes: Sequence[str] | None, color_order: str | None) -> None:
-        """Takes the classes and colour order from the arguments, or else from the notes packed with the files."""
-        one_of("color_order", color_order, (None, "rgb", "bgr"))
-        for name, given in (("classes", classes), ("color_order", color_order)):
+    def _adopt(self, stated: About) -> None:
+        """Takes the classes and colour order as `stated`, or else from the notes packed with the files."""
+        abouts = self._packed_notes()
+        for name, given in vars(stated).items():
             found = [value for about in abouts if (value := getattr(about, name))]
             if given is None and any(value != found[0] for value in found):
                 raise DataError(f"{self!r}: the files were packed with different {name}; say which with {name}=")
@@ -116,7 +145,7 @@ class IndexedSource(BulkSource):
         rows = self._decode(self._fetch(spans), spans, counts)
         if any_refused:
             for row in np.flatnonzero(refused).tolist():
-                rows.bad[row] = f"is {sizes[row]} bytes long, which is over max_record_bytes={self._limit}"
+                rows.bad[row] = too_long(sizes[row], self._limit)
         if self.color_order == "bgr" and "image" in rows.fields:
             rows.fields["image"] = _reverse_colors(rows.fields["image"])
         return rows
@@ -154,7 +183,24 @@ class IndexedSource(BulkSource):
                     self._files[number].expect(start, length, most)
 
 
+class KeyValueSource(IndexedSource):
+    """Each record is one value: a Caffe Datum (raw, float or encoded), a SINGA Record or an image file.
+
+    decoder: turns a value's bytes into a dict of fields, for any other format.
+    """
+
+    def __init__(self, path: Paths, *, decoder: Decoder | None = None, **options: Any) -> None:
+        self._decoder = decoder
+        super().__init__(path, **options)
+
+    def _packed_notes(self) -> list[About]:
+        return [About.beside(file) for file in self._files]
+
+    def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
+        return decode_values(values, self._decoder)
+
+
 def _reverse_colors(column: np.ndarray | list[Any]) -> np.ndarray | list[Any]:
     if isinstance(column, np.ndarray):
         return column[:, ::-1] if column.ndim == 4 and column.shape[1] == 3 else column
-    return [each[::-1] if getattr(each, "ndim", 0) == 3 and len(each) == 3 else each for each in column]
+    return list(map(reversed_colors, column))

@@ -8,52 +8,42 @@ from typing import Any
 import lmdb
 import numpy as np
 
-from flowlayers.data.about import About
-from flowlayers.data.files import LocalFile, PathLike, Paths, expand, is_url
+from flowlayers.data.contents import Contents, Writable
+from flowlayers.data.files import PathLike, is_url
 from flowlayers.data.index import IndexBuilder
-from flowlayers.data.indexed import IndexedSource, KeyFilter
+from flowlayers.data.indexed import KeyValueSource
 from flowlayers.data.lmdb_pages import walk
-from flowlayers.data.source import MAX_RECORD_BYTES
-from flowlayers.data.values import Decoder, Values, decode_values, encode_datum
-from flowlayers.data.writing import Contents, Writable, new_data_file
+from flowlayers.data.values import encode_datum
+from flowlayers.data.writing import new_data_file
 from flowlayers.errors import DataError
-from flowlayers.stream.rows import Rows
 
 _FIRST_MAP_BYTES = 1 << 20
 _COMMIT_BYTES = 32 << 20
 
 
-class Lmdb(IndexedSource):
+class Lmdb(KeyValueSource):
     """The records of one or several LMDBs, in key order. Nothing is written or locked, so they may be read-only.
 
     Values are Caffe Datums (raw, float or encoded), SINGA Records or image files, and give the fields "image" and
     "label". Keys such as `__len__`, with two underscores at both ends, are not records.
 
     path: a folder with a data.mdb, a single-file database, a glob, or a list of those.
-    decoder: turns a value's bytes into a dict of fields, for any other format.
-    key_filter: is given each key as bytes, and says whether it is a record.
-    color_order: "bgr" or "rgb", the order in which raw images are stored. They are then handed on as RGB. Without it
-        they keep their stored order, which is BGR if Caffe's convert_imageset wrote them.
-    readahead: whether the system may read past a record. Turn it off to shuffle data far larger than memory.
-    max_record_bytes: a longer value is a bad record, and is not read.
+
+    The keyword arguments are those of `KeyValueSource`, `IndexedSource` and `Settings`; docs/data.md lists them.
     """
 
-    def __init__(
-        self,
-        path: Paths,
-        *,
-        decoder: Decoder | None = None,
-        key_filter: KeyFilter | None = None,
-        color_order: str | None = None,
-        classes: Sequence[str] | None = None,
-        readahead: bool = True,
-        max_record_bytes: int = MAX_RECORD_BYTES,
-        **settings: Any,
-    ) -> None:
-        files = [LocalFile(_data_file(each), readahead) for each in expand(path)]
-        self._decoder, self._decoding = decoder, None if decoder else "values"
-        super().__init__(files, "lmdb", key_filter, max_record_bytes, **settings)
-        self._adopt([About.beside(file.address) for file in files], classes, color_order)
+    _kind = "lmdb"
+
+    def _data_files(self, path: str) -> list[str]:
+        if is_url(path):
+            raise DataError("an LMDB cannot be read from a URL; copy it here, or pack it as a tar")
+        if not os.path.isdir(path):
+            return [path]
+        if os.path.exists(file := os.path.join(path, "data.mdb")):
+            return [file]
+        if os.path.exists(os.path.join(path, "CURRENT")):
+            raise DataError(f"{path} is a LevelDB, which is not supported; convert it to an LMDB")
+        raise DataError(f"{path} is not an LMDB: it has no data.mdb")
 
     def _build_index(self, builder: IndexBuilder) -> None:
         for number, file in enumerate(self._files):
@@ -68,21 +58,6 @@ class Lmdb(IndexedSource):
                 empty &= not kept.any()
             if empty:
                 raise DataError(f"{file.name} is an empty database: it holds no records")
-
-    def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
-        return decode_values(values, self._decoder)
-
-
-def _data_file(path: str) -> str:
-    if is_url(path):
-        raise DataError("an LMDB cannot be read from a URL; copy it here, or pack it as a tar")
-    if not os.path.isdir(path):
-        return path
-    if os.path.exists(file := os.path.join(path, "data.mdb")):
-        return file
-    if os.path.exists(os.path.join(path, "CURRENT")):
-        raise DataError(f"{path} is a LevelDB, which is not supported; convert it to an LMDB")
-    raise DataError(f"{path} is not an LMDB: it has no data.mdb")
 
 
 def write_lmdb(path: PathLike, records: Writable, *, color_order: str | None = None, overwrite: bool = False) -> int:

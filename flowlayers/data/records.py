@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from flowlayers.data.source import Source
+from flowlayers.data.source import Source, class_names
 from flowlayers.errors import SettingError
 from flowlayers.stream.rows import Record
 
@@ -19,7 +19,7 @@ class Records(Source):
         if not (hasattr(records, "__len__") and hasattr(records, "__getitem__")):
             raise SettingError(f"Records needs len() and [i] to shuffle and resume, and {records!r} lacks them")
         self._records, self._name = records, type(records).__name__
-        self.classes = getattr(records, "classes", None) if classes is None else classes
+        self.classes = class_names(getattr(records, "classes", None) if classes is None else classes)
 
     def __len__(self) -> int:
         return len(self._records)

@@ -1,10 +1,12 @@
 """Files behind URLs, read in ranges through fsspec."""
 
 import io
+import posixpath
 import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -41,7 +43,7 @@ def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str
             raise DataError(f"nothing matches {_public(path)}")
         for match in matches:
             file = RemoteFile(system, match, retries, blocks)
-            files.append(file if file.has_ranges else file.download())
+            files.append(file if file.has_ranges else _Download(file))
     return files
 
 
@@ -78,9 +80,9 @@ class _Retry:
                 cause = error.__cause__ or error
                 status = getattr(cause, "status", None)
                 if isinstance(cause, FileNotFoundError) or status in (404, 410):
-                    raise DataError(f"{self._name} does not exist") from error
+                    raise _Absent(f"{self._name} does not exist") from error
                 if isinstance(cause, PermissionError) or status in (401, 403):
-                    raise DataError(f"cannot read {self._name}: access is denied") from error
+                    raise _Absent(f"cannot read {self._name}: access is denied") from error
                 if attempt == self._retries:
                     reason = f"status {status}" if status else f"{type(cause).__name__}: {cause}"
                     raise DataError(f"cannot read {self._name} after {attempt + 1} tries: {reason}") from error
@@ -117,7 +119,7 @@ class RemoteFile(File):
     """A file on a server. Failed requests are tried again after growing pauses."""
 
     def __init__(self, system: Any, path: str, retries: int, blocks: Blocks) -> None:
-        self._system, self._path, self._blocks = system, path, blocks
+        self._system, self._path, self._retries, self._blocks = system, path, retries, blocks
         self.address = system.unstrip_protocol(path)
         self.name = _public(self.address)
         self._retry = _Retry(self.name, retries)
@@ -133,15 +135,20 @@ class RemoteFile(File):
         versions = [str(details[name]) for name in _VERSION_FIELDS if name in details]
         self.stamp = [self.size, versions, zlib.crc32(head or b"")]
 
-    def download(self) -> LocalFile:
-        """A copy in the cache folder, for a server that sends only whole files."""
+    def download(self) -> Path:
+        """A copy in the cache folder."""
+        identity = [self.address, self.stamp]
+        return cached_file("downloads", identity, lambda copy: self._retry(self._system.get_file, self._path, copy))
 
-        def fetch(path: str) -> None:
-            self._system.get_file(self._path, path)
-
-        copy = LocalFile(cached_file("downloads", [self.name, self.stamp], lambda path: self._retry(fetch, path)))
-        copy.name = self.name
-        return copy
+    def read_beside(self, name: str) -> bytes | None:
+        if "?" in self._path:  # a query, such as a signature, is for this file alone
+            return None
+        path = posixpath.join(posixpath.dirname(self._path), name)
+        retry = _Retry(_public(self._system.unstrip_protocol(path)), self._retries)
+        try:
+            return bytes(retry(self._system.cat_file, path))
+        except _Absent:
+            return None
 
     def open(self) -> io.BufferedReader:
         return io.BufferedReader(_Cursor(self), _PIECE)
@@ -185,8 +192,23 @@ class RemoteFile(File):
         return bytes(data)
 
 
+class _Download(LocalFile):
+    """The copy of a file from a server that sends only whole files."""
+
+    def __init__(self, original: RemoteFile) -> None:
+        super().__init__(original.download())
+        self.name, self._original = original.name, original
+
+    def read_beside(self, name: str) -> bytes | None:
+        return self._original.read_beside(name)
+
+
 class _NoRanges(DataError):
     pass
+
+
+class _Absent(DataError):
+    """Missing or forbidden: a bucket that may not be listed does not tell which."""
 
 
 class _Cursor(io.RawIOBase):

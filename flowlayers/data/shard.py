@@ -4,56 +4,37 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
+from typing import IO
 
 from flowlayers.data.about import About
-from flowlayers.data.files import PathLike, Paths, expand, is_url
+from flowlayers.data.contents import Contents, Writable
+from flowlayers.data.files import LocalFile, PathLike, is_url
 from flowlayers.data.index import IndexBuilder
-from flowlayers.data.indexed import IndexedSource, KeyFilter
-from flowlayers.data.remote import open_files
-from flowlayers.data.source import MAX_RECORD_BYTES
-from flowlayers.data.values import Decoder, Values, decode_values, encode_record
-from flowlayers.data.writing import Contents, Writable, new_data_file
+from flowlayers.data.indexed import KeyValueSource
+from flowlayers.data.values import encode_record
+from flowlayers.data.writing import new_data_file
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.rows import Rows
 
 _NAME = "shard.dat"
 _LONGEST_KEY = 1 << 16
 _log = logging.getLogger("flowlayers")
 
 
-class Shard(IndexedSource):
+class Shard(KeyValueSource):
     """The records of one or several SINGA shards, in file order. A torn tail counts as one bad record.
 
     path: a folder with a shard.dat, the file itself, its URL, a glob or brace pattern, or a list of those.
-    retries, storage_options: for URLs, how often to try a request again, and arguments for fsspec.
 
-    The values and the other arguments are those of `Lmdb`.
+    The values and the keyword arguments are those of `Lmdb`.
     """
 
-    def __init__(
-        self,
-        path: Paths,
-        *,
-        decoder: Decoder | None = None,
-        key_filter: KeyFilter | None = None,
-        color_order: str | None = None,
-        classes: Sequence[str] | None = None,
-        readahead: bool = True,
-        max_record_bytes: int = MAX_RECORD_BYTES,
-        retries: int = 5,
-        storage_options: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
-        paths = [_data_file(each) for each in expand(path)]
-        files = open_files(paths, readahead, retries, storage_options)
-        self._decoder, self._decoding = decoder, None if decoder else "values"
-        super().__init__(files, "shard", key_filter, max_record_bytes, **settings)
-        self._adopt([About.beside(each) for each in paths if not is_url(each)], classes, color_order)
+    _kind = "shard"
+
+    def _data_files(self, path: str) -> list[str]:
+        is_folder = not path.partition("?")[0].endswith(".dat") if is_url(path) else os.path.isdir(path)
+        return [f"{path.rstrip('/')}/{_NAME}" if is_folder else path]
 
     def _build_index(self, builder: IndexBuilder) -> None:
         for number, file in enumerate(self._files):
@@ -65,14 +46,6 @@ class Shard(IndexedSource):
                 if _has_data_after(opened, end):
                     text = f"is torn {place}: its last {file.size - end} bytes are no whole record"
                     builder.notes["damage"].append([number, text])
-
-    def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
-        return decode_values(values, self._decoder)
-
-
-def _data_file(path: str) -> str:
-    is_folder = not path.partition("?")[0].endswith(".dat") if is_url(path) else os.path.isdir(path)
-    return f"{path.rstrip('/')}/{_NAME}" if is_folder else path
 
 
 def _whole_tuples(file: IO[bytes], size: int) -> Iterator[tuple[bytes, int, int]]:
@@ -106,7 +79,7 @@ def write_shard(
     note, first, count = contents.about(color_order), 0, 0
     with new_data_file(path, _NAME, lambda: note, overwrite or append) as new, open(new, "wb") as out:
         if append and old.exists():
-            note = _merged(About.beside(str(old)), note, old)
+            note = _merged(About.beside(LocalFile(old)), note, old)
             first, end = _copy_whole_tuples(old, out)
         for key, value in contents.encoded(encode_record, note.color_order, first):
             out.write(len(key).to_bytes(8, "little") + key + len(value).to_bytes(8, "little") + value)

@@ -4,7 +4,7 @@ import copy
 import operator
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -185,8 +185,18 @@ class Subset(BulkSource):
     def labels(self) -> np.ndarray:
         return self._source.labels()[self._indices]
 
+    def _color_order_of(self, field: str) -> str | None:
+        return self._source._color_order_of(field)
+
     def _read(self, indices: np.ndarray) -> Rows:
         return self._source._read(self._indices[indices].astype(np.int64))
+
+
+def class_names(classes: Any) -> list[str] | None:
+    """`classes`, which may be any sequence or array, as a list of strings."""
+    if isinstance(classes, str) or not isinstance(classes, Iterable | None):
+        raise SettingError(f"classes must be a list of names, one for each label, but is {classes!r}")
+    return None if classes is None else [str(name) for name in classes]
 
 
 def spread(count: int, most: int = 64) -> list[int]:

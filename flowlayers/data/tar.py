@@ -5,7 +5,7 @@ import itertools
 import os
 import posixpath
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,16 +14,16 @@ import numpy as np
 from flowlayers.checks import one_of, whole
 from flowlayers.data import about
 from flowlayers.data.about import About
-from flowlayers.data.files import File, PathLike, Paths, expand
+from flowlayers.data.contents import Contents, Writable
+from flowlayers.data.files import File, PathLike, Paths
 from flowlayers.data.index import FIELD, IndexBuilder
-from flowlayers.data.indexed import IndexedSource, KeyFilter
+from flowlayers.data.indexed import IndexedSource
 from flowlayers.data.names import is_litter
-from flowlayers.data.remote import open_files
-from flowlayers.data.source import MAX_RECORD_BYTES
 from flowlayers.data.tar_samples import decode_member, encode_members, field_names, split_names
 from flowlayers.data.values import Values
-from flowlayers.data.writing import Contents, Writable, flush_to_disk, refuse_existing, staging
+from flowlayers.data.writing import staging
 from flowlayers.errors import DataError, SettingError
+from flowlayers.files import flush, refuse_existing
 from flowlayers.stream.rows import Rows
 
 _NOTE = f"__flowlayers__/{about.NAME}"  # WebDataset passes over names like this one
@@ -41,30 +41,24 @@ class Tar(IndexedSource):
     key_ends: where a member's key ends if its name has several dots: "first_dot", "last_dot", or "auto" to tell by
         the other names.
 
-    The other arguments are those of `Shard`.
+    The other keyword arguments are those of `IndexedSource` and `Settings`; docs/data.md lists them.
     """
 
-    def __init__(
-        self,
-        path: Paths,
-        *,
-        key_ends: str = "auto",
-        key_filter: KeyFilter | None = None,
-        color_order: str | None = None,
-        classes: Sequence[str] | None = None,
-        readahead: bool = True,
-        max_record_bytes: int = MAX_RECORD_BYTES,
-        retries: int = 5,
-        storage_options: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
+    def __init__(self, path: Paths, *, key_ends: str = "auto", **options: Any) -> None:
         one_of("key_ends", key_ends, ("auto", "first_dot", "last_dot"))
-        self._key_ends, self._decoding = key_ends, f"tar {key_ends}"
-        paths = [archive for each in expand(path) for archive in _archives(each)]
-        files = open_files(paths, readahead, retries, storage_options)
-        super().__init__(files, self._decoding, key_filter, max_record_bytes, **settings)
-        notes = self._index.notes.get("about", [])
-        self._adopt([About.from_bytes(text, files[number].name) for number, text in notes], classes, color_order)
+        self._key_ends, self._kind = key_ends, f"tar {key_ends}"
+        super().__init__(path, **options)
+
+    def _data_files(self, path: str) -> list[str]:
+        if not os.path.isdir(path):
+            return [path]
+        names = sorted(name for name in os.listdir(path) if name.lower().endswith(".tar") and not is_litter(name))
+        if not names:
+            raise DataError(f"{path} holds no .tar files")
+        return [os.path.join(path, name) for name in names]
+
+    def _packed_notes(self) -> list[About]:
+        return [About.from_bytes(text, self._files[number].name) for number, text in self._index.notes.get("about", [])]
 
     def _build_index(self, builder: IndexBuilder) -> None:
         fields: dict[tuple[str, str], int] = {}
@@ -75,7 +69,8 @@ class Tar(IndexedSource):
                 if text not in (known for _, known in builder.notes.setdefault("about", [])):
                     builder.notes["about"].append([number, text])
             samples: dict[str, dict[str, tuple[int, int]]] = {}
-            for name, (key, ending) in split_names(members, self._key_ends).items():
+            key_ends = "first_dot" if note and self._key_ends == "auto" else self._key_ends  # our own keys have no dots
+            for name, (key, ending) in split_names(members, key_ends).items():
                 samples.setdefault(key, {})[ending] = members[name]
             for key, sample in samples.items():
                 if any(offset + length > file.size for offset, length in sample.values()):
@@ -100,15 +95,6 @@ class Tar(IndexedSource):
             except DataError as error:
                 records.append(str(error))
         return Rows.from_records(records)
-
-
-def _archives(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    names = sorted(name for name in os.listdir(path) if name.lower().endswith(".tar") and not is_litter(name))
-    if not names:
-        raise DataError(f"{path} holds no .tar files")
-    return [os.path.join(path, name) for name in names]
 
 
 class _Bounded:
@@ -191,7 +177,7 @@ def write_tar(
                 os.rename(scratch / f"{number}", ready / f"{number:06d}.tar")
         refuse_existing(target, overwrite)
         os.replace(ready, target)
-        flush_to_disk(target.absolute().parent)
+        flush(target.absolute().parent)
     return sum(counts)
 
 
@@ -211,5 +197,5 @@ def _write_archive(path: Path, note: About, samples: Iterator[tuple[bytes, dict[
                 add(f"{plain}.{ending}", data)
             count += 1
         add(_NOTE, note.to_bytes())
-    flush_to_disk(path)
+    flush(path)
     return count

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.text_format import ParseError
 
-from flowlayers.errors import SettingError
+from flowlayers.errors import Error, SettingError
 from flowlayers.wire.text import Stray, TextSchema, given, walk
 
 _log = logging.getLogger("flowlayers")
@@ -35,6 +36,15 @@ class Notices:
         for field in given(message):
             if field in fields:
                 self.say(f"{place}: {field} {reason}")
+
+
+@contextlib.contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Puts `place`, such as a layer's name, in front of the errors raised inside."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{place}: {error}") from error
 
 
 @dataclass(frozen=True)

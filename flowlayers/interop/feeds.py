@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from flowlayers.data import Arrays
-from flowlayers.data.source import BulkSource, Source
+from flowlayers.data.combine import Abreast
+from flowlayers.data.source import Source
 from flowlayers.errors import DataError, SettingError
 from flowlayers.kernels.views import Shape
 from flowlayers.parsers import Image, Label, Mnist
 from flowlayers.stream import Prefetch, Stream
-from flowlayers.stream.position import digest
-from flowlayers.stream.rows import Rows
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 
 
@@ -59,33 +57,6 @@ class Whereabouts:
         """A source's settings for reading round and round, wrapping in the middle of a batch."""
         size = batch_size if self.batch_size is None else self.batch_size
         return {"batch_size": size, "random_skip": skip, "last_batch": "wrap"}
-
-
-class Abreast(BulkSource):
-    """Sources read side by side, each wrapping round at its own length. Source k gives "k.image" and "k.label"."""
-
-    def __init__(self, parts: Sequence[Source]) -> None:
-        self._parts, self._name = parts, " with ".join(map(repr, parts))
-        self.settings = parts[0].settings
-        self.color_order = next((part.color_order for part in parts if part.color_order), None)
-        self.damage = tuple(message for part in parts for message in part.damage)
-
-    def __len__(self) -> int:
-        return math.lcm(*map(len, self._parts))
-
-    def describe(self, index: int) -> str:
-        return " with ".join(part.describe(index % len(part)) for part in self._parts)
-
-    def fingerprint(self) -> str:
-        return digest([part.fingerprint() for part in self._parts])
-
-    def _read(self, indices: np.ndarray) -> Rows:
-        rows = Rows(len(indices))
-        for number, part in enumerate(self._parts):
-            own = part._read(indices % len(part))
-            rows.fields |= {f"{number}.{field}": column for field, column in own.fields.items()}
-            rows.bad |= own.bad
-        return rows
 
 
 def stream_of(phase: str, feeds: Sequence[Feed], batches: int | None = None) -> Stream:

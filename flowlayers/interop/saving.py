@@ -28,7 +28,7 @@ _FORMATS = {
 _log = logging.getLogger("flowlayers")
 
 
-def format_for(path: Path) -> str:
+def _format_for(path: Path) -> str:
     for kind, pattern in _FORMATS.items():
         if re.fullmatch(pattern, path.name):
             return kind
@@ -36,6 +36,11 @@ def format_for(path: Path) -> str:
         f"{path}: the name must end in .safetensors, .onnx, .prototxt, .caffemodel, .caffemodel.h5 or .h5, "
         "or for SINGA in .bin or step<N>-worker<N>"
     )
+
+
+def files_replaced(path: Path) -> list[Path]:
+    """The files that `save` writes whether or not they exist."""
+    return [path, path.with_suffix(".caffemodel")] if _format_for(path) == "caffe net" else [path]
 
 
 def save(model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str] | None = None) -> list[Path]:
@@ -47,7 +52,7 @@ def save(model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str]
     has its own name unless `names` gives another.
     """
     path = Path(path)
-    kind = format_for(path)
+    kind = _format_for(path)
     if kind == "flowlayers":
         model.save(path)
     elif kind == "onnx":
@@ -58,13 +63,12 @@ def save(model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str]
         write_checkpoint(model, path, names or {})
     elif kind == "caffe net":
         text = prototxt_of(model.net, path.stem)
-        write_caffe_weights(model, weights := path.with_suffix(".caffemodel"))
+        write_caffe_weights(model, files_replaced(path)[1])
         write_bytes(path, text.encode())
-        return [path, weights]
     else:
         write_caffe_weights(model, path)
         return [path, *_net_beside(model, path.with_name(path.name.rpartition(".caffemodel")[0] + ".prototxt"))]
-    return [path]
+    return files_replaced(path)
 
 
 def _net_beside(model: Model, path: Path) -> list[Path]:

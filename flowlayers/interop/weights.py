@@ -70,13 +70,9 @@ def fitting_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | 
 def read_caffe_blobs(path: Path) -> Blobs:
     """Each layer's blobs, or nothing if the file is not Caffe's."""
     kind = format_of(path)
-    return (
-        read_caffemodel(path)
-        if kind == "caffe"
-        else hdf5.caffe_blobs(hdf5.read_hdf5(path)[0])
-        if kind == "hdf5"
-        else {}
-    )
+    if kind == "hdf5":
+        return hdf5.caffe_blobs(hdf5.read_hdf5(path)[0])
+    return read_caffemodel(path) if kind == "caffe" else {}
 
 
 def write_caffe_weights(model: Model, path: Path) -> None:

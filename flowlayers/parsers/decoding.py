@@ -2,9 +2,7 @@
 
 import contextlib
 import struct
-import threading
 import zlib
-from collections.abc import Callable
 
 import cv2
 import numpy as np
@@ -117,31 +115,3 @@ def _with_grey_palette(data: bytes) -> bytes:
             packed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
             return data[: start - 8] + packed + data[end + 4 :]
     return data
-
-
-class DecodedCache:
-    """Decoded images, up to `capacity` bytes, found again by their files' contents.
-
-    Once full it keeps what it has: when every epoch visits every record, evicting would only lose hits.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.size = capacity, 0
-        self._full = capacity == 0
-        self._images: dict[tuple[int, int, int], np.ndarray] = {}
-        self._lock = threading.Lock()
-
-    def get(self, data: bytes, reduction: int, decode: Callable[[], np.ndarray]) -> np.ndarray | None:
-        """The image, from `decode` if need be; or None if it is not here and there is no room for it."""
-        if self.capacity == 0:
-            return None
-        key = len(data), hash(data), reduction
-        pixels = self._images.get(key)
-        if pixels is None and not self._full:
-            pixels = decode()
-            with self._lock:
-                if self.size + pixels.nbytes > self.capacity:
-                    self._full = pixels.nbytes < self.capacity // 16  # one giant must not close the cache
-                elif self._images.setdefault(key, pixels) is pixels:
-                    self.size += pixels.nbytes
-        return pixels

@@ -13,7 +13,7 @@ import numpy as np
 
 from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.parsers.decoding import DecodedCache
+from flowlayers.parsers.decoded_cache import DecodedCache
 from flowlayers.parsers.geometry import Geometry, Size
 from flowlayers.parsers.pictures import Recipe, parse_pictures
 from flowlayers.stream.buffers import Buffers
@@ -95,21 +95,21 @@ class Image(Parser):
         one_of("dtype", self.dtype, ("float32", "uint8"))
         _ = self._recipe  # refuses bad settings now, and not at the first batch
 
-    def parse(self, rows: Rows, context: Context) -> None:
+    def _parse(self, rows: Rows, context: Context) -> None:
         parse_pictures(self._recipe, rows, context)
 
     def apply(self, image: Any, color_order: str | None = None) -> np.ndarray:
         """One image, as a file's bytes or raw pixels, as (C, H, W). Its random draws are always the same."""
         rows = Rows(1, {self.field: [image]})
-        self.parse(rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), color_order))
+        self._parse(rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), color_order))
         if rows.bad:
             raise DataError(rows.bad[0])
         return np.asarray(rows.fields[self.to or self.field][0])
 
-    def renames(self) -> Mapping[str, str]:
+    def _renames(self) -> Mapping[str, str]:
         return {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}
 
-    def signature(self) -> object:
+    def _signature(self) -> object:
         """Only what differs from the defaults, so that a setting added later leaves old positions valid."""
         plain = {
             f.name: np.asarray(getattr(self, f.name)).tolist() for f in dataclasses.fields(self) if f.name != "mean"
@@ -121,19 +121,19 @@ class Image(Parser):
     def preprocessing(self, source: DataLayer) -> dict[str, Any]:
         geometry = self._recipe.geometry
         crop, resize = geometry.crop and "center", geometry.resize
-        mean = self._recipe.stored_mean(source.color_order)
+        order = source._color_order_of(self.field)
+        mean = self._recipe.stored_mean(order)
         if geometry.crop == "random_resized" and geometry.size:
             height, width = (round(side / _EVALUATION_CROP) for side in geometry.size)
             crop, resize = (
                 (None, None) if mean.ndim == 3 else ("center", height if height == width else (height, width))
             )
         channels, stored = None, None
-        sample = source._read(np.arange(min(len(source), 8))).fields.get(self.field, [])
-        if (first := next((image for image in sample if image is not None), None)) is not None:
+        if (first := source._first_record().get(self.field)) is not None:
             channels = 3 if isinstance(first, bytes) else np.shape(first)[0] if np.ndim(first) == 3 else 1
             stored = list(np.shape(first)[-2:]) if np.ndim(first) in (2, 3) else None
         channels = {None: channels, "grey": 1}.get(self.color, 3)
-        known_order = stored is None or source.color_order is not None
+        known_order = stored is None or order is not None
         description = {
             "size": geometry.size and list(geometry.size),
             "crop": crop,
@@ -143,7 +143,7 @@ class Image(Parser):
             "reduced_decoding": bool(self.reduced_decoding),
             "channels": channels,
             "color": self.color or ("grey" if channels == 1 else "rgb" if known_order else None),
-            "raw_order": source.color_order,
+            "raw_order": order,
             "mean": mean.tolist() if mean.ndim == 1 else _packed(mean),
             "std": np.ravel(self.std).tolist(),
             "scale": float(self.scale),
@@ -207,11 +207,7 @@ class Image(Parser):
             return mean.reshape(-1, *mean.shape[-2:]) if mean.ndim > 1 and mean.size > len(mean) else mean.reshape(-1)
         if mean.any():
             raise SettingError("Image takes mean= or mean_file=, but not both")
-        try:
-            return read_mean(self.mean_file)
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", error)
-            raise DataError(f"cannot read the mean file {self.mean_file}: {reason}") from error
+        return read_mean(self.mean_file)
 
 
 def _sides(name: str, value: Any) -> Size | None:

@@ -47,27 +47,27 @@ class Map(Parser):
             raise SettingError(f"Map needs a function, not {self.function!r}")
         one_of("per", self.per, ("record", "batch"))
         if self.concurrency is not None:
-            whole("concurrency", self.concurrency, 1)
+            object.__setattr__(self, "concurrency", whole("concurrency", self.concurrency, 1))
         if self.to is not None and self.field is None:
             raise SettingError("Map's to= goes with field=; without them, the function returns all the fields")
 
     @functools.cached_property
-    def is_async(self) -> bool:  # type: ignore[override]
+    def _is_async(self) -> bool:  # type: ignore[override]
         return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
 
-    def own_stage(self, batch_size: int) -> tuple[int, int] | None:
-        if not self.is_async:
+    def _own_stage(self, batch_size: int) -> tuple[int, int] | None:
+        if not self._is_async:
             return None if self.concurrency is None else (self.concurrency, self.concurrency)
         calls = self.concurrency or _ASYNC_CONCURRENCY
         return (calls if self.per == "batch" else min(calls, -(-calls // batch_size) + 1)), calls
 
-    def signature(self) -> object:
+    def _signature(self) -> object:
         return [self.per, self.field, self.to, self.seeded]
 
-    def renames(self) -> Mapping[str, str]:
+    def _renames(self) -> Mapping[str, str]:
         return {} if self.field is None else {self.to or self.field: self.field}
 
-    def parse(self, rows: Rows, context: Context) -> None:
+    def _parse(self, rows: Rows, context: Context) -> None:
         results = {}
         for row, arguments in self._calls(rows, context).items():
             check_stopped()
@@ -77,7 +77,7 @@ class Map(Parser):
                 self._mark(rows, row, error)
         self._store(rows, results)
 
-    async def parse_async(self, rows: Rows, context: Context, limiter: trio.CapacityLimiter) -> None:
+    async def _parse_async(self, rows: Rows, context: Context, limiter: trio.CapacityLimiter) -> None:
         results: dict[int, Any] = {}
         failures: list[Exception] = []
 
@@ -119,6 +119,10 @@ class Map(Parser):
         rows.bad[row] = str(error)
 
     def _store(self, rows: Rows, results: Mapping[int, Any]) -> None:
+        if unawaited := [result for result in results.values() if inspect.iscoroutine(result)]:
+            for coroutine in unawaited:
+                coroutine.close()
+            raise SettingError("Map's function returned a coroutine; to have it awaited, define it with async def")
         for result in results.values():
             if result is None or (self.field is None and not isinstance(result, Mapping)):
                 wanted = "a dict of fields" if self.field is None else f"the new value of {self.field!r}"

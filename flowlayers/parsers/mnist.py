@@ -52,9 +52,9 @@ class Mnist(Parser):
             raise SettingError("Mnist needs a scaling from 0 to below 100, and a rotation and elastic of 0 or more")
         _ = self._plain
 
-    def parse(self, rows: Rows, context: Context) -> None:
+    def _parse(self, rows: Rows, context: Context) -> None:
         labels = rows.fields.get("label", [None] * rows.count)
-        self._plain.parse(rows, context)
+        self._plain._parse(rows, context)
         if not (self.scaling or self.rotation or self.elastic):
             return
         images = rows.fields[self.to or self.field]
@@ -83,12 +83,12 @@ class Mnist(Parser):
             points += self.elastic * smooth[edge : edge + shape[0], edge : edge + shape[1]].transpose(2, 0, 1)
         return points.astype(np.float32)
 
-    def signature(self) -> object:
+    def _signature(self) -> object:
         distortions = self.scaling, self.rotation, self.elastic, self.sigma, self.kernel
-        return [self._plain.signature(), *map(float, distortions)]
+        return [self._plain._signature(), *map(float, distortions)]
 
-    def renames(self) -> Mapping[str, str]:
-        return self._plain.renames()
+    def _renames(self) -> Mapping[str, str]:
+        return self._plain._renames()
 
     def preprocessing(self, source: DataLayer) -> dict[str, Any]:
         return self._plain.preprocessing(source)

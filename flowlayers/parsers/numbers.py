@@ -1,12 +1,15 @@
 """Parsers for labels and other numeric fields."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from flowlayers.checks import whole
 from flowlayers.errors import SettingError
 from flowlayers.stream.layers import Context, Parser
 from flowlayers.stream.rows import Rows
@@ -21,7 +24,7 @@ class Label(Parser):
     _: KW_ONLY
     to: str | None = None
 
-    def parse(self, rows: Rows, context: Context) -> None:
+    def _parse(self, rows: Rows, context: Context) -> None:
         column = rows.column(self.field)
         if isinstance(column, np.ndarray) and column.dtype.kind in "iub" and column.size == rows.count:
             labels = column.astype(np.int64, copy=False).reshape(-1)
@@ -36,10 +39,10 @@ class Label(Parser):
                     labels[row] = number
         rows.fields[self.to or self.field] = labels
 
-    def signature(self) -> object:
-        return dict(self.renames())
+    def _signature(self) -> object:
+        return dict(self._renames())
 
-    def renames(self) -> Mapping[str, str]:
+    def _renames(self) -> Mapping[str, str]:
         return {self.to or self.field: self.field}
 
 
@@ -64,8 +67,14 @@ class Array(Parser):
             kind = "unknown"
         if kind not in ("b", "u", "i", "f"):
             raise SettingError(f"Array's dtype must be a type of number, such as 'float32', not {self.dtype!r}")
+        if not isinstance(self.scale, Real) or not math.isfinite(self.scale):
+            raise SettingError(f"Array's scale must be a finite number, not {self.scale!r}")
+        if self.shape is not None:
+            if np.ndim(self.shape) != 1:
+                raise SettingError(f"Array's shape must be a tuple of sizes, such as (4,), not {self.shape!r}")
+            object.__setattr__(self, "shape", tuple(whole("each size in shape", size, -1) for size in self.shape))
 
-    def parse(self, rows: Rows, context: Context) -> None:
+    def _parse(self, rows: Rows, context: Context) -> None:
         column = rows.column(self.field)
         if isinstance(column, np.ndarray):
             try:
@@ -100,8 +109,8 @@ class Array(Parser):
             raise ValueError(f"its values do not fit {converted.dtype}")
         return converted
 
-    def signature(self) -> object:
-        return [dict(self.renames()), np.dtype(self.dtype).name, self.shape, float(self.scale)]
+    def _signature(self) -> object:
+        return [dict(self._renames()), np.dtype(self.dtype).name, self.shape, float(self.scale)]
 
-    def renames(self) -> Mapping[str, str]:
+    def _renames(self) -> Mapping[str, str]:
         return {self.to or self.field: self.field}

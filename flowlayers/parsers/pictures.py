@@ -12,7 +12,8 @@ import numpy as np
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers import turbojpeg
 from flowlayers.parsers.color import jitter
-from flowlayers.parsers.decoding import DecodedCache, checked_header, decode_picture, decode_top, with_channels
+from flowlayers.parsers.decoded_cache import DecodedCache
+from flowlayers.parsers.decoding import checked_header, decode_picture, decode_top, with_channels
 from flowlayers.parsers.finishing import cut_out, finish_pixels, finish_planes
 from flowlayers.parsers.geometry import DRAWS, Geometry, Size, View, resample
 from flowlayers.parsers.headers import Header

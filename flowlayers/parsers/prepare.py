@@ -12,6 +12,7 @@ from flowlayers.errors import DataError, ModelFileError
 from flowlayers.parsers.image import Image
 from flowlayers.parsers.raw import as_planes
 from flowlayers.stream.stream import PREPROCESSING_VERSION
+from flowlayers.wire.images import reversed_colors
 
 Inputs = np.ndarray | Sequence[str | os.PathLike[str] | bytes | np.ndarray]
 
@@ -55,7 +56,7 @@ def _prepare_field(settings: Mapping[str, Any], inputs: Inputs, channels: int, h
             value: Any = Path(given).read_bytes() if is_path else given  # type: ignore[arg-type]
             if not isinstance(value, bytes):
                 value = as_planes(value, batched=False)
-                value = value[::-1] if order == "bgr" and len(value) == 3 else value
+                value = reversed_colors(value) if order == "bgr" else value
             image = parser.apply(value, order)
             if len(image) != channels:
                 raise DataError(f"has {len(image)} channels, but the net takes {channels}")

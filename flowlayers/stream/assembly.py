@@ -1,6 +1,7 @@
 """How one batch is made: read, parsed, and mended where records are bad."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -56,10 +57,12 @@ class Assembly:
 
     def __init__(self, source: DataLayer, parsers: Sequence[Parser], order: Order, buffers: Buffers) -> None:
         self._source, self._parsers, self._order, self._buffers = source, parsers, order, buffers
-        own = (parser.own_stage(order.settings.batch_size) for parser in parsers)
+        own = (parser._own_stage(order.settings.batch_size) for parser in parsers)
         self._limiters = {number: trio.CapacityLimiter(limits[1]) for number, limits in enumerate(own) if limits}
-        renames = [parser.renames() for parser in parsers]
-        self._used_up = {name for each in renames for name in each.values()}.difference(*renames)
+        renames = [parser._renames() for parser in parsers]
+        self._color_orders = [source._color_order_of(next(iter(each.values()))) if each else None for each in renames]
+        since_replaced = list(itertools.takewhile(bool, reversed(renames)))
+        self._used_up = {name for each in since_replaced for name in each.values()}.difference(*since_replaced)
 
     async def read(self, drafts: Sequence[Draft], worker: Worker) -> None:
         """Reads the records of `drafts`."""
@@ -72,7 +75,7 @@ class Assembly:
             number = min(draft.parsed for draft in waiting)
             waiting = [draft for draft in waiting if draft.parsed == number]
             parser = self._parsers[number]
-            if parser.is_async:
+            if parser._is_async:
                 for draft in waiting:
                     await self._parse_async(parser, draft)
             elif number in self._limiters:
@@ -110,7 +113,7 @@ class Assembly:
     def _parser_of(self, stop: int) -> Callable[[Draft], None]:
         def parse(draft: Draft) -> None:
             while draft.parsed < stop and not draft.rows.bad:
-                self._parsers[draft.parsed].parse(draft.rows, self._context(draft))
+                self._parsers[draft.parsed]._parse(draft.rows, self._context(draft))
                 draft.parsed += 1
             self._finish(draft)
 
@@ -118,7 +121,7 @@ class Assembly:
 
     async def _parse_async(self, parser: Parser, draft: Draft) -> None:
         try:
-            await parser.parse_async(draft.rows, self._context(draft), self._limiters[draft.parsed])
+            await parser._parse_async(draft.rows, self._context(draft), self._limiters[draft.parsed])
         except Exception as error:
             draft.error = error
         draft.parsed += 1
@@ -126,7 +129,7 @@ class Assembly:
 
     def _context(self, draft: Draft) -> Context:
         seed = self._order.settings.seed
-        return Context(seed, draft.epoch, draft.places, draft.parsed, self._buffers, self._source.color_order)
+        return Context(seed, draft.epoch, draft.places, draft.parsed, self._buffers, self._color_orders[draft.parsed])
 
     async def _mend(self, drafts: Sequence[Draft], worker: Worker) -> None:
         """Puts stand-ins, parsed as far as their neighbours, in the place of bad rows."""
@@ -152,7 +155,7 @@ class Assembly:
                 await worker.run(guarded, functools.partial(self._fill, holes, spare.rows), [draft])
 
     def _fill(self, holes: Sequence[int], stand_ins: Rows, draft: Draft) -> None:
-        for name in {name for parser in self._parsers[: draft.parsed] for name in parser.renames()}:
+        for name in {name for parser in self._parsers[: draft.parsed] for name in parser._renames()}:
             old, new = draft.rows.fields.get(name, []), stand_ins.fields.get(name, [])
             arrays = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
             if arrays and len(holes) < draft.rows.count and (have := np.shape(new)[1:]) != (need := np.shape(old)[1:]):

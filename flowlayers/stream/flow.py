@@ -82,7 +82,7 @@ class Flow:
 
     def _add_parser_stages(self, parsers: Sequence[Parser], workers: int) -> None:
         """Neighbouring parsers share one stage, unless one has a concurrency of its own."""
-        own = [parser.own_stage(self.order.settings.batch_size) for parser in parsers]
+        own = [parser._own_stage(self.order.settings.batch_size) for parser in parsers]
         start = 0
         for stop, limits in enumerate(own, 1):
             if limits is None and stop < len(own) and own[stop] is None:

@@ -13,8 +13,10 @@ from flowlayers.stream.batch import Batch
 from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.order import Groups
 from flowlayers.stream.randomness import make_key, uniform
-from flowlayers.stream.rows import Rows
+from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.settings import Settings
+
+_SAMPLED = 8
 
 
 class DataLayer(ABC):
@@ -48,6 +50,17 @@ class DataLayer(ABC):
     def _read(self, indices: np.ndarray) -> Rows:
         """The records at `indices`. A bad record is marked; an error is raised only if nothing more can be read."""
 
+    def _first_record(self) -> Record:
+        """The first record that can be read, as a sample of what the fields hold; or no fields."""
+        for index in range(min(len(self), self.settings.max_bad_records + _SAMPLED)):
+            if not (rows := self._read(np.array([index]))).bad:
+                return rows.record(0)
+        return {}
+
+    def _color_order_of(self, field: str) -> str | None:
+        """The `color_order` of the source that `field` comes from."""
+        return self.color_order
+
     def _groups(self) -> Groups | None:
         """The weighted sets to draw from, if the records are not all equally likely."""
         return None
@@ -63,6 +76,7 @@ class Context:
     number: int
     buffers: Buffers
     color_order: str | None
+    """That of the source of the field that the parser reads."""
 
     def uniform(self, count: int) -> np.ndarray:
         """`count` numbers in [0, 1) for each row, a function of the seed, the epoch, its place and the parser."""
@@ -78,25 +92,25 @@ class Parser(ABC):
 
     _built_in = True
     """Whether it runs none of the user's code, so that parsing a few small batches more is harmless."""
-    is_async = False
+    _is_async = False
 
     @abstractmethod
-    def parse(self, rows: Rows, context: Context) -> None:
+    def _parse(self, rows: Rows, context: Context) -> None:
         """Replaces columns of `rows`, and marks the rows that it cannot use. It is given no bad row."""
 
-    async def parse_async(self, rows: Rows, context: Context, limiter: trio.CapacityLimiter) -> None:
-        """Takes the place of `parse` if `is_async`. Each call of a user's function holds a token of `limiter`."""
-        self.parse(rows, context)
+    async def _parse_async(self, rows: Rows, context: Context, limiter: trio.CapacityLimiter) -> None:
+        """Takes the place of `_parse` if `_is_async`. Each call of a user's function holds a token of `limiter`."""
+        self._parse(rows, context)
 
     @abstractmethod
-    def signature(self) -> object:
+    def _signature(self) -> object:
         """The settings that decide its output, JSON-ready. A position saved under other settings is refused."""
 
-    def renames(self) -> Mapping[str, str]:
-        """The field that it reads for each field that it writes."""
+    def _renames(self) -> Mapping[str, str]:
+        """The field that it reads for each that it writes, the main one first. Empty if it replaces all fields."""
         return {}
 
-    def own_stage(self, batch_size: int) -> tuple[int, int] | None:
+    def _own_stage(self, batch_size: int) -> tuple[int, int] | None:
         """How many batches and how many calls it takes at once, if it does not run on the shared workers."""
         return None
 
@@ -117,4 +131,4 @@ class Prefetch:
     upload: Callable[[Batch], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
-        whole("Prefetch's depth", self.depth, 1)
+        object.__setattr__(self, "depth", whole("Prefetch's depth", self.depth, 1))

@@ -25,7 +25,7 @@ def identify(source: DataLayer, parsers: Sequence[Parser]) -> dict[str, Any]:
         "records": len(source),
         "data": digest(source.fingerprint(), source.color_order),
         **{name: getattr(source.settings, name) for name in names},
-        "parsers": digest(*((type(parser).__name__, parser.signature()) for parser in parsers)),
+        "parsers": digest(*((type(parser).__name__, parser._signature()) for parser in parsers)),
     }
 
 

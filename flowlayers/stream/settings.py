@@ -66,6 +66,9 @@ class Settings:
         one_of("last_batch", self.last_batch, ("keep", "drop", "wrap"))
         one_of("balanced", self.balanced, (False, True))
         one_of("refill", self.refill, (None, False, True))
+        for name in ("shuffle", "balanced"):  # a position holds these, and NumPy's truth values are not JSON
+            if (value := getattr(self, name)) != "block":
+                object.__setattr__(self, name, bool(value))
         if self.rank >= self.world_size:
             raise SettingError(f"rank must be below world_size, but rank is {self.rank} of {self.world_size}")
 

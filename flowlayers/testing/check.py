@@ -205,6 +205,7 @@ def _flat(arrays: Any) -> np.ndarray:
 def _compare(what: str, actual: Any, expected: Any, tolerance: float) -> None:
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     _assert(actual.shape == expected.shape, f"{what}: got the shape {actual.shape}, expected {expected.shape}")
+    _assert(bool(np.isfinite(expected).all()), f"{what}: what is expected holds NaN or infinity")
     errors = np.abs(actual - expected)
     worst = np.argmax(errors)  # A NaN, if there is one; and that fails the comparison.
     close = errors.flat[worst] <= tolerance * max(1.0, np.abs(expected).max())

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from flowlayers.errors import SettingError
+from flowlayers.files import refuse_existing
 from flowlayers.interop.reading import load_with_names
-from flowlayers.interop.saving import format_for, save
+from flowlayers.interop.saving import files_replaced, save
 from flowlayers.tools.normalisation import set_normalisation
 
 
@@ -21,13 +21,8 @@ def convert(
     overwrite: bool = False,
 ) -> list[Path]:
     """Returns the files written. None that exists is replaced without `overwrite`."""
-    targets = [
-        destination,
-        *([destination.with_suffix(".caffemodel")] if format_for(destination) == "caffe net" else []),
-    ]
-    for target in targets:
-        if target.exists() and not overwrite:
-            raise SettingError(f"{target} exists; choose another name, or replace it with --overwrite")
+    for target in files_replaced(destination):
+        refuse_existing(target, overwrite)
     model, names = load_with_names(source, weights, None, device="cpu", threads=1)
     set_normalisation(model, mean, scale)
     return save(model, destination, names=names)

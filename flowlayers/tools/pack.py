@@ -12,10 +12,11 @@ import numpy as np
 
 from flowlayers.checks import one_of
 from flowlayers.data import Source, write_lmdb, write_shard, write_tar
+from flowlayers.data.contents import Contents
 from flowlayers.data.files import PathLike
 from flowlayers.data.source import PLAIN_ORDER
-from flowlayers.data.writing import Contents, refuse_existing, staging
 from flowlayers.errors import DataError, SettingError
+from flowlayers.files import refuse_existing, replacing
 from flowlayers.parsers import Image, Map
 from flowlayers.wire.images import image_format
 from flowlayers.wire.means import mean_bytes
@@ -81,7 +82,7 @@ def pack(
                     yield source.key(int(batch.records[row])), record
                 progress(len(batch.records))
 
-        first = source._read(np.arange(1)).record(0).get("image")
+        first = source._first_record().get("image")
         contents = Contents(named_records(), source.classes, source.color_order is not None or isinstance(first, bytes))
         order = "bgr" if color == "bgr" else None
         if order and not contents.rgb:
@@ -146,9 +147,8 @@ class _Mean:
 
     def write(self, path: Path, reverse: bool) -> None:
         mean = (self._sum / self._count).astype(np.float32)[:: -1 if reverse else 1]
-        with staging(path) as scratch:
+        with replacing(path, DataError) as draft, open(draft, "wb") as file:
             if path.suffix == ".npy":
-                np.save(scratch / path.name, mean)
+                np.save(file, mean)
             else:
-                (scratch / path.name).write_bytes(mean_bytes(mean))
-            os.replace(scratch / path.name, path)
+                file.write(mean_bytes(mean))

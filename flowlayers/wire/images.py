@@ -1,6 +1,9 @@
-"""Image files, told by their first bytes and never by their names."""
+"""Image files, told by their first bytes and never by their names; and the colour order of raw images."""
 
 import re
+from typing import Any
+
+import numpy as np
 
 SUFFIXES = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"})
 _SIGNATURES = re.compile(
@@ -14,3 +17,8 @@ def image_format(data: bytes) -> str | None:
     """The usual suffix of the image format that `data` starts as, if any."""
     match = _SIGNATURES.match(data)
     return match.lastgroup if match else None
+
+
+def reversed_colors(image: Any) -> Any:
+    """A raw (3, H, W) image with red and blue swapped. Anything else stays as it is."""
+    return image[::-1] if isinstance(image, np.ndarray) and image.ndim == 3 and len(image) == 3 else image

@@ -8,12 +8,19 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from flowlayers.errors import DataError
 from flowlayers.wire import caffe, singa
 
 
 def read_mean(path: str | os.PathLike[str]) -> np.ndarray:
-    """The float32 (C, H, W) mean in a file. Raises `ValueError` if it holds none."""
-    data = Path(path).read_bytes()
+    """The float32 (C, H, W) mean in a file."""
+    try:
+        return _parse(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise DataError(f"cannot read the mean file {path}: {getattr(error, 'strerror', error)}") from error
+
+
+def _parse(data: bytes) -> np.ndarray:
     if data.startswith(b"\x93NUMPY"):
         mean = np.load(io.BytesIO(data))
         values, shape = mean.ravel(), mean.shape
@@ -21,7 +28,7 @@ def read_mean(path: str | os.PathLike[str]) -> np.ndarray:
         try:
             blob = caffe.BlobProto.FromString(data)
             values = blob.double_data or blob.data
-            shape = (blob.num, blob.channels, blob.height, blob.width) if blob.channels else tuple(blob.shape.dim)
+            shape = caffe.shape_of(blob)
             if not values:
                 image = singa.SingleLabelImageRecord.FromString(data)
                 values, shape = image.data, tuple(image.shape)

@@ -4,23 +4,22 @@ A blob's packed floats are declared as the bytes that they are on the wire, so t
 Floats that were written one by one do not match that, and are found by parsing the blob again.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
+from flowlayers.errors import ModelFileError
+from flowlayers.wire.caffe import BLOB_SHAPE, DIMENSIONS
 from flowlayers.wire.schema import Field, build_messages
 
 _MESSAGES = build_messages(
     "weights",
     {
-        "Shape": [Field("dim", 1, "int64", repeated=True, packed=True)],
+        "BlobShape": DIMENSIONS,
         "CaffeBlob": [
-            Field("num", 1, "int32"),
-            Field("channels", 2, "int32"),
-            Field("height", 3, "int32"),
-            Field("width", 4, "int32"),
+            *BLOB_SHAPE,
             Field("data", 5, "bytes", repeated=True),
-            Field("shape", 7, "Shape"),
             Field("double_data", 8, "double", repeated=True, packed=True),
         ],
         "Layer": [Field("name", 1, "string"), Field("type", 2, "string"), Field("blobs", 7, "CaffeBlob", True)],
@@ -46,8 +45,19 @@ CaffeModel = _MESSAGES["CaffeModel"]
 Checkpoint = _MESSAGES["Checkpoint"]
 
 
+def shaped(blob: Any, shape: tuple[int, ...], place: str) -> np.ndarray:
+    """The values of a blob of either kind, which came from `place`."""
+    try:
+        values = floats(blob)
+    except ValueError:
+        raise ModelFileError(f"{place}: is damaged: its data ends in the middle of a number") from None
+    if values.size != math.prod(shape) or min(shape, default=0) < 0:
+        raise ModelFileError(f"{place}: is truncated or damaged: a blob of shape {shape} holds {values.size} values")
+    return values.reshape(shape)
+
+
 def floats(blob: Any) -> np.ndarray:
-    """The values of a blob of either kind, flat."""
+    """The same, flat and unchecked."""
     if getattr(blob, "double_data", None):
         return np.array(blob.double_data, np.float32)
     if blob.data:

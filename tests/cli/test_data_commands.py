@@ -68,3 +68,10 @@ def test_bad_records_stop_a_pack_or_are_left_out(tmp_path, photos):
     assert "Wrote 5 records" in run(pack, photos, tmp_path / "db", "--max-bad-records", 1).output
     with pytest.raises(SettingError, match="exists already"):
         run(pack, photos, tmp_path / "db")
+
+
+def test_a_bad_first_record_does_not_hide_the_colour_order(tmp_path, photos):
+    (photos / "cat/0.jpg").write_bytes(b"")
+    run(pack, photos, tmp_path / "db", "--max-bad-records", 1, "--encoding", "raw", "--color", "bgr")
+    packed = fl.data.Lmdb(tmp_path / "db")
+    assert np.array_equal(packed[0]["image"], fl.parsers.Image().apply((photos / "cat/2.jpg").read_bytes()))

@@ -196,3 +196,46 @@ def test_a_failing_server_is_an_error_and_not_a_bad_record(tmp_path):
         server.faults += ["busy"] * 99
         with pytest.raises(DataError, match=r"a\.tar after 2 tries: status 503"):
             gather(source, "label")
+
+
+@pytest.mark.parametrize("fields", [["image"], ["x", "y"], ["left.eye"]])
+def test_a_tar_of_records_without_labels_gives_their_fields_back(tmp_path, fields):
+    records = [dict.fromkeys(fields, each["image"]) for each in digits(3)]
+    fl.data.write_tar(tmp_path / "tars", records, shard_size=2)
+    assert plain(fl.data.Tar(tmp_path / "tars")) == plain(records)
+
+
+@pytest.mark.parametrize("write", [write for write, _ in FORMATS])
+@pytest.mark.parametrize("record", [(np.zeros((2, 2)), 1), {}])
+def test_what_is_no_record_is_not_written(tmp_path, write, record):
+    with pytest.raises(DataError, match="record 1 must be a dict of one or more fields"):
+        write(tmp_path / "out", [digits()[0], record])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_shard_behind_a_url_keeps_its_classes_and_colour_order(tmp_path, ranges):
+    source = digits(4)
+    source.classes = list("abcd")
+    fl.data.write_shard(tmp_path / "s", source, color_order="bgr")
+    with serving(tmp_path, ranges) as server:
+        remote = fl.data.Shard(f"{server.url}/s")
+        assert (plain(remote), remote.classes) == (plain(source), source.classes)
+        (tmp_path / "s" / "flowlayers.json").unlink()
+        assert fl.data.Shard(f"{server.url}/s").classes is None
+
+
+def test_downloads_that_differ_only_in_their_query_are_kept_apart(tmp_path):
+    with serving(tmp_path, ranges=False) as server:
+        for label in (1, 2):
+            fl.data.write_tar(tmp_path / "a.tar", [{"label": label}], overwrite=True)
+            os.utime(tmp_path / "a.tar", (0, 0))
+            assert fl.data.Tar(f"{server.url}/a.tar?part={label}")[0] == {"label": label}
+
+
+@pytest.mark.parametrize("note", ['"classes": "ab", "color_order": null', '"classes": null, "color_order": "BGR"'])
+def test_a_note_that_was_edited_badly_is_refused(tmp_path, note):
+    fl.data.write_shard(tmp_path, digits(2))
+    (tmp_path / "flowlayers.json").write_text(f'{{"version": 1, {note}}}')
+    with pytest.raises(DataError, match=r"flowlayers\.json is damaged"):
+        fl.data.Shard(tmp_path)

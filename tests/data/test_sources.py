@@ -151,3 +151,33 @@ def test_zipped_sources_stay_aligned_under_a_shuffle(tmp_path):
     assert plain(fl.data.Zip(images, {"n": (Numbers(12), "n")}))[3] == plain(images)[3] | {"n": 3}
     with pytest.raises(DataError, match="equal lengths"):
         fl.data.Zip(images, {"target": digits(11)})
+
+
+def test_a_mix_inside_another_source_is_refused_since_it_would_lose_its_weights():
+    mix = fl.data.Mix([digits(4), digits(8)], [9, 1])
+    with pytest.raises(SettingError, match="lose its weights"):
+        fl.data.Mix([mix, digits(4)])
+    with pytest.raises(SettingError, match="lose its weights"):
+        fl.data.Zip(mix, {"target": digits(12)})
+
+
+def test_each_zipped_source_has_its_own_colour_order(tmp_path):
+    fl.data.write_lmdb(tmp_path / "known", digits(4), color_order="bgr")
+    known, stored = fl.data.Lmdb(tmp_path / "known"), gather(digits(4), "image")
+    parser = fl.parsers.Image(color="bgr", field="other")
+    assert np.array_equal(gather(fl.data.Zip(known, {"other": digits(4)}) | parser, "other"), stored)
+    both = fl.data.Zip(digits(4), {"other": known}).subset(range(4))
+    assert np.array_equal(gather(both | parser, "other"), stored[:, ::-1])
+
+
+def test_classes_may_be_any_list_of_names(tmp_path):
+    source = fl.data.Arrays({"image": np.zeros((2, 3, 3)), "label": [0, 1]}, classes=np.array([7, 9]))
+    fl.data.write_lmdb(tmp_path / "db", fl.data.Mix([source, source]))
+    assert fl.data.Lmdb(tmp_path / "db").classes == source.classes == ["7", "9"]
+    with pytest.raises(SettingError, match="classes must be a list of names"):
+        fl.data.Lmdb(tmp_path / "db", classes="cat,dog")
+
+
+def test_rows_of_numbers_that_differ_in_length_are_named():
+    with pytest.raises(SettingError, match="the field 'boxes'"):
+        fl.data.Arrays({"boxes": [[1, 2], [3]]})

@@ -141,6 +141,15 @@ def test_two_data_layers_each_wrap_at_their_own_length(folder):
     assert np.concatenate([batch["label"] for batch in read]).tolist() == [k % 10 % 4 for k in range(12)]
 
 
+def test_two_data_layers_each_keep_their_own_stored_colours(folder, records):
+    fl.data.write_lmdb("noted", ({"image": image[::-1]} for image in records[0]), color_order="bgr")
+    other = data(source="noted", tops="target")
+    path = solver(data(), other, layer("loss", "EuclideanLoss", "data target"), label_sum())
+    (batch,) = batches(fl.interop.load_job(path).train, 1)
+    close(batch["data"], 0.01 * records[0][:4])
+    close(batch["target"], 0.01 * records[0][:4])
+
+
 def test_tests_take_test_iter_batches_and_carry_on_where_they_left_off(folder):
     layers = [data(TRAIN), data(TEST, batch=3), label_sum()]
     _, lines = run(solver(*layers, more=FIXED + "test_iter: 1 test_interval: 2", steps=5))

@@ -1,8 +1,10 @@
+import json
 import threading
 import time
 
 import numpy as np
 import pytest
+import trio
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
@@ -106,3 +108,28 @@ def test_the_elastic_field_is_smooth_and_as_strong_as_stated():
     weights = np.exp(-(np.arange(-10, 11) ** 2) / 72)
     assert field.std() == pytest.approx(38 * np.sum((weights / weights.sum()) ** 2) / 3**0.5, rel=0.1)
     assert np.diff(field, axis=1).std() < field.std() / 3
+
+
+def test_a_map_may_return_a_field_that_an_earlier_parser_used_up():
+    stream = Numbers(3) | fl.parsers.Array("n", to="x") | fl.parsers.Map(lambda record: {"n": record["x"] * 2})
+    assert gather(stream, "n").tolist() == [0, 2, 4]
+
+
+def test_a_plain_function_that_returns_a_coroutine_is_refused():
+    with pytest.raises(SettingError, match="async def"):
+        gather(Numbers(1) | fl.parsers.Map(lambda n: trio.sleep(0), field="n"), "n")
+
+
+def test_settings_may_be_numpy_numbers():
+    two = np.int64(2)
+    source = fl.data.Arrays({"x": np.arange(8).reshape(2, 4)}, batch_size=two, shuffle=np.False_, balanced=np.False_)
+    parsers = source | fl.parsers.Array("x", shape=np.array([2, 2])) | fl.parsers.Map(abs, field="x", concurrency=two)
+    with (parsers | fl.Prefetch(two)).run() as batches:
+        assert next(batches)["x"].shape == (2, 2, 2)
+    assert json.loads(json.dumps(batches.position))["epoch"] == 1
+
+
+@pytest.mark.parametrize("settings", [{"shape": 4}, {"shape": (2.5,)}, {"scale": "2"}, {"scale": float("nan")}])
+def test_bad_settings_of_array_are_refused_at_once(settings):
+    with pytest.raises(SettingError, match=next(iter(settings))):
+        fl.parsers.Array("x", **settings)

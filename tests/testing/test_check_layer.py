@@ -133,3 +133,8 @@ def test_the_report_says_what_was_skipped(monkeypatch):
     report = check_layer(NeighbourSum(), X)
     assert set(report.skipped) == {"values", "curvature", "cuda", "round trip"}
     assert "register" in str(report)
+
+
+def test_a_reference_that_overflows_does_not_let_everything_pass():
+    with pytest.raises(AssertionError, match="the values of layer"):
+        check_layer(Cube(), X, reference=lambda x: np.where(x == x.max(), np.inf, 0))

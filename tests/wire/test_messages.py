@@ -3,6 +3,7 @@ import struct
 import numpy as np
 import pytest
 
+from flowlayers.errors import DataError
 from flowlayers.wire import caffe, singa
 from flowlayers.wire.means import mean_bytes, read_mean
 
@@ -29,5 +30,5 @@ def test_mean_files_of_caffe_and_singa(tmp_path):
         (tmp_path / "mean").write_bytes(data)
         assert np.array_equal(read_mean(tmp_path / "mean"), mean)
     (tmp_path / "mean").write_bytes(mean_bytes(mean)[:-3])
-    with pytest.raises(ValueError, match="not a Caffe blob"):
+    with pytest.raises(DataError, match="mean: it is not a Caffe blob"):
         read_mean(tmp_path / "mean")

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from flowlayers.errors import ModelFileError
 from flowlayers.files import read_bytes, write_bytes
-from flowlayers.wire.weights import CaffeModel, floats, packed
-
-_OLD_AXES = ("num", "channels", "height", "width")
+from flowlayers.wire.caffe import shape_of
+from flowlayers.wire.weights import CaffeModel, packed, shaped
 
 
 def read_caffemodel(path: Path) -> dict[str, dict[int, np.ndarray]]:
@@ -27,7 +24,9 @@ def read_caffemodel(path: Path) -> dict[str, dict[int, np.ndarray]]:
     if not every:
         raise ModelFileError(f"{path}: holds no layers; it is empty or truncated, or is not a .caffemodel")
     return {
-        layer.name: {number: _array(blob, f"{path}: {layer.name}") for number, blob in enumerate(layer.blobs)}
+        layer.name: {
+            number: shaped(blob, shape_of(blob), f"{path}: {layer.name}") for number, blob in enumerate(layer.blobs)
+        }
         for layer in every
         if layer.blobs
     }
@@ -40,18 +39,3 @@ def write_caffemodel(path: Path, layers: Mapping[str, tuple[str, Sequence[np.nda
         for blob in blobs:
             layer.blobs.add(shape={"dim": blob.shape}, data=packed(blob))
     write_bytes(path, model.SerializeToString())
-
-
-def _array(blob: Any, place: str) -> np.ndarray:
-    is_old = any(map(blob.HasField, _OLD_AXES))
-    return shaped(blob, tuple(getattr(blob, axis) for axis in _OLD_AXES) if is_old else tuple(blob.shape.dim), place)
-
-
-def shaped(blob: Any, shape: tuple[int, ...], place: str) -> np.ndarray:
-    try:
-        values = floats(blob)
-    except ValueError:
-        raise ModelFileError(f"{place}: is damaged: its data ends in the middle of a number") from None
-    if values.size != math.prod(shape) or min(shape, default=0) < 0:
-        raise ModelFileError(f"{place}: is truncated or damaged: a blob of shape {shape} holds {values.size} values")
-    return values.reshape(shape)

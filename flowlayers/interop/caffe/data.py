@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 
 from flowlayers.data import Folder, Lmdb, Source
-from flowlayers.errors import DataError, Error, SettingError
+from flowlayers.errors import DataError, SettingError
 from flowlayers.interop.caffe.layers import tell_of_other_blocks
-from flowlayers.interop.documents import Notices
+from flowlayers.interop.documents import Notices, naming
 from flowlayers.interop.feeds import Feed, Whereabouts
 from flowlayers.parsers import Image, Label
 from flowlayers.wire.text import word
@@ -35,7 +35,7 @@ def feed_of(layer: Any, training: bool, where: Whereabouts, notices: Notices) ->
     tell_of_other_blocks(layer, (BLOCKS[layer.type], "transform_param"), notices)
     notices.unheeded(layer.name, layer, ("loss_weight", "param", "propagate_down"), "has no effect on a data layer")
     block = getattr(layer, BLOCKS[layer.type])
-    try:
+    with naming(layer.name):
         if len(layer.top) not in (1, 2) or layer.bottom:
             raise SettingError("a data layer takes no bottom, and gives one top or two")
         order, path = where.order(block.batch_size, block.rand_skip), where.of_source(block.source)
@@ -50,8 +50,6 @@ def feed_of(layer: Any, training: bool, where: Whereabouts, notices: Notices) ->
         mean_file = layer.transform_param.mean_file
         image = image_parser(layer, training, color, mean_file and where.of_file(mean_file))
         depth = max(block.prefetch, 1) if layer.type == "Data" else 4
-    except Error as error:
-        raise type(error)(f"{layer.name}: {error}") from error
     return Feed(layer.name, source, [image, *(Label(to=top) for top in layer.top[1:])], depth)
 
 

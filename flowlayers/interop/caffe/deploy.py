@@ -11,7 +11,7 @@ from flowlayers.interop.caffe.data import BLOCKS, feed_of, image_parser
 from flowlayers.interop.caffe.layers import tell_of_other_blocks
 from flowlayers.interop.caffe.net import build_net, unsupported
 from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
-from flowlayers.interop.documents import Notices
+from flowlayers.interop.documents import Notices, naming
 from flowlayers.interop.feeds import Feed, Whereabouts, batch_shapes, described, stand_in
 from flowlayers.interop.weights import read_caffe_blobs
 from flowlayers.interop.wiring import refuse
@@ -73,10 +73,8 @@ def _channels(top: str, layers: Sequence[Any], weights: Sequence[Path]) -> int |
 def _without_data(path: Path, layer: Any, channels: int | None, example: Shape | None, notices: Notices) -> Feed:
     transform, block = layer.transform_param, layer.image_data_param
     mean_file = _mean_file(path, layer, notices)
-    try:
+    with naming(layer.name):
         mean = read_mean(mean_file).shape if mean_file else ()
-    except ValueError as error:
-        raise DataError(f"{layer.name}: cannot read the mean file {mean_file}: {error}") from None
     sizes = [mean[1:], (block.new_height, block.new_width), (transform.crop_size,) * 2, (example or ())[2:]]
     size = next((size for size in sizes if len(size) == 2 and all(size)), None)
     if size is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import SettingError
-from flowlayers.interop.documents import Notices
+from flowlayers.interop.documents import Notices, naming
 from flowlayers.training import optimizers, schedules
 from flowlayers.wire.text import word
 
@@ -54,7 +54,7 @@ def optimizer_of(path: Path, solver: Any, notices: Notices) -> optimizers.Optimi
     (optimizer, names), (schedule, fields) = _TYPES[kind], _POLICIES[solver.lr_policy]
     idle = {field for field in _OPTIONS.difference(names, fields) if getattr(solver, field)}
     notices.unheeded(path, solver, idle, f"has no effect with the type {kind} and the lr_policy {solver.lr_policy}")
-    try:
+    with naming(path):
         return optimizer(
             solver.base_lr,
             schedule=schedule(*(getattr(solver, field) for field in fields)),
@@ -63,5 +63,3 @@ def optimizer_of(path: Path, solver: Any, notices: Notices) -> optimizers.Optimi
             **{decays[solver.regularization_type]: solver.weight_decay},
             **{name: getattr(solver, field) for field, name in names.items()},
         )
-    except SettingError as error:
-        raise SettingError(f"{path}: {error}") from None

@@ -10,11 +10,10 @@ from google.protobuf.message import DecodeError
 
 from flowlayers.errors import ModelFileError, NetError
 from flowlayers.files import read_bytes, write_bytes
-from flowlayers.interop.caffe.caffemodel import shaped
 from flowlayers.kernels.views import Shape
 from flowlayers.net.net import Net
 from flowlayers.training.model import Model
-from flowlayers.wire.weights import Checkpoint, packed
+from flowlayers.wire.weights import Checkpoint, packed, shaped
 
 FIRST_BYTE = b"\x10"
 """The tag of the first `id`, which no .caffemodel starts with."""

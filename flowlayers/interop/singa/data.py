@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from flowlayers.data import Lmdb, Shard, Source
-from flowlayers.errors import DataError, Error, NetError
-from flowlayers.interop.documents import Notices
+from flowlayers.errors import DataError, NetError
+from flowlayers.interop.documents import Notices, naming
 from flowlayers.interop.feeds import Feed, Whereabouts, stand_in
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, type_of
 from flowlayers.interop.singa.layers import tell_of_other_blocks
@@ -19,11 +19,9 @@ def feeds_of(conf: Conf, phase: str, where: Whereabouts, notices: Notices) -> li
     feeds = []
     for layer, parsers in _data_layers(conf, phase, where, notices):
         block = getattr(layer, SOURCES[type_of(layer)])
-        try:
+        with naming(layer.name):
             kind = Shard if type_of(layer) == "kShardData" else Lmdb
             source: Source = kind(where.of_source(block.path), **where.order(block.batchsize, block.random_skip))
-        except Error as error:
-            raise type(error)(f"{layer.name}: {error}") from error
         feeds.append(Feed(layer.name, source, parsers))
     return feeds
 
@@ -57,10 +55,8 @@ def _data_layers(conf: Conf, phase: str, where: Whereabouts, notices: Notices) -
         elif kind in PARSERS:
             if len(sources) != 1 or sources[0] not in found:
                 raise NetError(f"{layer.name}: a {kind} layer needs one source, a data layer")
-            try:
+            with naming(layer.name):
                 found[sources[0]][1].append(_parser(layer, phase == "train", where, notices))
-            except Error as error:
-                raise type(error)(f"{layer.name}: {error}") from error
         elif read := found.keys() & sources:
             raise NetError(f"{layer.name}: reads the data layer {read.pop()}; put a parser such as kMnist between them")
     return list(found.values())

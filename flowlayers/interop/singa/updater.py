@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import SettingError
-from flowlayers.interop.documents import Notices
+from flowlayers.interop.documents import Notices, naming
 from flowlayers.training import optimizers, schedules
 from flowlayers.wire.text import given, word
 
@@ -15,7 +15,7 @@ def optimizer_of(path: Path, updater: Any, notices: Notices) -> optimizers.Optim
     kind = word(updater, "type")
     idle = {"kAdaGrad": ("momentum", "rmsprop_conf"), "kRMSProp": ("momentum",)}.get(kind, ("delta", "rmsprop_conf"))
     notices.unheeded(path, updater, idle, f"has no effect on the updater {kind}")
-    try:
+    with naming(f"{path}: updater"):
         rate, schedule = _rate(path, updater.learning_rate, notices)
         common: dict[str, Any] = {"schedule": schedule, "weight_decay": updater.weight_decay}
         if kind == "kAdaGrad":  # SINGA's delta is under the root.
@@ -23,8 +23,6 @@ def optimizer_of(path: Path, updater: Any, notices: Notices) -> optimizers.Optim
         if kind == "kRMSProp":
             return optimizers.RMSProp(rate, updater.rmsprop_conf.rho, updater.delta, **common)
         return (optimizers.SGD if kind == "kSGD" else optimizers.Nesterov)(rate, updater.momentum, **common)
-    except SettingError as error:
-        raise SettingError(f"{path}: updater: {error}") from None
 
 
 def _rate(path: Path, rate: Any, notices: Notices) -> tuple[float, schedules.Schedule | None]:
