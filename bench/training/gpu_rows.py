@@ -27,16 +27,7 @@ TOY = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 OPTIMIZER = fl.optim.SGD(RATE, momentum=MOMENTUM, weight_decay=DECAY)
 RANDOM = np.random.default_rng(0)
 L = fl.layers
-TOY_SOLVER = """
-base_lr: 0.1 lr_policy: "fixed" max_iter: 3 snapshot_after_train: false
-net_param {
-  layer { name: "data" type: "Data" top: "data" top: "label" transform_param { scale: 0.004 }
-          data_param { source: "lmdb" backend: LMDB batch_size: 2 } }
-  layer { name: "scores" type: "InnerProduct" bottom: "data" top: "scores"
-          inner_product_param { num_output: 2 weight_filler { type: "xavier" } } }
-  layer { name: "loss" type: "SoftmaxWithLoss" bottom: "scores" bottom: "label" top: "loss" }
-}
-"""
+TOY_SOLVER = str(Path(__file__).resolve().with_name("toy_solver.prototxt"))
 
 
 def toy_torch() -> Any:
@@ -116,9 +107,8 @@ def toy_solver() -> str:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         fl.data.write_lmdb("lmdb", fl.data.Arrays(records(case_for(""), 4)))
-        Path("solver.prototxt").write_text(TOY_SOLVER)
         return compared(
-            "a stand-in, against the CPU:", *(solver_losses("solver.prototxt", each, 3) for each in ("cuda", "cpu"))
+            "a stand-in, against the CPU:", *(solver_losses(TOY_SOLVER, each, 3) for each in ("cuda", "cpu"))
         )
 
 
