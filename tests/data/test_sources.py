@@ -9,7 +9,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
-from tests.stream.sources import Numbers, digits, gather, photo_folder, plain
+from tests.stream.sources import Numbers, digits, gather, idx, photo_folder, plain
 
 
 def touch(root, *names):
@@ -69,15 +69,11 @@ def test_missing_empty_and_oversized_files_are_bad_records(tmp_path):
     assert all(reason in message for reason, message in zip(reasons, batches.bad_records, strict=True))
 
 
-def idx(array, code=8):
-    return struct.pack(f">2xBB{array.ndim}I", code, array.ndim, *array.shape) + array.tobytes()
-
-
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_idx_files(tmp_path, pack):
     images = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
     (tmp_path / "x").write_bytes(pack(idx(images)))
-    (tmp_path / "y").write_bytes(pack(idx(np.array([7, 300], ">i4"), 0x0C)))
+    (tmp_path / "y").write_bytes(pack(idx([7, 300], ">i4")))
     batch = next(
         (fl.data.Idx(tmp_path / "x", tmp_path / "y", batch_size=2) | fl.parsers.Image() | fl.parsers.Label()).epoch(0)
     )

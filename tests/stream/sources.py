@@ -1,6 +1,7 @@
 """Small sources and images for the tests of streams, data and parsers."""
 
 import io
+import struct
 
 import numpy as np
 import PIL.Image
@@ -29,6 +30,11 @@ class Numbers(fl.data.Source):
 def digits(count=20, shape=(3, 8, 6), classes=4, **settings):
     images = np.random.default_rng(count).integers(0, 256, (count, *shape), np.uint8)
     return fl.data.Arrays({"image": images, "label": np.arange(count) % classes}, **settings)
+
+
+def idx(values, dtype="u1"):
+    array = np.asarray(values, dtype)
+    return struct.pack(f">2xBB{array.ndim}I", {"u1": 8, ">i4": 12}[dtype], array.ndim, *array.shape) + array.tobytes()
 
 
 def scene(height=48, width=64, seed=0):
