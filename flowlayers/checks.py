@@ -1,7 +1,8 @@
 """Checks of settings, so that a bad one is refused in the same words everywhere."""
 
+import math
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from flowlayers.errors import Error, SettingError
@@ -17,6 +18,13 @@ def whole(name: str, value: Any, least: int = 1, error: type[Error] = SettingErr
     if not is_whole(value) or value < least:
         raise error(f"{name} must be a whole number from {least} up, but is {value!r}")
     return int(value)
+
+
+def finite(name: str, value: Any) -> float:
+    """`value` as a plain float, if it is a finite number."""
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise SettingError(f"{name} must be a finite number, but is {value!r}")
+    return float(value)
 
 
 def one_of(name: str, value: Any, choices: Sequence[Any], error: type[Error] = SettingError) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from flowlayers.data.about import About
 from flowlayers.data.source import Source
 from flowlayers.errors import DataError
-from flowlayers.wire.images import reversed_colors
+from flowlayers.wire.images import from_pillow, reversed_colors
 
 T = TypeVar("T")
 _KEY_BYTES = 511  # LMDB's limit
@@ -49,8 +49,9 @@ class Contents:
             try:
                 if not isinstance(record, Mapping) or not record:
                     raise DataError(f"must be a dict of one or more fields, but is {record!r:.60}")
+                record = {field: from_pillow(value) for field, value in record.items()}
                 if color_order == "bgr" and "image" in record:
-                    record = {**record, "image": reversed_colors(record["image"])}
+                    record["image"] = reversed_colors(record["image"])
                 value = encode(record)
             except DataError as error:
                 raise DataError(f"record {name or number - first} {error}") from error

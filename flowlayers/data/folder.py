@@ -101,6 +101,8 @@ class Folder(BulkSource):
         if found and self.classes is None:
             self.classes = found
         labels = {name: label for label, name in enumerate(self.classes or ())}
+        if found and len(labels) < len(self.classes or ()):
+            raise SettingError(f"classes must name each folder once, but is {self.classes}")
         for name in found:
             if name not in labels:
                 raise DataError(f"{root / name} is not one of the classes {list(labels)}")

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowlayers.checks import whole
+from flowlayers.checks import finite, whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.layers import DataLayer, Parser, Prefetch
 from flowlayers.stream.order import Groups, apportion
@@ -99,7 +99,7 @@ class Source(DataLayer):
         The split depends only on the labels and `seed`. Training keeps this source's settings; validation is read in
         plain order, each record once.
         """
-        if not 0 < fraction < 1:
+        if not 0 < finite("the validation fraction", fraction) < 1:
             raise SettingError(f"the validation fraction must lie between 0 and 1, not {fraction!r}")
         total = round(len(self) * fraction)
         if not 0 < total < len(self):

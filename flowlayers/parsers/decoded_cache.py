@@ -18,6 +18,10 @@ class DecodedCache:
         self._images: dict[tuple[int, int, int], np.ndarray] = {}
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[type["DecodedCache"], tuple[int]]:
+        """A copy, as for another process, starts empty."""
+        return DecodedCache, (self.capacity,)
+
     def get(self, data: bytes, reduction: int, decode: Callable[[], np.ndarray]) -> np.ndarray | None:
         """The image, from `decode` if need be; or None if it is not here and there is no room for it."""
         if self.capacity == 0:

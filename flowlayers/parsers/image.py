@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flowlayers.checks import one_of, whole
+from flowlayers.checks import is_whole, one_of, whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers.decoded_cache import DecodedCache
 from flowlayers.parsers.geometry import Geometry, Size
@@ -93,6 +93,12 @@ class Image(Parser):
             object.__setattr__(self, name, (fields,) if isinstance(fields, str) else tuple(fields))
         one_of("color", self.color, (None, "rgb", "bgr", "grey"))
         one_of("dtype", self.dtype, ("float32", "uint8"))
+        for name in ("antialias", "reduced_decoding", "mirror", "contiguous"):
+            one_of(name, getattr(self, name), (False, True))
+        if not is_whole(self.mask_fill):
+            raise SettingError(f"mask_fill must be a whole number, but is {self.mask_fill!r}")
+        if self.field in (*self.masks, *self.targets):
+            raise SettingError(f"{self.field!r} is the image, so it cannot also be one of masks= or targets=")
         _ = self._recipe  # refuses bad settings now, and not at the first batch
 
     def _parse(self, rows: Rows, context: Context) -> None:
@@ -167,7 +173,7 @@ class Image(Parser):
             geometry=self._geometry(),
             antialias=self.antialias,
             reduced_decoding=self.reduced_decoding,
-            mirror=self.mirror,
+            mirror=bool(self.mirror),
             jitter=tuple(strengths.tolist()) if strengths.any() else None,
             cutout=whole("cutout", self.cutout, 0),
             mean=mean,
@@ -192,7 +198,7 @@ class Image(Parser):
         if self.padding is not None and self.crop not in ("padded", "random"):
             raise SettingError(f"padding= goes with crop='padded', not crop={self.crop!r}")
         for name, bounds in (("area", self.area), ("aspect", self.aspect)):
-            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1] or self.area[1] > 1:
+            if _numbers(name, bounds).shape != (2,) or not 0 < bounds[0] <= bounds[1] or self.area[1] > 1:
                 raise SettingError(f"{name} must be (least, most), above 0, and an area at most 1, not {bounds!r}")
         size, resize = _sides("size", self.size), _sides("resize", self.resize)
         padding = 4 * (self.crop == "padded") if self.padding is None else whole("padding", self.padding, 0)

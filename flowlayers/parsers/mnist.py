@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from flowlayers.checks import whole
+from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
 from flowlayers.parsers.image import Image
 from flowlayers.stream.layers import Context, DataLayer, Parser
@@ -46,6 +46,8 @@ class Mnist(Parser):
     to: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("norm_a", "norm_b", "scaling", "rotation", "elastic", "sigma"):
+            finite(name, getattr(self, name))
         if self.norm_a == 0 or self.sigma <= 0 or whole("kernel", self.kernel, 1) % 2 == 0:
             raise SettingError("Mnist needs a norm_a that is not 0, a sigma above 0 and an odd kernel")
         if not 0 <= self.scaling < 100 or self.rotation < 0 or self.elastic < 0:

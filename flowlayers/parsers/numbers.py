@@ -1,15 +1,13 @@
 """Parsers for labels and other numeric fields."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from flowlayers.checks import whole
+from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
 from flowlayers.stream.layers import Context, Parser
 from flowlayers.stream.rows import Rows
@@ -67,8 +65,7 @@ class Array(Parser):
             kind = "unknown"
         if kind not in ("b", "u", "i", "f"):
             raise SettingError(f"Array's dtype must be a type of number, such as 'float32', not {self.dtype!r}")
-        if not isinstance(self.scale, Real) or not math.isfinite(self.scale):
-            raise SettingError(f"Array's scale must be a finite number, not {self.scale!r}")
+        finite("Array's scale", self.scale)
         if self.shape is not None:
             if np.ndim(self.shape) != 1:
                 raise SettingError(f"Array's shape must be a tuple of sizes, such as (4,), not {self.shape!r}")

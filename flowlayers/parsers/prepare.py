@@ -29,6 +29,8 @@ def prepare(
     if description.get("version") != PREPROCESSING_VERSION:
         found = description.get("version")
         raise ModelFileError(f"the preprocessing has version {found}; this flowlayers reads {PREPROCESSING_VERSION}")
+    if isinstance(inputs, str | bytes | os.PathLike):
+        raise DataError("prepare takes a list of images; put a single one in brackets")
     if len(inputs) == 0:
         raise DataError("there are no images to prepare")
     fields = description["fields"]

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import DataError
+from flowlayers.wire.images import from_pillow
 
 
 def as_numbers(value: Any, batched: bool) -> np.ndarray:
     """(C, H, W) numbers from (C, H, W), (H, W) or a Pillow image; each with one more axis in front if `batched`."""
-    array = np.asarray(value)
-    if hasattr(value, "getbands"):
-        array = np.atleast_3d(array).transpose(2, 0, 1)
+    array = np.asarray(from_pillow(value))
     shape = array.shape[batched:]
     if array.dtype.kind not in "buif" or len(shape) not in (2, 3) or 0 in shape:
         found = f"{array.dtype} {shape}" if shape else repr(value)[:60]

@@ -9,6 +9,7 @@ import numpy as np
 import trio
 
 from flowlayers.checks import whole
+from flowlayers.errors import SettingError
 from flowlayers.stream.batch import Batch
 from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.order import Groups
@@ -132,3 +133,5 @@ class Prefetch:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "depth", whole("Prefetch's depth", self.depth, 1))
+        if self.upload is not None and not callable(self.upload):
+            raise SettingError(f"Prefetch's upload must be a function, but is {self.upload!r}")

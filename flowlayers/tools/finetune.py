@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers import data, layers, parsers
+from flowlayers.checks import whole
 from flowlayers.errors import DataError, ModelFileError, SettingError
 from flowlayers.layers.initializers import Constant, Msra
 from flowlayers.layers.parameter import Parameter
@@ -71,14 +72,14 @@ def build(
     Each class is dealt into `folds` parts, and part `fold` is the test set. With None, all photos are trained on.
     """
     photos = data.Folder(folder, batch_size=batch_size, max_bad_records=max_bad_records)
+    if photos.classes is None or len(photos.classes) < 2:
+        raise DataError(f"{photos!r} needs one subfolder of photos for each of two or more classes")
     train, test = _held_out(photos, folds, fold)
-    if train.classes is None or len(train.classes) < 2:
-        raise DataError(f"{train!r} needs one subfolder of photos for each of two or more classes")
     if frozen_stages not in range(6):
         raise SettingError(f"frozen_stages must be from 0 to 5, but is {frozen_stages!r}")
     # Batches are small, so BatchNorm keeps ImageNet's statistics.
     features = resnet18(Input("image", (3, size, size)), frozen_stages, running=True)
-    head = layers.InnerProduct(len(train.classes), weight=Parameter(Constant(0), rate=10), name="scores")
+    head = layers.InnerProduct(len(photos.classes), weight=Parameter(Constant(0), rate=10), name="scores")
     backbone = Model(Net(features), device="cpu")
     backbone.load_weights(weights or pretrained_weights())  # Only the head may go without weights.
     augment = parsers.Image(size, crop="random_resized", area=(0.5, 1), mirror=True, color="rgb", **IMAGENET)
@@ -98,7 +99,7 @@ def build(
 def _held_out(photos: data.Source, folds: int, fold: int | None) -> tuple[data.Source, data.Source | None]:
     if fold is None:
         return photos.with_settings(shuffle=True), None
-    if folds not in range(2, len(photos) + 1) or fold not in range(folds):
+    if not whole("fold", fold, 0) < whole("folds", folds, 2) <= len(photos):
         raise SettingError(f"folds must be from 2 to the {len(photos)} photos, and fold under it, not {folds}, {fold}")
     by_class = np.lexsort((np.random.default_rng(0).random(len(photos)), photos.labels()))
     tested = np.isin(np.arange(len(photos)), by_class[fold::folds])

@@ -1,4 +1,4 @@
-"""Image files, told by their first bytes and never by their names; and the colour order of raw images."""
+"""Image files, told by their first bytes and never by their names; and raw images, which are (C, H, W)."""
 
 import re
 from typing import Any
@@ -17,6 +17,11 @@ def image_format(data: bytes) -> str | None:
     """The usual suffix of the image format that `data` starts as, if any."""
     match = _SIGNATURES.match(data)
     return match.lastgroup if match else None
+
+
+def from_pillow(image: Any) -> Any:
+    """A Pillow image as a raw (C, H, W) one. Anything else stays as it is."""
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) if hasattr(image, "getbands") else image
 
 
 def reversed_colors(image: Any) -> Any:

@@ -36,7 +36,10 @@ def _parse(data: bytes) -> np.ndarray:
             raise ValueError("it is not a Caffe blob, a SINGA image record or a .npy file") from None
     if len(shape) < 2 or min(shape) < 1 or math.prod(shape[-3:]) != len(values):
         raise ValueError(f"it holds {len(values)} values of shape {shape}, not one image")
-    return np.array(values, np.float32).reshape(-1, *shape[-2:])
+    mean = np.array(values, np.float32).reshape(-1, *shape[-2:])
+    if not np.isfinite(mean).all():
+        raise ValueError("it holds NaN or infinity")
+    return mean
 
 
 def mean_bytes(mean: np.ndarray) -> bytes:

@@ -239,3 +239,9 @@ def test_a_note_that_was_edited_badly_is_refused(tmp_path, note):
     (tmp_path / "flowlayers.json").write_text(f'{{"version": 1, {note}}}')
     with pytest.raises(DataError, match=r"flowlayers\.json is damaged"):
         fl.data.Shard(tmp_path)
+
+
+@pytest.mark.parametrize(("write", "read"), FORMATS)
+def test_pillow_images_are_stored_channels_first(tmp_path, write, read):
+    write(tmp_path / "out", fl.data.Records([(scene(), 1)]), color_order="bgr")
+    assert np.array_equal(read(tmp_path / "out")[0]["image"], np.transpose(scene(), (2, 0, 1)))

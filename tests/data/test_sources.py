@@ -177,3 +177,8 @@ def test_classes_may_be_any_list_of_names(tmp_path):
 def test_rows_of_numbers_that_differ_in_length_are_named():
     with pytest.raises(SettingError, match="the field 'boxes'"):
         fl.data.Arrays({"boxes": [[1, 2], [3]]})
+
+
+def test_a_class_folder_cannot_have_two_labels(tmp_path):
+    with pytest.raises(SettingError, match="each folder once"):
+        fl.data.Folder(photo_folder(tmp_path), classes=["cat", "cat", "dog"])

@@ -1,4 +1,5 @@
 import json
+import pickle
 import threading
 import time
 
@@ -133,3 +134,30 @@ def test_settings_may_be_numpy_numbers():
 def test_bad_settings_of_array_are_refused_at_once(settings):
     with pytest.raises(SettingError, match=next(iter(settings))):
         fl.parsers.Array("x", **settings)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: fl.parsers.Image(mirror=0.5), "mirror must be one of"),
+        (lambda: fl.parsers.Image(masks="seg", mask_fill=None), "mask_fill must be a whole number"),
+        (lambda: fl.parsers.Image(targets="image"), "'image' is the image"),
+        (lambda: fl.parsers.Image(4, crop="random_resized", aspect=(1, np.inf)), "aspect must be finite"),
+        (lambda: Mnist(rotation=np.nan), "rotation must be a finite number"),
+        (lambda: Mnist(norm_a="255"), "norm_a must be a finite number"),
+        (lambda: fl.Prefetch(upload="cuda"), "upload must be a function"),
+    ],
+)
+def test_settings_of_the_wrong_kind_are_refused_at_once(make, message):
+    with pytest.raises(SettingError, match=message):
+        make()
+
+
+def test_a_stream_can_be_sent_to_another_process():
+    stream = digits() | fl.parsers.Image(4, crop="random", cache_bytes=1000)
+    assert np.array_equal(gather(pickle.loads(pickle.dumps(stream)), "image"), gather(stream, "image"))
+
+
+def test_prepare_does_not_take_a_path_for_a_list_of_letters():
+    with pytest.raises(DataError, match="takes a list of images"):
+        fl.parsers.prepare({"version": 1, "fields": {}}, "photo.jpg", (3, 4, 4))

@@ -32,3 +32,9 @@ def test_mean_files_of_caffe_and_singa(tmp_path):
     (tmp_path / "mean").write_bytes(mean_bytes(mean)[:-3])
     with pytest.raises(DataError, match="mean: it is not a Caffe blob"):
         read_mean(tmp_path / "mean")
+
+
+def test_a_mean_that_is_not_finite_is_refused(tmp_path):
+    np.save(tmp_path / "mean.npy", np.full((1, 2, 2), np.nan))
+    with pytest.raises(DataError, match="NaN"):
+        read_mean(tmp_path / "mean.npy")
