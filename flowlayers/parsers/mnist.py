@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from flowlayers.checks import whole
+from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
 from flowlayers.parsers.image import Image
 from flowlayers.stream.layers import Context, DataLayer, Parser
@@ -46,15 +46,17 @@ class Mnist(Parser):
     to: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("norm_a", "norm_b", "scaling", "rotation", "elastic", "sigma"):
+            finite(name, getattr(self, name))
         if self.norm_a == 0 or self.sigma <= 0 or whole("kernel", self.kernel, 1) % 2 == 0:
             raise SettingError("Mnist needs a norm_a that is not 0, a sigma above 0 and an odd kernel")
         if not 0 <= self.scaling < 100 or self.rotation < 0 or self.elastic < 0:
             raise SettingError("Mnist needs a scaling from 0 to below 100, and a rotation and elastic of 0 or more")
         _ = self._plain
 
-    def parse(self, rows: Rows, context: Context) -> None:
+    def _parse(self, rows: Rows, context: Context) -> None:
         labels = rows.fields.get("label", [None] * rows.count)
-        self._plain.parse(rows, context)
+        self._plain._parse(rows, context)
         if not (self.scaling or self.rotation or self.elastic):
             return
         images = rows.fields[self.to or self.field]
@@ -83,12 +85,12 @@ class Mnist(Parser):
             points += self.elastic * smooth[edge : edge + shape[0], edge : edge + shape[1]].transpose(2, 0, 1)
         return points.astype(np.float32)
 
-    def signature(self) -> object:
+    def _signature(self) -> object:
         distortions = self.scaling, self.rotation, self.elastic, self.sigma, self.kernel
-        return [self._plain.signature(), *map(float, distortions)]
+        return [self._plain._signature(), *map(float, distortions)]
 
-    def renames(self) -> Mapping[str, str]:
-        return self._plain.renames()
+    def _renames(self) -> Mapping[str, str]:
+        return self._plain._renames()
 
     def preprocessing(self, source: DataLayer) -> dict[str, Any]:
         return self._plain.preprocessing(source)

@@ -9,7 +9,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
-from tests.stream.sources import Numbers, digits, gather, photo_folder, plain
+from tests.stream.sources import Numbers, digits, gather, idx, photo_folder, plain
 
 
 def touch(root, *names):
@@ -69,15 +69,11 @@ def test_missing_empty_and_oversized_files_are_bad_records(tmp_path):
     assert all(reason in message for reason, message in zip(reasons, batches.bad_records, strict=True))
 
 
-def idx(array, code=8):
-    return struct.pack(f">2xBB{array.ndim}I", code, array.ndim, *array.shape) + array.tobytes()
-
-
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_idx_files(tmp_path, pack):
     images = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
     (tmp_path / "x").write_bytes(pack(idx(images)))
-    (tmp_path / "y").write_bytes(pack(idx(np.array([7, 300], ">i4"), 0x0C)))
+    (tmp_path / "y").write_bytes(pack(idx([7, 300], ">i4")))
     batch = next(
         (fl.data.Idx(tmp_path / "x", tmp_path / "y", batch_size=2) | fl.parsers.Image() | fl.parsers.Label()).epoch(0)
     )
@@ -151,3 +147,38 @@ def test_zipped_sources_stay_aligned_under_a_shuffle(tmp_path):
     assert plain(fl.data.Zip(images, {"n": (Numbers(12), "n")}))[3] == plain(images)[3] | {"n": 3}
     with pytest.raises(DataError, match="equal lengths"):
         fl.data.Zip(images, {"target": digits(11)})
+
+
+def test_a_mix_inside_another_source_is_refused_since_it_would_lose_its_weights():
+    mix = fl.data.Mix([digits(4), digits(8)], [9, 1])
+    with pytest.raises(SettingError, match="lose its weights"):
+        fl.data.Mix([mix, digits(4)])
+    with pytest.raises(SettingError, match="lose its weights"):
+        fl.data.Zip(mix, {"target": digits(12)})
+
+
+def test_each_zipped_source_has_its_own_colour_order(tmp_path):
+    fl.data.write_lmdb(tmp_path / "known", digits(4), color_order="bgr")
+    known, stored = fl.data.Lmdb(tmp_path / "known"), gather(digits(4), "image")
+    parser = fl.parsers.Image(color="bgr", field="other")
+    assert np.array_equal(gather(fl.data.Zip(known, {"other": digits(4)}) | parser, "other"), stored)
+    both = fl.data.Zip(digits(4), {"other": known}).subset(range(4))
+    assert np.array_equal(gather(both | parser, "other"), stored[:, ::-1])
+
+
+def test_classes_may_be_any_list_of_names(tmp_path):
+    source = fl.data.Arrays({"image": np.zeros((2, 3, 3)), "label": [0, 1]}, classes=np.array([7, 9]))
+    fl.data.write_lmdb(tmp_path / "db", fl.data.Mix([source, source]))
+    assert fl.data.Lmdb(tmp_path / "db").classes == source.classes == ["7", "9"]
+    with pytest.raises(SettingError, match="classes must be a list of names"):
+        fl.data.Lmdb(tmp_path / "db", classes="cat,dog")
+
+
+def test_rows_of_numbers_that_differ_in_length_are_named():
+    with pytest.raises(SettingError, match="the field 'boxes'"):
+        fl.data.Arrays({"boxes": [[1, 2], [3]]})
+
+
+def test_a_class_folder_cannot_have_two_labels(tmp_path):
+    with pytest.raises(SettingError, match="each folder once"):
+        fl.data.Folder(photo_folder(tmp_path), classes=["cat", "cat", "dog"])

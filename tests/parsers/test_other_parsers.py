@@ -1,8 +1,11 @@
+import json
+import pickle
 import threading
 import time
 
 import numpy as np
 import pytest
+import trio
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
@@ -106,3 +109,55 @@ def test_the_elastic_field_is_smooth_and_as_strong_as_stated():
     weights = np.exp(-(np.arange(-10, 11) ** 2) / 72)
     assert field.std() == pytest.approx(38 * np.sum((weights / weights.sum()) ** 2) / 3**0.5, rel=0.1)
     assert np.diff(field, axis=1).std() < field.std() / 3
+
+
+def test_a_map_may_return_a_field_that_an_earlier_parser_used_up():
+    stream = Numbers(3) | fl.parsers.Array("n", to="x") | fl.parsers.Map(lambda record: {"n": record["x"] * 2})
+    assert gather(stream, "n").tolist() == [0, 2, 4]
+
+
+def test_a_plain_function_that_returns_a_coroutine_is_refused():
+    with pytest.raises(SettingError, match="async def"):
+        gather(Numbers(1) | fl.parsers.Map(lambda n: trio.sleep(0), field="n"), "n")
+
+
+def test_settings_may_be_numpy_numbers():
+    two = np.int64(2)
+    source = fl.data.Arrays({"x": np.arange(8).reshape(2, 4)}, batch_size=two, shuffle=np.False_, balanced=np.False_)
+    parsers = source | fl.parsers.Array("x", shape=np.array([2, 2])) | fl.parsers.Map(abs, field="x", concurrency=two)
+    with (parsers | fl.Prefetch(two)).run() as batches:
+        assert next(batches)["x"].shape == (2, 2, 2)
+    assert json.loads(json.dumps(batches.position))["epoch"] == 1
+
+
+@pytest.mark.parametrize("settings", [{"shape": 4}, {"shape": (2.5,)}, {"scale": "2"}, {"scale": float("nan")}])
+def test_bad_settings_of_array_are_refused_at_once(settings):
+    with pytest.raises(SettingError, match=next(iter(settings))):
+        fl.parsers.Array("x", **settings)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: fl.parsers.Image(mirror=0.5), "mirror must be one of"),
+        (lambda: fl.parsers.Image(masks="seg", mask_fill=None), "mask_fill must be a whole number"),
+        (lambda: fl.parsers.Image(targets="image"), "'image' is the image"),
+        (lambda: fl.parsers.Image(4, crop="random_resized", aspect=(1, np.inf)), "aspect must be finite"),
+        (lambda: Mnist(rotation=np.nan), "rotation must be a finite number"),
+        (lambda: Mnist(norm_a="255"), "norm_a must be a finite number"),
+        (lambda: fl.Prefetch(upload="cuda"), "upload must be a function"),
+    ],
+)
+def test_settings_of_the_wrong_kind_are_refused_at_once(make, message):
+    with pytest.raises(SettingError, match=message):
+        make()
+
+
+def test_a_stream_can_be_sent_to_another_process():
+    stream = digits() | fl.parsers.Image(4, crop="random", cache_bytes=1000)
+    assert np.array_equal(gather(pickle.loads(pickle.dumps(stream)), "image"), gather(stream, "image"))
+
+
+def test_prepare_does_not_take_a_path_for_a_list_of_letters():
+    with pytest.raises(DataError, match="takes a list of images"):
+        fl.parsers.prepare({"version": 1, "fields": {}}, "photo.jpg", (3, 4, 4))
