@@ -28,6 +28,12 @@ def drafting(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(path: Path) -> None:
+    """Removes what killed writers of `path` left behind. Its name may be a pattern."""
+    for draft in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}"):
+        draft.unlink()
+
+
 @contextlib.contextmanager
 def replacing(path: Path, failure: type[Error] = ModelFileError) -> Iterator[Path]:
     """As `drafting`, but an OSError becomes a `failure` that names the file."""

@@ -6,17 +6,21 @@ import contextlib
 import fcntl
 import json
 import re
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from flowlayers.errors import SettingError
-from flowlayers.files import write_bytes
+from flowlayers.files import remove_drafts, write_bytes
 
 METRICS_FILE, MODEL_FILE, DETAILS_FILE, REPORT_FILE = "metrics.jsonl", "model.safetensors", "run.json", "report.html"
 CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
 BEST = f"{CHECKPOINTS}/best.safetensors"
 DETAILS_VERSION = 1
+
+DYING_SECONDS = 2.0
+"""How long to wait for the lock. mpiexec can return before the ranks that it has killed are gone."""
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -40,10 +44,11 @@ def claimed(folder: Path, *, resume: bool = False, overwrite: bool = False) -> I
     except OSError as error:
         raise SettingError(f"{folder}: cannot hold a run: {error.strerror}") from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SettingError(f"{folder} is in use by another run; stop that, or choose another folder") from None
+        deadline = time.monotonic() + DYING_SECONDS
+        while not _locked(lock):
+            if time.monotonic() > deadline:
+                raise SettingError(f"{folder} is in use by another run; stop that, or choose another folder")
+            time.sleep(0.05)
         metrics = folder / METRICS_FILE
         told = metrics.is_file() and metrics.stat().st_size > 0
         if not (resume or overwrite) and (told or (folder / MODEL_FILE).exists() or _saved(folder)):
@@ -51,9 +56,8 @@ def claimed(folder: Path, *, resume: bool = False, overwrite: bool = False) -> I
                 f"{folder} already holds a run; choose another folder, continue it with --resume, or replace it with "
                 "--overwrite"
             )
-        for pattern in (f".{METRICS_FILE}", f".{MODEL_FILE}", f".{DETAILS_FILE}", f"{CHECKPOINTS}/.*.safetensors"):
-            for draft in folder.glob(f"{pattern}.[0-9]*"):  # What a killed run was writing.
-                draft.unlink()
+        for pattern in (METRICS_FILE, MODEL_FILE, DETAILS_FILE, f"{CHECKPOINTS}/*.safetensors"):
+            remove_drafts(folder / pattern)
         yield
 
 
@@ -71,6 +75,14 @@ def clear_events(folder: Path) -> None:
 
 def write_details(folder: Path, details: Mapping[str, Any]) -> None:
     write_bytes(folder / DETAILS_FILE, json.dumps({"version": DETAILS_VERSION, **details}).encode())
+
+
+def _locked(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _saved(folder: Path) -> list[Path]:

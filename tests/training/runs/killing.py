@@ -24,7 +24,7 @@ def train(folder, *more):
 
 
 def drafts(folder):
-    return list(folder.glob("checkpoints/.*"))
+    return set(folder.glob("checkpoints/.*"))
 
 
 def last_step(folder):
@@ -32,6 +32,7 @@ def last_step(folder):
 
 
 def attempt(folder, step, in_a_save, delay):
+    stale = drafts(folder)
     if (child := os.fork()) == 0:
         try:
             train(folder, "--resume", "--checkpoint-every=3")
@@ -46,13 +47,13 @@ def attempt(folder, step, in_a_save, delay):
         os.kill(child, signal.SIGSTOP)
         _, status = os.waitpid(child, os.WUNTRACED)
         assert os.WIFSTOPPED(status), "the run ended before it was killed"
-        if not in_a_save or any(path.name.endswith(f".{child}") for path in drafts(folder)):
+        if not in_a_save or drafts(folder) - stale:
             break
         os.kill(child, signal.SIGCONT)
         time.sleep(0.0002)
     os.kill(child, signal.SIGKILL)
     _, status = os.waitpid(child, 0)
-    saving = any(path.name.endswith(f".{child}") for path in drafts(folder))
+    saving = bool(drafts(folder) - stale)
     return {"signal": os.WTERMSIG(status), "step": last_step(folder), "saving": saving}
 
 

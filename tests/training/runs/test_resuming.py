@@ -219,7 +219,9 @@ def test_another_job_cannot_resume_a_run(whole, other, message):
     assert {path: path.read_bytes() for path in whole.rglob("*.*")} == before
 
 
-def test_a_folder_in_use_is_refused_even_with_overwrite(tmp_path):
+def test_a_folder_in_use_is_refused_even_with_overwrite(tmp_path, monkeypatch):
+    monkeypatch.setattr("flowlayers.training.runs.folder.DYING_SECONDS", 0)
+
     def intrude():
         for options in ({}, {"overwrite": True}, {"resume": True}):
             with pytest.raises(SettingError, match="in use by another run"):
