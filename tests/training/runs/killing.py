@@ -8,8 +8,11 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
+
+from tqdm import tqdm
 
 from flowlayers.cli import main
 from tests.training import job_file
@@ -53,12 +56,16 @@ def attempt(folder, step, in_a_save, delay):
         time.sleep(0.0002)
     os.kill(child, signal.SIGKILL)
     _, status = os.waitpid(child, 0)
+    assert time.monotonic() < deadline, "the run made no progress"
     saving = bool(drafts(folder) - stale)
     return {"signal": os.WTERMSIG(status), "step": last_step(folder), "saving": saving}
 
 
 if __name__ == "__main__":
     root, chance = Path(sys.argv[1]), random.Random(0)
+    tqdm.set_lock(
+        threading.RLock()
+    )  # Its usual lock spans forks, so a child that died holding it would block the next.
     train(root / "whole")
     steps = [0, 0, *sorted(chance.sample(range(STEPS // 2), KILLS - 2))]
     kills = [attempt(root / "killed", step, k % 3 == 2, chance.uniform(0, 0.02)) for k, step in enumerate(steps)]
