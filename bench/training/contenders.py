@@ -18,6 +18,14 @@ def our_net(case: Case) -> Any:
     return fl.Net(fl.layers.SoftmaxLoss()(case.ours(fl.Input("image", case.image)), fl.Input("label")))
 
 
+def write_database(case: Case, path: str) -> None:
+    import flowlayers as fl
+
+    random, count = np.random.default_rng(0), max(256, 20 * case.batch)
+    images = random.integers(256, size=(count, *case.image), dtype=np.uint8)
+    fl.data.write_lmdb(path, fl.data.Arrays({"image": images, "label": random.integers(case.classes, size=count)}))
+
+
 def flowlayers(name: str, threads: int, database: str) -> Iterator[None]:
     import flowlayers as fl
 
@@ -42,10 +50,15 @@ def eager(name: str, threads: int, database: str, compiled: bool = False) -> Ite
 
     case = CASES[name]
     torch.set_num_threads(threads)
-    net = case.theirs().to(memory_format=torch.channels_last)
+    return torch_steps(case.theirs().to(memory_format=torch.channels_last), case, case.batch, compiled)
+
+
+def torch_steps(net: Any, case: Case, batch: int, compiled: bool) -> Iterator[None]:
+    import torch
+
     optimizer = torch.optim.SGD(net.parameters(), RATE, momentum=MOMENTUM, weight_decay=DECAY, fused=True)
-    images = torch.rand(case.batch, *case.image).contiguous(memory_format=torch.channels_last)
-    labels = torch.randint(case.classes, (case.batch,))
+    images = torch.rand(batch, *case.image).contiguous(memory_format=torch.channels_last)
+    labels = torch.randint(case.classes, (batch,))
 
     def loss_of(images: Any, labels: Any) -> Any:
         return torch.nn.functional.cross_entropy(net(images), labels)

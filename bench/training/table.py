@@ -19,7 +19,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import contenders
-import numpy as np
 from nets import CASES, Case
 
 from flowlayers.threads import available_cpus
@@ -67,14 +66,7 @@ def race(entries: dict[str, Entry], name: str, threads: int, rounds: int) -> dic
 
 
 def entries_for(case: Case, folder: Path) -> dict[str, Entry]:
-    import flowlayers as fl
-
-    random, count, database = np.random.default_rng(0), max(256, 20 * case.batch), str(folder / "lmdb")
-    fields = {
-        "image": random.integers(256, size=(count, *case.image), dtype=np.uint8),
-        "label": random.integers(case.classes, size=count),
-    }
-    fl.data.write_lmdb(database, fl.data.Arrays(fields))
+    contenders.write_database(case, database := str(folder / "lmdb"))
     entries: dict[str, Entry] = {
         "flowlayers": (contenders.flowlayers, database, case.steps),
         "sgemm": (contenders.sgemm, "", 2),
@@ -90,17 +82,15 @@ def entries_for(case: Case, folder: Path) -> dict[str, Entry]:
 
 def direct_flops(case: Case) -> int:
     """The multiplications and additions of a step's matrix products, done directly."""
-    from flowlayers.kernels.device import open_device
     from flowlayers.kernels.operations import Product, flops
+    from flowlayers.kernels.sketch import Sketch
     from flowlayers.net.algorithms import BackPropagation
     from flowlayers.net.plan import Plan, Request
     from flowlayers.net.store import Store
 
-    device = open_device("cpu", threads=1)
-    device.suits_winograd = False
     shapes = (("image", (case.batch, *case.image)), ("label", (case.batch,)))
     request = Request("train", shapes, reverse="backward" if case.trains else None)
-    plan = Plan(Store(contenders.our_net(case), device), request, BackPropagation(), fuse=True)
+    plan = Plan(Store(contenders.our_net(case), Sketch()), request, BackPropagation(), fuse=True)
     return sum(flops(operation) for operation in plan.layout.operations.values() if isinstance(operation, Product))
 
 
