@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.models import IMPORT, MEAN, SCALE
+from flowlayers.cli.options import IMPORT, MEAN, SCALE
 
 
 @click.command()

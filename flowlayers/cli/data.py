@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.models import _settings
+from flowlayers.cli.options import read_settings
 
 _SHOWN_KINDS, SHOWN_LINES = 5, 30
 ROOT = click.option("--root", metavar="DIR", help="The folder that a list file's paths start from; by default its own.")
@@ -71,7 +71,7 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
 @ROOT
 @click.option("--sheet", metavar="FILE.png", type=Path, callback=_png, help="Draw samples with their labels.")
 @click.option("--data", metavar="PATH", help="For a job, as in train.")
-@click.option("--set", "settings", metavar="NAME=VALUE", multiple=True, callback=_settings, help="For a job, too.")
+@click.option("--set", "settings", metavar="NAME=VALUE", multiple=True, callback=read_settings, help="For a job, too.")
 def inspect(
     sources: tuple[str, ...], limit: int | None, as_json: bool, root: str | None, sheet: Path | None, **job: Any
 ) -> None:

@@ -1,51 +1,13 @@
 """The commands `train`, `predict` and `demo`."""
 
-import ast
 import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
+from flowlayers.cli.options import DEVICE, IMPORT, MEAN, OUT, OVERWRITE, SCALE, THREADS, read_settings
 from flowlayers.errors import SettingError
-
-_DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or cuda:N.")
-_THREADS = click.option("--threads", type=click.IntRange(1), help="By default, all the CPUs that may be used.")
-_OUT = click.option("--out", metavar="DIR", type=Path, help="The run's folder; by default a new one under runs/.")
-_OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace a run that is already in --out.")
-MEAN = click.option("--mean", metavar="FILE|B,G,R", help="Take this off images, in the order of the net's channels.")
-SCALE = click.option("--scale", type=float, help="Multiply images by this, after the mean.")
-
-
-def _import(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> None:
-    for path in paths:
-        from flowlayers.tools.jobs import run_file
-
-        run_file(Path(path))
-
-
-IMPORT = click.option(
-    "--import",
-    metavar="FILE.py",
-    type=click.Path(exists=True, dir_okay=False),
-    multiple=True,
-    expose_value=False,
-    callback=_import,
-    help="Run this file first, to register layers of your own.",
-)
-
-
-def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    settings = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not (name and equals):
-            raise click.BadParameter(f"expected NAME=VALUE, not {pair!r}")
-        try:
-            settings[name] = ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
-        except (ValueError, SyntaxError):
-            settings[name] = text
-    return settings
 
 
 @click.command()
@@ -53,18 +15,18 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: tuple[s
 @click.option("--data", metavar="PATH", help="For the job's build function; or where a Caffe or SINGA job's data is.")
 @click.option("--weights", metavar="FILE", help="Start from these weights.")
 @click.option("--steps", type=click.IntRange(1), help="The number of updates.")
-@_DEVICE
-@_THREADS
+@DEVICE
+@THREADS
 @click.option("--seed", type=click.IntRange(0), help="For the first weights, dropout, and the training stream.")
 @click.option("--log-every", type=click.IntRange(1), help="Steps between lines of training metrics.")
-@_OUT
-@_OVERWRITE
+@OUT
+@OVERWRITE
 @click.option(
     "--set",
     "settings",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_settings,
+    callback=read_settings,
     help="An argument of build, or a field of a Caffe or SINGA job.",
 )
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, or in JOB's latest run.")
@@ -106,8 +68,8 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
 @MEAN
 @SCALE
 @IMPORT
-@_DEVICE
-@_THREADS
+@DEVICE
+@THREADS
 def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run MODEL on image files, folders of them, or .npy and .npz arrays.
 
@@ -141,10 +103,10 @@ def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **opt
 
 
 @click.command()
-@_OUT
-@_OVERWRITE
-@_DEVICE
-@_THREADS
+@OUT
+@OVERWRITE
+@DEVICE
+@THREADS
 def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     """Pack a sample of Fashion-MNIST into LMDBs, stream them, train a small conv net and test it."""
     from flowlayers.tools import demo as tool

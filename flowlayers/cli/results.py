@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from flowlayers.cli.data import ROOT, SHOWN_LINES
-from flowlayers.cli.models import _DEVICE, _THREADS, IMPORT, MEAN, SCALE
+from flowlayers.cli.options import DEVICE, IMPORT, MEAN, SCALE, THREADS
 
 
 @click.command("eval")
@@ -19,8 +19,8 @@ from flowlayers.cli.models import _DEVICE, _THREADS, IMPORT, MEAN, SCALE
 @MEAN
 @SCALE
 @IMPORT
-@_DEVICE
-@_THREADS
+@DEVICE
+@THREADS
 def evaluate(model_path: str, data: str, as_json: bool, root: str | None, **options: Any) -> None:
     """Tell the loss, accuracy and per-class figures of MODEL.
 

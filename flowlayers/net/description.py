@@ -55,7 +55,7 @@ def rebuild(description: dict[str, Any]) -> Net:
             layer = layers[name] = REGISTRY[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
         outputs = as_list(layer(*(values[source] for source in entry["inputs"]), name=name))
         values.update(zip(Node(name, layer, (), {}).outputs, outputs, strict=True))
-    return Net(*(values[name] for name in description["outputs"]), partition_dim=description["partition_dim"])
+    return Net(*(values[name] for name in description["outputs"]), partition_dim=description.get("partition_dim", 0))
 
 
 def _layer(node: Node) -> dict[str, Any]:

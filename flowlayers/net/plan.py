@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,8 @@ class Plan:
         self._program = Program(store.device, weights_are_steady=request.reverse is None and fuse)
         self.seeds: dict[str, View] = {}
         self.gradients: dict[str, View] = {}
+        self.other_spans: list[tuple[Node, int, range]] = []
+        """Operations that no layer's method added: on whose behalf, and in the forward (0) or the reverse pass (1)."""
         self.nodes = nodes_for(store.net, request.phase, request.wanted(store.net))
         self._record(algorithm, fuse and not request.inspect)
 
@@ -73,7 +76,8 @@ class Plan:
         )
         shown = [name for node in self.nodes for name in node.outputs] if request.inspect else request.outputs
         self.outputs = {name: recording.values[name].stored() for name in shown if name in recording.values}
-        loss = algorithm.loss(recording) if request.measured else None
+        with self._charged(self.nodes[-1:], 0):
+            loss = algorithm.loss(recording) if request.measured else None
         self.has_loss = loss is not None
         self.metric_tables = [self._table(self._metrics(loss))] if request.measured else []
         self.cut = len(program.operations)
@@ -87,12 +91,15 @@ class Plan:
         self.seeds = {name: program.empty(recording.shapes[name]).stored() for name in request.seeds}
         if request.reverse:
             seeds = {name: program.tensor(view) for name, view in self.seeds.items()}
-            for name, gradient in algorithm.reverse(recording, request.reverse, seeds, request.inspect).items():
+            with self._charged(self.nodes[-1:], 1):
+                gradients = algorithm.reverse(recording, request.reverse, seeds, request.inspect)
+            for name, gradient in gradients.items():
                 if request.inspect:
                     self.gradients[name] = gradient.stored()
                 elif name in net.variables and net.variables[name].trainable:
                     self.gradients[name] = store.companion(request.reverse, name)
-                    program.deliver(self.gradients[name], gradient)
+                    with self._charged([node for node in self.nodes if name in node.parameters.values()], 1):
+                        program.deliver(self.gradients[name], gradient)
             known = {key for keys, _ in self.metric_tables for key in keys}
             self.metric_tables.append(self._table({k: v for k, v in self._metrics(None).items() if k not in known}))
 
@@ -125,6 +132,12 @@ class Plan:
     def read(self, views: Mapping[str, View]) -> dict[str, np.ndarray]:
         read = self._store.device.read
         return {name: np.empty(v.shape, np.float32) if 0 in v.shape else read(v) for name, v in views.items()}
+
+    @contextlib.contextmanager
+    def _charged(self, nodes: Sequence[Node], part: int) -> Iterator[None]:
+        start = len(self._program.operations)
+        yield
+        self.other_spans += [(node, part, range(start, len(self._program.operations))) for node in nodes[:1]]
 
     def _state(self, key: str, shape: Shape, start: float, region: Region) -> Tensor:
         memory = self._store.memory(key, shape, start)

@@ -241,3 +241,10 @@ def _as_floats(value: Any) -> Any:
 
 def _packed(mean: np.ndarray) -> dict[str, Any]:
     return {"shape": list(mean.shape), "float32": base64.b64encode(mean.astype("<f4").tobytes()).decode()}
+
+
+def unpacked(mean: Any) -> Any:
+    """A description's mean as it was given: an image as an array, and numbers as they are."""
+    if not isinstance(mean, dict):
+        return mean
+    return np.frombuffer(base64.b64decode(mean["float32"]), "<f4").reshape(mean["shape"])

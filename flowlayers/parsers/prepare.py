@@ -1,15 +1,14 @@
 """Makes a model's inputs from files or raw pixels, as its stream made them from records."""
 
-import base64
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flowlayers.errors import DataError, ModelFileError
-from flowlayers.parsers.image import Image
+from flowlayers.parsers.image import Image, unpacked
 from flowlayers.parsers.raw import as_planes
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.wire.images import reversed_colors
@@ -26,22 +25,21 @@ def prepare(
     inputs: paths or bytes of image files; or raw pixel values, (N, C, H, W) or (N, H, W), as the source stored them.
     shape: the net's (C, H, W), or one for each field to prepare. A field with no description is only resized.
     """
-    if description.get("version") != PREPROCESSING_VERSION:
-        found = description.get("version")
-        raise ModelFileError(f"the preprocessing has version {found}; this flowlayers reads {PREPROCESSING_VERSION}")
     if isinstance(inputs, str | bytes | os.PathLike):
         raise DataError("prepare takes a list of images; put a single one in brackets")
     if len(inputs) == 0:
         raise DataError("there are no images to prepare")
-    fields = description["fields"]
-    shapes = shape if isinstance(shape, Mapping) else dict.fromkeys(fields or ["image"], shape)
-    return {name: _prepare_field(fields.get(name, {}), inputs, *sides) for name, sides in shapes.items()}
+    shapes = shape if isinstance(shape, Mapping) else dict.fromkeys(description.get("fields") or ["image"], shape)
+    return {name: _stacked(preparer(description, name, sides), inputs, *sides) for name, sides in shapes.items()}
 
 
-def _prepare_field(settings: Mapping[str, Any], inputs: Inputs, channels: int, height: int, width: int) -> np.ndarray:
-    mean = settings.get("mean", 0)
-    if isinstance(mean, Mapping):
-        mean = np.frombuffer(base64.b64decode(mean["float32"]), "<f4").reshape(mean["shape"])
+def preparer(description: Mapping[str, Any], field: str, shape: Sequence[int]) -> Callable[[Any], np.ndarray]:
+    """The function that takes one image, as a file's bytes or raw pixels, to the (C, H, W) of `field`."""
+    if description.get("version") != PREPROCESSING_VERSION:
+        found = description.get("version")
+        raise ModelFileError(f"the preprocessing has version {found}; this flowlayers reads {PREPROCESSING_VERSION}")
+    settings, (channels, height, width) = description["fields"].get(field, {}), shape
+    mean = unpacked(settings.get("mean", 0))
     crop, resize = settings.get("crop"), settings.get("resize")
     scaled = np.shape(mean)[1:] or resize or settings.get("stored_size")
     if crop and scaled and min(np.subtract(scaled, (height, width))) < 0:  # it was padded to size
@@ -51,19 +49,25 @@ def _prepare_field(settings: Mapping[str, Any], inputs: Inputs, channels: int, h
     parser = Image((height, width), crop=crop, resize=scaled if crop else None, color=color, mean=mean, **common)
     order = settings.get("raw_order")
 
+    def apply(value: Any) -> np.ndarray:
+        if not isinstance(value, bytes):
+            value = as_planes(value, batched=False)
+            value = reversed_colors(value) if order == "bgr" else value
+        image = parser.apply(value, order)
+        if len(image) != channels:
+            raise DataError(f"has {len(image)} channels, but the net takes {channels}")
+        return image
+
+    return apply
+
+
+def _stacked(apply: Callable[[Any], np.ndarray], inputs: Inputs, channels: int, height: int, width: int) -> np.ndarray:
     out = np.empty((len(inputs), height, width, channels), np.float32).transpose(0, 3, 1, 2)
     for number, given in enumerate(inputs):
         is_path = isinstance(given, str | os.PathLike)
         try:
-            value: Any = Path(given).read_bytes() if is_path else given  # type: ignore[arg-type]
-            if not isinstance(value, bytes):
-                value = as_planes(value, batched=False)
-                value = reversed_colors(value) if order == "bgr" else value
-            image = parser.apply(value, order)
-            if len(image) != channels:
-                raise DataError(f"has {len(image)} channels, but the net takes {channels}")
+            out[number] = apply(Path(given).read_bytes() if is_path else given)  # type: ignore[arg-type]
         except (OSError, DataError) as error:
             reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
             raise DataError(f"{given if is_path else f'image {number}'!s}: {reason}") from error
-        out[number] = image
     return out

@@ -53,7 +53,7 @@ def evaluate(
     stream = stream_for(model, source)
     review = Review.of(model, "test")
     with feeding(model, stream).epoch(0, workers=workers) as batches:
-        metrics = model.evaluate(counted(batches), review=review)
+        metrics = model._evaluate(counted(batches), "test", review)
     found = review.to_json() if review else {"classes": [], "confusion": []}
     return Evaluation(len(source), metrics, class_figures(found), found["confusion"])
 

@@ -6,9 +6,7 @@ import functools
 import logging
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,15 +15,16 @@ from flowlayers.data.detect import open_source
 from flowlayers.errors import DataError
 from flowlayers.layers.loss.classification import Classifier
 from flowlayers.net.recording import nodes_for
-from flowlayers.parsers import Array, Label, Map, prepare
+from flowlayers.parsers import Array, Label, Map
+from flowlayers.parsers.prepare import preparer
 from flowlayers.stream import Prefetch, Stream
-from flowlayers.stream.layers import Context, Parser
-from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.layers import Parser
+from flowlayers.stream.rows import Record
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tools.inspect import has_unknown_colors
 from flowlayers.tools.predict import BATCH
 from flowlayers.training.model import Model
-from flowlayers.training.review import is_picture
+from flowlayers.training.pictures import is_picture
 
 _log = logging.getLogger("flowlayers")
 
@@ -76,7 +75,8 @@ def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Pa
         _log.warning(f"{source!r} is read as RGB; if it is BGR, as Caffe's are, see pack --source-color")
     # A source that knows its colour order hands on RGB. Any other is taken to be stored as the training data was.
     own = {"fields": {name: settings | ({"raw_order": "rgb"} if source.color_order else {})}}
-    return [_Prepared(field, name, description | own, (shape[0], *(settings.get("size") or shape[1:])))]
+    prepare = preparer(description | own, name, (shape[0], *(settings.get("size") or shape[1:])))
+    return [Map(prepare, field=field, to=name)]
 
 
 def _fields_for(model: Model, source: Source) -> dict[str, str]:
@@ -123,31 +123,3 @@ def _some(names: Sequence[str], most: int = 12) -> str:
 
 def _relabelled(numbers: Mapping[int, int], shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
     return np.array([numbers.get(label, label) for label in labels.tolist()]).reshape(-1, *shape)
-
-
-@dataclass(frozen=True)
-class _Prepared(Parser):
-    """Makes the input `to` from the images in `field`, as `predict` does."""
-
-    field: str
-    to: str
-    description: Mapping[str, Any]
-    shape: tuple[int, ...]
-
-    def parse(self, rows: Rows, context: Context) -> None:
-        column = rows.column(self.field)
-        try:
-            rows.fields[self.to] = prepare(self.description, column, self.shape)[self.to]
-        except DataError:  # One by one, to name the record.
-            rows.fields[self.to] = out = np.zeros((rows.count, *self.shape), np.float32)
-            for row in set(range(rows.count)) - rows.bad.keys():
-                try:
-                    out[row] = prepare(self.description, column[row : row + 1], self.shape)[self.to][0]
-                except DataError as error:
-                    rows.bad[row] = str(error.__cause__)
-
-    def signature(self) -> object:
-        return [self.field, self.to, self.description, self.shape]
-
-    def renames(self) -> Mapping[str, str]:
-        return {self.to: self.field}

@@ -177,25 +177,9 @@ class Model:
             parts.append(plan.read(plan.outputs))
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
-    def evaluate(
-        self, batches: Iterable[Fields], *, phase: str = "test", review: Review | None = None
-    ) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Fields], *, phase: str = "test") -> dict[str, float]:
         """The means of the metrics over batches, such as `stream.epoch(0)`."""
-        self._diverged(self._learned.fault())
-        self._evaluated.take()  # An evaluation that an error cut short may have left sums behind.
-        plan = None
-        try:
-            for batch in batches:
-                plan = self._forward(batch, phase, review.outputs if review else ())
-                self._evaluated.add(plan, self._clock)
-                if review:
-                    review.add(batch, plan.read(plan.outputs))
-        finally:
-            fault = self._evaluated.fault()  # Left raised, the flag would stop later updates.
-        self._diverged(fault)
-        if plan is None:
-            raise DataError(f"{phase}: there is no batch to evaluate")
-        return self._evaluated.take()
+        return self._evaluate(batches, phase, None)
 
     def dump(
         self, batch: Fields, gradients: Fields | None = None, *, phase: str = "train", curvature: bool = False
@@ -247,6 +231,23 @@ class Model:
     @property
     def _clock(self) -> Clock:
         return self.seed, self.step, self._passes
+
+    def _evaluate(self, batches: Iterable[Fields], phase: str, review: Review | None) -> dict[str, float]:
+        self._diverged(self._learned.fault())
+        self._evaluated.take()  # An evaluation that an error cut short may have left sums behind.
+        plan = None
+        try:
+            for batch in batches:
+                plan = self._forward(batch, phase, review.outputs if review else ())
+                self._evaluated.add(plan, self._clock)
+                if review:
+                    review.add(batch, plan.read(plan.outputs))
+        finally:
+            fault = self._evaluated.fault()  # Left raised, the flag would stop later updates.
+        self._diverged(fault)
+        if plan is None:
+            raise DataError(f"{phase}: there is no batch to evaluate")
+        return self._evaluated.take()
 
     def _forward(self, batch: Fields, phase: str, shown: tuple[str, ...]) -> Plan:
         training = phase == "train"

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from flowlayers.errors import ModelFileError
 from flowlayers.files import write_bytes
+from flowlayers.training.runs.folder import MODEL_FILE, checkpoints_in
 
 VERSION = 1
 KEY = "flowlayers"
@@ -29,9 +30,11 @@ def write(path: Path, tensors: Mapping[str, np.ndarray], header: dict[str, Any])
 
 def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
     """The tensors of any safetensors file, or of the model in a run's folder, and our header if there is one."""
-    path = path / "model.safetensors" if path.is_dir() else path
+    path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
-        raise ModelFileError(f"{path}: no such file")
+        latest = checkpoints_in(path.parent)[:1] if path.name == MODEL_FILE else []
+        hint = f"; the run has not ended, so resume it, or name its checkpoint {latest[0]}" if latest else ""
+        raise ModelFileError(f"{path}: no such file{hint}")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  It is no mapping.

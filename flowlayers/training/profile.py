@@ -45,7 +45,8 @@ class Profile:
 def measure(plan: Plan, repeats: int) -> Profile:
     """Runs the plan's operations again in their order, a layer's at a time. The plan must have been run once."""
     recording, needed = plan.recording, plan.layout.operations
-    device, owners = recording.program.device, dict[int, tuple[str, int]]()
+    device = recording.program.device
+    owners = {number: (node.name, part) for node, part, span in plan.other_spans for number in span}
     for part, spans in enumerate((recording.spans, recording.reverse_spans)):
         owners |= {number: (node.name, part) for node, span in spans.items() for number in span}
     runs: list[tuple[tuple[str, int], list[int]]] = []

@@ -8,7 +8,8 @@ import PIL.Image
 import pytest
 
 import flowlayers as fl
-from flowlayers.training.review import MOST_MISTAKES, Review, as_pixels
+from flowlayers.training.pictures import as_pixels
+from flowlayers.training.review import MOST_MISTAKES, Review
 
 
 def judged(layer=None, classes=3):

@@ -12,7 +12,6 @@ from flowlayers.interop.caffe.layers import pooled_size
 from flowlayers.interop.predicting import Inexpressible, Predicting
 from flowlayers.interop.wiring import foreign_name
 from flowlayers.kernels.views import Shape
-from flowlayers.layers import checks
 from flowlayers.net.net import Net
 from flowlayers.net.node import Node
 from flowlayers.wire.caffe_text import SCHEMA
@@ -106,8 +105,7 @@ def _pooling(to: _Writer, layer: layers.Pooling) -> None:
     if layer.kernel == "global":
         to.add("Pooling", "pooling_param", pool=pool, global_pooling=True)
         return
-    kernel, pad = checks.pair("kernel", layer.kernel), checks.pair("pad", layer.pad, 0)
-    stride = kernel if layer.stride is None else checks.pair("stride", layer.stride)
+    kernel, stride, pad = layer._windows(to.x)
     settings: dict[str, Any] = {}
     for field, (down, across) in {"kernel_size": kernel, "stride": stride, "pad": pad}.items():
         stem = field.removesuffix("_size")

@@ -94,8 +94,7 @@ def _pooling(at: Site, layer: layers.Pooling, x: Any) -> Any:
     operator = "MaxPool" if layer.kind == "max" else "AveragePool"
     if layer.kernel == "global":
         return at(f"Global{operator}", x)
-    kernel, pad = checks.pair("kernel", layer.kernel), checks.pair("pad", layer.pad, 0)
-    stride = kernel if layer.stride is None else checks.pair("stride", layer.stride)
+    kernel, stride, pad = layer._windows(at.x)
     starts = [np.arange(at.y[2 + k]) * stride[k] - pad[k] for k in (0, 1)]
     ends = [max(int(starts[k][-1]) + kernel[k] - at.x[2 + k], 0) for k in (0, 1)]
     window = {"kernel_shape": kernel, "strides": stride, "pads": [*pad, *ends]}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import cfunc, from_dtype, types
+from numba import cfunc, from_dtype, njit, types
 from numba.core import event
 from numba.extending import models, register_jitable, register_model
 
@@ -89,7 +89,18 @@ def native(function: Callable[..., Any], signature: Any) -> Any:
     """
     function.__qualname__ += f"_{_source_digest()}"
     with event.install_listener("numba:compile", _Announcer()):
-        return cfunc(signature, cache=True, error_model="numpy", _nrt=False)(function)
+        return cfunc(signature, cache=_can_cache(), error_model="numpy", _nrt=False)(function)
+
+
+@functools.cache
+def _can_cache() -> bool:
+    """Numba tries the package's own folder and then the user's cache, and raises if it may write to neither."""
+    try:
+        njit(cache=True)(_digest)
+    except RuntimeError:
+        _log.warning("found no folder to cache kernels in, so each run compiles them anew; set NUMBA_CACHE_DIR")
+        return False
+    return True
 
 
 class _Announcer(event.Listener):

@@ -58,7 +58,7 @@ class Pooling(Layer):
         return self.backward(call, h, x) if self.kind == "max" else call.saved["links"].squared().transposed().sum(h)
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        kernel, stride, pad = self._window(axis, source)
+        kernel, stride, pad = (pair[axis] for pair in self._windows(source))
         return span[0] * stride - pad, span[1] * stride - pad + kernel - 1
 
     def _unfolding(self, x: Shape) -> tuple[Links, Links]:
@@ -68,13 +68,14 @@ class Pooling(Layer):
         outputs = ([{place: 1.0} for place, window in enumerate(line) for _ in window] for line in lines)
         return Links.separable(x[2:], *inputs), Links.separable(tuple(map(len, lines)), *outputs)
 
-    def _window(self, axis: int, x: Shape) -> tuple[int, int, int]:
+    def _windows(self, x: Shape) -> tuple[Shape, Shape, Shape]:
+        """The kernel, the stride and the pad, each as (height, width)."""
         kernel = x[2:] if self.kernel == "global" else checks.pair("kernel", self.kernel)
         stride = kernel if self.stride is None else checks.pair("stride", self.stride)
-        return kernel[axis], stride[axis], checks.pair("pad", self.pad, 0)[axis]
+        return kernel, stride, checks.pair("pad", self.pad, 0)
 
     def _line(self, axis: int, x: Shape) -> list[dict[int, float]]:
-        size, (kernel, stride, pad) = x[2 + axis], self._window(axis, x)
+        size, (kernel, stride, pad) = x[2 + axis], (pair[axis] for pair in self._windows(x))
         checks.require(pad < (1 if self.kernel == "global" else kernel), f"pad {self.pad} is too wide for the kernel")
         last = min(size + pad - kernel + (stride - 1) * (self.rounding == "ceil"), size - 1)
         checks.require(last >= -pad, f"a kernel of {self.kernel}, with pad {self.pad}, leaves no output")

@@ -47,4 +47,4 @@ def evaluate(
 
     epoch = turn if stream.source.settings.epoch_size else 0
     with feeding(model, stream.for_evaluation()).epoch(epoch, workers=workers) as batches:
-        return model.evaluate(filled(batches), phase=phase, review=review)
+        return model._evaluate(filled(batches), phase, review)

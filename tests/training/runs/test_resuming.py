@@ -105,7 +105,7 @@ def test_a_signal_saves_first(whole, tmp_path, number, error):
 
 
 def test_a_signal_cuts_an_evaluation_short_which_is_done_on_resuming(whole, tmp_path, monkeypatch):
-    evaluate, seen = fl.Model.evaluate, []
+    evaluate, seen = fl.Model._evaluate, []
 
     def interrupted(*arguments, **options):
         signal.raise_signal(signal.SIGINT)
@@ -113,7 +113,7 @@ def test_a_signal_cuts_an_evaluation_short_which_is_done_on_resuming(whole, tmp_
 
     job = build(callbacks=[lambda progress: seen.append(progress.step)])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fl.Model, "evaluate", interrupted)
+        patch.setattr(fl.Model, "_evaluate", interrupted)
         job.run(tmp_path, **CPU)
     assert [line["phase"] for line in read_metrics(tmp_path)] == ["train"] * 8
     job.run(tmp_path, resume=True, **CPU)

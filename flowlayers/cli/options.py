@@ -1,0 +1,45 @@
+"""The options that several commands share."""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+import click
+
+DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or cuda:N.")
+THREADS = click.option("--threads", type=click.IntRange(1), help="By default, all the CPUs that may be used.")
+OUT = click.option("--out", metavar="DIR", type=Path, help="The run's folder; by default a new one under runs/.")
+OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace a run that is already in --out.")
+MEAN = click.option("--mean", metavar="FILE|B,G,R", help="Take this off images, in the order of the net's channels.")
+SCALE = click.option("--scale", type=float, help="Multiply images by this, after the mean.")
+
+
+def _import(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> None:
+    for path in paths:
+        from flowlayers.tools.jobs import run_file
+
+        run_file(Path(path))
+
+
+IMPORT = click.option(
+    "--import",
+    metavar="FILE.py",
+    type=click.Path(exists=True, dir_okay=False),
+    multiple=True,
+    expose_value=False,
+    callback=_import,
+    help="Run this file first, to register layers of your own.",
+)
+
+
+def read_settings(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise click.BadParameter(f"expected NAME=VALUE, not {pair!r}")
+        try:
+            settings[name] = ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
+        except (ValueError, SyntaxError):
+            settings[name] = text
+    return settings

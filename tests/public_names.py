@@ -1,0 +1,70 @@
+"""Lists the public names, signatures and flags, one to a line. Run it to print them as tests/public_names.txt has them."""
+
+import dataclasses
+import inspect
+import re
+
+import click
+
+import flowlayers as fl
+from flowlayers.cli import main
+from flowlayers.layers.call import Call
+from flowlayers.stream import AsyncBatches, Batches
+from flowlayers.stream.settings import Settings
+from flowlayers.stream.statistics import StageTimes
+from flowlayers.training.dump import Dump
+from flowlayers.training.profile import LayerTime, Profile
+from flowlayers.training.weights import LoadReport
+
+HANDED_OUT = (AsyncBatches, Batches, Call, Dump, LayerTime, LoadReport, Profile, StageTimes)
+"""Users get these from us, and do not make them."""
+NOT_MADE_BY_USERS = (fl.Batch, fl.Progress, *HANDED_OUT)
+
+
+def signature(function):
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
+
+
+def of_class(name, kind, bases):
+    """Members that one of the listed `bases` has are listed there."""
+    made = kind not in NOT_MADE_BY_USERS and not issubclass(kind, BaseException)
+    yield f"class {name}{signature(kind) if made else ''}"
+    own = [base for base in kind.__mro__ if base.__module__.startswith("flowlayers")]
+    fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    members = (
+        {key for base in own for key in vars(base)} - fields
+        if made
+        else {*fields, *(key for base in own for key in vars(base))}
+    )
+    for key in sorted(members):
+        if not key.startswith("_") and not any(hasattr(base, key) for base in own[1:] if base in bases):
+            member = inspect.getattr_static(kind, key, None)
+            yield f"{name}.{key}{signature(member) if inspect.isfunction(member) else ''}"
+
+
+def of_module(prefix, module):
+    names = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
+    for name in sorted(names):
+        if inspect.ismodule(value := getattr(module, name)):
+            yield from of_module(f"{prefix}.{name}", value)
+        else:
+            yield f"{prefix}.{name}", value
+
+
+def listed():
+    found = [*of_module("fl", fl), *((kind.__name__, kind) for kind in HANDED_OUT)]
+    classes = {value for _, value in found if inspect.isclass(value)}
+    for name, value in found:
+        yield from of_class(name, value, classes) if inspect.isclass(value) else [f"{name}{signature(value)}"]
+    yield f"a source's settings {signature(Settings)}"
+    for name, command in sorted(main.commands.items()):
+        arguments = [each.human_readable_name for each in command.params if isinstance(each, click.Argument)]
+        yield f"flowlayers {' '.join([name, *arguments])}"
+        for option in (each for each in command.params if isinstance(each, click.Option)):
+            choices = "|".join(getattr(option.type, "choices", ())) or "VALUE"
+            yield f"flowlayers {name} {option.opts[0]}{f' {choices}' * (not option.is_flag)}"
+
+
+if __name__ == "__main__":
+    print("\n".join(listed()))
