@@ -1,4 +1,4 @@
-"""Lists the public names, signatures and flags, one to a line. Run it to print them as tests/public_names.txt has them."""
+"""Lists the public names, signatures and flags. Run it to print them as public_names.txt has them."""
 
 import dataclasses
 import inspect
@@ -12,13 +12,15 @@ from flowlayers.layers.call import Call
 from flowlayers.stream import AsyncBatches, Batches
 from flowlayers.stream.settings import Settings
 from flowlayers.stream.statistics import StageTimes
+from flowlayers.testing.check import Report
 from flowlayers.training.dump import Dump
 from flowlayers.training.profile import LayerTime, Profile
 from flowlayers.training.weights import LoadReport
 
-HANDED_OUT = (AsyncBatches, Batches, Call, Dump, LayerTime, LoadReport, Profile, StageTimes)
+HANDED_OUT = (AsyncBatches, Batches, Dump, LayerTime, LoadReport, Profile, Report, StageTimes)
 """Users get these from us, and do not make them."""
-NOT_MADE_BY_USERS = (fl.Batch, fl.Progress, *HANDED_OUT)
+NOT_MADE_BY_USERS = (fl.Batch, fl.Progress, Call, *HANDED_OUT)
+PRIVATE_TO_CALL = ("name", "needs_input_gradient", "owns_input", "portion", "reports", "shares_batch", "state", "wire")
 
 
 def signature(function):
@@ -57,7 +59,12 @@ def listed():
     classes = {value for _, value in found if inspect.isclass(value)}
     for name, value in found:
         yield from of_class(name, value, classes) if inspect.isclass(value) else [f"{name}{signature(value)}"]
-    yield f"a source's settings {signature(Settings)}"
+    yield from (line for line in of_class("Call", Call, ()) if line.partition(".")[2] not in PRIVATE_TO_CALL)
+    yield f"the settings of any source {signature(Settings)}"
+    yield f"the options of Lmdb, Shard and Tar {signature(fl.data.Tar.__base__)}"
+    net = fl.Net(fl.layers.ReLU()(fl.Input("x")))
+    for each in (net, fl.Model(net, device="cpu"), fl.Progress(0, 0, [], None)):
+        yield from (f"fl.{type(each).__name__}.{key}" for key in sorted(vars(each)) if not key.startswith("_"))
     for name, command in sorted(main.commands.items()):
         arguments = [each.human_readable_name for each in command.params if isinstance(each, click.Argument)]
         yield f"flowlayers {' '.join([name, *arguments])}"

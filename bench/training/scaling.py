@@ -138,9 +138,7 @@ def main() -> None:
             f"| {title} | {case.batch / medians[one]:,.0f} | {case.batch / medians[title, many]:,.0f} "
             f"| {medians[one] / medians[title, many]:.2f} | {ratios.min():.2f} to {ratios.max():.2f} |"
         )
-    print(
-        f"\nSumming over {many} ranks: one float {sums['latency'] * 1e6:.0f} µs, all gradients {sums['gradients'] * 1e6:.0f} µs"
-    )
+    print(f"\nTo sum one float takes {sums['latency'] * 1e6:.0f} µs; all gradients, {sums['gradients'] * 1e6:.0f} µs")
 
 
 if __name__ == "__main__":

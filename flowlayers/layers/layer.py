@@ -108,7 +108,7 @@ class Layer(_Settings):
         """(J∘J)ᵀ·h, the diagonal Gauss-Newton pass, in the form that `backward` returns."""
         raise NoCurvature("has no curvature method, which LevenbergMarquardt needs")
 
-    def mixes(self, axis: int, *shapes: Any) -> bool:
+    def _mixes(self, axis: int, *shapes: Any) -> bool:
         """Whether the values at one index of `axis` depend on those at another."""
         return axis not in self.separable
 

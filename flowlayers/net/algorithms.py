@@ -21,11 +21,11 @@ from flowlayers.net.recording import Recording
 class BackPropagation:
     """The loss is the sum of the Loss layers, and its gradient flows back through the net."""
 
-    def loss(self, recording: Recording) -> Tensor | None:
+    def _loss(self, recording: Recording) -> Tensor | None:
         losses = [recording.values[node.name] for node in recording.nodes if isinstance(node.layer, Loss)]
         return functools.reduce(operator.add, losses) if losses else None
 
-    def reverse(
+    def _reverse(
         self, recording: Recording, method: str, seeds: Mapping[str, Tensor], everywhere: bool
     ) -> dict[str, Tensor]:
         ones = {node.name: recording.program.full((), 1) for node in recording.nodes if isinstance(node.layer, Loss)}
@@ -48,15 +48,15 @@ class ContrastiveDivergence:
     def __post_init__(self) -> None:
         whole("ContrastiveDivergence: k", self.k)
 
-    def loss(self, recording: Recording) -> Tensor | None:
+    def _loss(self, recording: Recording) -> Tensor | None:
         if (node := recording.top) is None:
             return None
         rbm, data, parameters = self._opened(recording, node)
         call, hidden = recording.calls[node], recording.values[node.name]
-        error = rbm.reconstruct(call, hidden, parameters["weight"], parameters["visible_bias"]) - data
+        error = rbm._reconstruct(call, hidden, parameters["weight"], parameters["visible_bias"]) - data
         return (error * error).sum() / call.records(data)
 
-    def reverse(
+    def _reverse(
         self, recording: Recording, method: str, seeds: Mapping[str, Tensor], everywhere: bool
     ) -> dict[str, Tensor]:
         if method != "backward" or seeds:
@@ -68,7 +68,7 @@ class ContrastiveDivergence:
         chain = call.memory("chain", hidden.shape, 0.5) if self.persistent else hidden
         dream: Any = chain
         for _ in range(self.k):
-            visible = rbm.reconstruct(call, rbm.sample(call, dream), parameters["weight"], parameters["visible_bias"])
+            visible = rbm._reconstruct(call, rbm._sample(call, dream), parameters["weight"], parameters["visible_bias"])
             if self.sample_visible:
                 visible = (call.uniform(visible.shape) < visible).real()
             dream = rbm.forward(call, visible, **parameters)

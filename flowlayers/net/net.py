@@ -63,7 +63,7 @@ class Net:
         if inputs is None:
             batch = max(source.batch_size for source in self.inputs.values())
             inputs = {name: (batch, *source.shape) for name, source in self.inputs.items()}
-        self.check_names(inputs)
+        self._check_names(inputs)
         shapes = {name: tuple(shape) for name, shape in inputs.items()}
         for node in self.nodes:
             if all(name in shapes for name in node.inputs):
@@ -75,7 +75,7 @@ class Net:
 
         The box is not clipped, so it shows how far padding is reached into.
         """
-        self.check_names([name])
+        self._check_names([name])
         shapes = self.shapes()
         spans: dict[str, Sequence[Span]] = {name: [(row, row), (column, column)]}
         for node in reversed(self.nodes):
@@ -106,7 +106,7 @@ class Net:
         size = batch_size or max(source.batch_size for source in self.inputs.values())
         return summarize(self, size) if checks.whole("ranks", ranks) == 1 else summarize_parts(self, size, ranks)
 
-    def check_names(self, names: Iterable[str]) -> None:
+    def _check_names(self, names: Iterable[str]) -> None:
         known = [*self.inputs, *(output for node in self.nodes for output in node.outputs)]
         for name in names:
             if name not in known:

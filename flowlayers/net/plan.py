@@ -77,7 +77,7 @@ class Plan:
         shown = [name for node in self.nodes for name in node.outputs] if request.inspect else request.outputs
         self.outputs = {name: recording.values[name].stored() for name in shown if name in recording.values}
         with self._charged(self.nodes[-1:], 0):
-            loss = algorithm.loss(recording) if request.measured else None
+            loss = algorithm._loss(recording) if request.measured else None
         self.has_loss = loss is not None
         self.metric_tables = [self._table(self._metrics(loss))] if request.measured else []
         self.cut = len(program.operations)
@@ -92,7 +92,7 @@ class Plan:
         if request.reverse:
             seeds = {name: program.tensor(view) for name, view in self.seeds.items()}
             with self._charged(self.nodes[-1:], 1):
-                gradients = algorithm.reverse(recording, request.reverse, seeds, request.inspect)
+                gradients = algorithm._reverse(recording, request.reverse, seeds, request.inspect)
             for name, gradient in gradients.items():
                 if request.inspect:
                     self.gradients[name] = gradient.stored()

@@ -124,7 +124,7 @@ class Image(Parser):
         settings = {name: _as_floats(plain[name]) for name in changed.difference(_SPEED_ONLY, ["mean"])}
         return settings | {"mean": zlib.crc32(self._recipe.mean.tobytes())}
 
-    def preprocessing(self, source: DataLayer) -> dict[str, Any]:
+    def _preprocessing(self, source: DataLayer) -> dict[str, Any]:
         geometry = self._recipe.geometry
         crop, resize = geometry.crop and "center", geometry.resize
         order = source._color_order_of(self.field)

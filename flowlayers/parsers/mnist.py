@@ -92,8 +92,8 @@ class Mnist(Parser):
     def _renames(self) -> Mapping[str, str]:
         return self._plain._renames()
 
-    def preprocessing(self, source: DataLayer) -> dict[str, Any]:
-        return self._plain.preprocessing(source)
+    def _preprocessing(self, source: DataLayer) -> dict[str, Any]:
+        return self._plain._preprocessing(source)
 
     @functools.cached_property
     def _plain(self) -> Image:

@@ -55,7 +55,7 @@ def check_sheet_path(path: Path) -> None:
 
 def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any]) -> np.ndarray:
     """A sample's pictures in a row, over a line for each of its small fields."""
-    labels = {to for parser in stream.parsers for to, field in parser.renames().items() if field == "label"}
+    labels = {to for parser in stream.parsers for to, field in parser._renames().items() if field == "label"}
     pictures, masks, lines = [], [], list[str]()
     for name, value in sample.items():
         array = np.asarray(value)

@@ -115,7 +115,7 @@ class Parser(ABC):
         """How many batches and how many calls it takes at once, if it does not run on the shared workers."""
         return None
 
-    def preprocessing(self, source: DataLayer) -> dict[str, Any]:
+    def _preprocessing(self, source: DataLayer) -> dict[str, Any]:
         """By output field, a JSON-ready description of what it does to an image when nothing is random."""
         return {}
 

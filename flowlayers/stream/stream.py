@@ -119,7 +119,7 @@ class Stream:
         """What its image parsers do when nothing is random: versioned, JSON-ready, and read by `parsers.prepare`."""
         fields: dict[str, Any] = {}
         for parser in self.parsers:
-            fields |= parser.preprocessing(self.source)
+            fields |= parser._preprocessing(self.source)
         return {"version": PREPROCESSING_VERSION, "fields": fields}
 
     @cached_property

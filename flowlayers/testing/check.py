@@ -17,7 +17,9 @@ from flowlayers.layers.wiring import Input
 from flowlayers.net.description import describe
 from flowlayers.net.net import Net
 from flowlayers.net.node import as_list
+from flowlayers.net.partition.placement import is_dense
 from flowlayers.testing.differences import columns
+from flowlayers.testing.ranks import whole_and_split
 from flowlayers.training.dump import Dump
 from flowlayers.training.loading import load
 from flowlayers.training.model import Model
@@ -61,6 +63,7 @@ def check_layer(
         trial.check_values()
         trial.check_derivatives()
         trial.check_fusion()
+        trial.check_ranks()
         trial.check_cuda()
         trial.check_round_trip()
     except (NetError, DivergedError) as error:
@@ -147,6 +150,14 @@ class _Trial:
         fused = Dump({name: outputs[name] for name in self.net.outputs}, dict(model.gradients))
         self._agree("fused", fused, self.first)
         self.report.passed.append("fusion")
+
+    def check_ranks(self) -> None:
+        """A layer that is separable along no axis runs whole on one rank, which is always right."""
+        for axis in sorted({*self.layer.separable, *[1] * is_dense(self.layer)}):
+            whole, split = whole_and_split(self.layer, axis, self.batch, self.constant, self.parameters)
+            for name, values in whole.items():
+                _compare(f"split along axis {axis}, {name}", split[name], values, TOLERANCE)
+        self.report.passed.append("ranks")
 
     def check_cuda(self) -> None:
         try:

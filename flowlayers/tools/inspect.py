@@ -77,7 +77,7 @@ def samples_of(source: Source) -> Stream:
 
 def has_unknown_colors(source: Source) -> bool:
     """Whether it holds raw colour images, and does not say if they are RGB or BGR."""
-    described = Image().preprocessing(source)["image"]
+    described = Image()._preprocessing(source)["image"]
     return described["channels"] == 3 and described["color"] is None
 
 

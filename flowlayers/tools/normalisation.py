@@ -36,7 +36,7 @@ def _with_mean(mean: str, shape: tuple[int, ...]) -> dict[str, Any]:
             parser = Image(mean=[float(part) for part in mean.split(",")])
         except ValueError:
             raise SettingError(f"the mean must be a file, or numbers such as 104,117,123, not {mean!r}") from None
-    described = parser.preprocessing(stand_in(shape))["image"]["mean"]
+    described = parser._preprocessing(stand_in(shape))["image"]["mean"]
     if not isinstance(described, dict):
         return {"mean": described}
     if described["shape"][0] != shape[0] or described["shape"][1] < shape[1] or described["shape"][2] < shape[2]:

@@ -31,7 +31,7 @@ class EarlyStopping:
         if not self.threshold >= 0:
             raise SettingError(f"EarlyStopping: threshold must be from 0 up, but is {self.threshold}")
 
-    def is_due(self, values: Sequence[float]) -> bool:
+    def _is_due(self, values: Sequence[float]) -> bool:
         best = 0
         for at, value in enumerate(values):
             if direction(self.metric) * (value - values[best]) > self.threshold:

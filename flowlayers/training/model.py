@@ -113,7 +113,7 @@ class Model:
             raise NetError(f"the net has no loss, so backward needs gradients: backward({{{self._shown[0]!r}: array}})")
         if plan.request.seeds != tuple(sorted(given)):
             # Later forward passes plan for these gradients from the start.
-            self.net.check_names(given)
+            self.net._check_names(given)
             self._seeds = tuple(sorted(given))
             plan = self._replay(plan, clock, seeds=self._seeds)
         records, earlier = plan.request.records, self._records if accumulate else 0

@@ -34,7 +34,7 @@ class Optimizer:
     l1_decay: float = 0.0
     clip_norm: float | None = None
 
-    decays_gradient: ClassVar[bool] = True
+    _decays_gradient: ClassVar[bool] = True
     """False where `weight_decay` shrinks the weights directly."""
 
     def __post_init__(self) -> None:
@@ -50,15 +50,15 @@ class Optimizer:
             elif field.name in ("clip_norm", "every", "samples", "mu") and value == 0:
                 raise SettingError(f"{name} must be above 0")
 
-    def state(self) -> dict[str, float]:
+    def _state(self) -> dict[str, float]:
         """The arrays kept for each parameter, and their starting values."""
         return {}
 
-    def scalars(self, updates: int) -> dict[str, float]:
-        """Numbers that change with each update, and reach `rule` beside the state."""
+    def _scalars(self, updates: int) -> dict[str, float]:
+        """Numbers that change with each update, and reach `_rule` beside the state."""
         return {}
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         """What to take off the weight, and the new state."""
         raise NotImplementedError
 
@@ -69,10 +69,10 @@ class SGD(Optimizer):
 
     momentum: float = 0.0
 
-    def state(self) -> dict[str, float]:
+    def _state(self) -> dict[str, float]:
         return {"velocity": 0.0} if self.momentum else {}
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         velocity = rate * g + self.momentum * old.get("velocity", 0)
         return velocity, {"velocity": velocity}
 
@@ -83,8 +83,8 @@ class Nesterov(SGD):
 
     momentum: float = 0.9
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
-        velocity, new = super().rule(g, rate, old)
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+        velocity, new = super()._rule(g, rate, old)
         return self.momentum * velocity + rate * g, new
 
 
@@ -95,10 +95,10 @@ class AdaGrad(Optimizer):
     epsilon: float = 1e-8
     initial: float = 0.0
 
-    def state(self) -> dict[str, float]:
+    def _state(self) -> dict[str, float]:
         return {"sum of squares": self.initial}
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         squares = old["sum of squares"] + g * g
         return rate * g / (np.sqrt(squares) + self.epsilon), {"sum of squares": squares}
 
@@ -110,10 +110,10 @@ class RMSProp(Optimizer):
     rho: float = 0.99
     epsilon: float = 1e-8
 
-    def state(self) -> dict[str, float]:
+    def _state(self) -> dict[str, float]:
         return {"mean square": 0.0}
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         square = _blend(old["mean square"], g * g, self.rho)
         return rate * g / (np.sqrt(square) + self.epsilon), {"mean square": square}
 
@@ -126,10 +126,10 @@ class AdaDelta(Optimizer):
     rho: float = 0.95
     epsilon: float = 1e-6
 
-    def state(self) -> dict[str, float]:
+    def _state(self) -> dict[str, float]:
         return {"mean square": 0.0, "mean square step": 0.0}
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         square = _blend(old["mean square"], g * g, self.rho)
         step = g * np.sqrt((old["mean square step"] + self.epsilon) / (square + self.epsilon))
         return rate * step, {
@@ -147,15 +147,15 @@ class Adam(Optimizer):
     beta2: float = 0.999
     epsilon: float = 1e-8
 
-    def state(self) -> dict[str, float]:
+    def _state(self) -> dict[str, float]:
         return {"first moment": 0.0, "second moment": 0.0}
 
-    def scalars(self, updates: int) -> dict[str, float]:
+    def _scalars(self, updates: int) -> dict[str, float]:
         root = math.sqrt(1 - self.beta2 ** (updates + 1))
-        epsilon = self.epsilon if self.decays_gradient else self.epsilon * root
+        epsilon = self.epsilon if self._decays_gradient else self.epsilon * root
         return {"correction": root / (1 - self.beta1 ** (updates + 1)), "epsilon": epsilon}
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         first, second = _blend(old["first moment"], g, self.beta1), _blend(old["second moment"], g * g, self.beta2)
         step = rate * old["correction"] * first / (np.sqrt(second) + old["epsilon"])
         return step, {"first moment": first, "second moment": second}
@@ -165,7 +165,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam with w -= η·weight_decay·w apart from the gradient, and with epsilon added after v's correction."""
 
-    decays_gradient: ClassVar[bool] = False
+    _decays_gradient: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -180,10 +180,10 @@ class LevenbergMarquardt(Optimizer):
     every: int = 100
     samples: int = 100
 
-    def state(self) -> dict[str, float]:
+    def _state(self) -> dict[str, float]:
         return {"direction": 0.0}
 
-    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         direction = _blend(old["direction"], g, self.inertia)
         return rate * direction / (np.maximum(old["curvature"], 0) + self.mu), {"direction": direction}
 

@@ -29,7 +29,7 @@ class Plateau:
         if not 0 < self.factor <= 1 or self.window < 2:
             raise SettingError("Plateau: factor must be above 0 and at most 1, and window at least 2")
 
-    def multiplier(self, values: Sequence[float]) -> float:
+    def _multiplier(self, values: Sequence[float]) -> float:
         """The factor on the rate after the evaluations `values`."""
         sign, half = direction(self.metric), self.window // 2
         cuts = last_cut = 0

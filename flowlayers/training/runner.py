@@ -33,7 +33,7 @@ class Runner:
         if request not in self._fields:
             net = self._store.net
             wanted = request.wanted(net)
-            net.check_names(wanted)
+            net._check_names(wanted)
             nodes = nodes_for(net, request.phase, wanted)
             read = {*wanted, *(name for node in nodes for name in node.inputs)}
             if read.isdisjoint(net.inputs):

@@ -23,7 +23,7 @@ class Update:
 
     def __init__(self, store: Store, optimizer: Optimizer, names: Sequence[str]) -> None:
         self._store, self._optimizer = store, optimizer
-        program, keys = Program(store.device), ["rate", *optimizer.scalars(0)]
+        program, keys = Program(store.device), ["rate", *optimizer._scalars(0)]
         self._scalars = store.device.array((len(keys),))
         scalars = {key: program.tensor(self._scalars)[k] for k, key in enumerate(keys)}
         gradients = {name: program.tensor(store.companion("backward", name)) for name in names if store.holds(name)}
@@ -37,7 +37,7 @@ class Update:
             shrink = optimizer.clip_norm / np.maximum(norm, optimizer.clip_norm)
             gradients = {name: g * shrink for name, g in gradients.items()}
         for name in names:  # A checkpoint asks every rank for the same arrays.
-            for kind, start in optimizer.state().items():
+            for kind, start in optimizer._state().items():
                 store.companion(kind, name, start)
             if isinstance(optimizer, LevenbergMarquardt):
                 store.companion("mean curvature", name)
@@ -47,7 +47,7 @@ class Update:
 
     def __call__(self, rate: float, updates: int) -> None:
         self._store.touch()
-        self._store.device.write(self._scalars, [rate, *self._optimizer.scalars(updates).values()])
+        self._store.device.write(self._scalars, [rate, *self._optimizer._scalars(updates).values()])
         self._run()
 
     def _record(self, program: Program, name: str, gradient: Any, scalars: dict[str, Tensor]) -> None:
@@ -57,16 +57,16 @@ class Update:
         if variable.settings.gain != 1:
             gradient = gradient * variable.settings.gain
         decay = variable.settings.decay * optimizer.weight_decay * weight
-        if optimizer.decays_gradient:
+        if optimizer._decays_gradient:
             gradient = gradient + decay
         if optimizer.l1_decay:
             gradient = gradient + variable.settings.decay * optimizer.l1_decay * np.sign(weight)
-        state = {kind: program.tensor(store.companion(kind, name)) for kind in optimizer.state()}
+        state = {kind: program.tensor(store.companion(kind, name)) for kind in optimizer._state()}
         known = {**scalars, **state}
         if isinstance(optimizer, LevenbergMarquardt):
             known["curvature"] = program.tensor(store.companion("mean curvature", name))
-        step, new = optimizer.rule(gradient, rate, known)
-        if not optimizer.decays_gradient:
+        step, new = optimizer._rule(gradient, rate, known)
+        if not optimizer._decays_gradient:
             step = step + rate * decay
         changes: list[Any] = [(weight, weight - step), *((array, new[kind]) for kind, array in state.items())]
         halted = program.tensor(store.fault) > 0

@@ -16,6 +16,7 @@ import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.tools.demo import SAMPLE
 from flowlayers.training.runs.journal import read_metrics
+from tests.training import job_file
 
 LENET = Path(__file__).resolve().parents[2] / "pipelines" / "lenet.py"
 
@@ -169,3 +170,21 @@ def test_ctrl_c_ends_a_run_without_a_traceback(tmp_path):
 def test_help_imports_nothing_heavy():
     script = "import sys, flowlayers.cli; print(sorted({'numpy', 'numba', 'trio', 'cv2'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_resume_finds_the_latest_run_and_summary_trains_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def train(*arguments):
+        result = CliRunner().invoke(main, ["train", job_file.__file__, "--device=cpu", *arguments])
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    assert "BridgeSrc" in train("--summary", "--ranks=2", "--set=way=hybrid") and not Path("runs").exists()
+    train("--steps=2", "--resume")
+    train("--steps=3")
+    assert "resuming after step 3" in train("--steps=4", "--resume", "--ranks=2")
+    assert {path.name: read_metrics(path)[-1]["step"] for path in Path("runs").iterdir()} == {
+        "job_file": 2,
+        "job_file-2": 4,
+    }

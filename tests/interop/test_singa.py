@@ -262,3 +262,19 @@ def test_fields_that_are_not_acted_on_are_named(folder, caplog):
 def test_a_job_that_cannot_work_says_why(layers, message, folder):
     with pytest.raises(Error, match=message):
         fl.interop.load_job(job(*inputs(), *layers))
+
+
+def test_partition_dim_and_the_cluster_map_onto_ranks(folder, caplog):
+    wide = dense("wide", "rgb", 5).replace("innerproduct_conf", "partition_dim: 1 innerproduct_conf")
+    layers = [*inputs(), wide, layer("relu", "kReLU", "wide", "partition_dim: 0"), classify("relu")]
+    cluster = {"cluster.nworkers_per_group": 2, "cluster.nserver_groups": 2, "neuralnet.partition_dim": -1}
+    loaded = fl.interop.load_job(job(*layers, steps=3), settings=cluster)
+    parts = {line.split()[0] for line in loaded.net.summary(4, ranks=2).splitlines()}
+    assert {"wide@01", "wide/slice@01", "relu@01", "ip@00"} <= parts and "ip@01" not in parts
+    assert "nserver_groups has no effect: there are no parameter servers" in caplog.text
+    split = loaded.run(ranks=2, quiet=True, **CPU)
+    assert "mpiexec" not in caplog.text and Path("space/checkpoint/step3-worker0").is_file()
+    close(split.parameters["wide.weight"], loaded.run(quiet=True, **CPU).parameters["wide.weight"])
+    assert "start it with mpiexec -n 2" in caplog.text
+    with pytest.raises(NetError, match="partition_dim must be 0, 1, or -1 for none, but is 2"):
+        fl.interop.load_job("job.conf", settings={"neuralnet.partition_dim": 2})

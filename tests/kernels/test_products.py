@@ -46,7 +46,7 @@ def test_convolution_and_both_gradients(data, threads):
     x = data.draw(arrays((draw(1, 3, 7), channels, draw(9, 14), draw(9, 20))))
     weight = data.draw(arrays((filters, channels // groups, kernel, kernel)))
     dy = data.draw(arrays(layer.shape(x.shape)))
-    windows = layer.windows
+    windows = layer._windows
 
     def all_three(x, weight, dy):
         seen = x * 1

@@ -30,7 +30,7 @@ def swish(x, beta):
 @given(x=arrays(shapes(max_side=3)))
 def test_a_users_layer_passes_every_check(x):
     report = check_layer(Swish(), x, reference=swish)
-    assert report.passed == ["shape rule", "values", "gradients", "curvature", "fusion", "cuda", "round trip"]
+    assert report.passed == ["shape rule", "values", "gradients", "curvature", "fusion", "ranks", "cuda", "round trip"]
 
 
 def test_two_layers_of_one_class_do_not_share_its_default_parameter():
@@ -138,3 +138,17 @@ def test_the_report_says_what_was_skipped(monkeypatch):
 def test_a_reference_that_overflows_does_not_let_everything_pass():
     with pytest.raises(AssertionError, match="the values of layer"):
         check_layer(Cube(), X, reference=lambda x: np.where(x == x.max(), np.inf, 0))
+
+
+def test_a_false_claim_to_be_separable_is_caught():
+    class Centre(fl.layers.Layer):
+        separable = (0,)
+
+        def forward(self, call, x):
+            return x - x.mean(0, keepdims=True)
+
+        def backward(self, call, dy, x):
+            return self.forward(call, dy)
+
+    with pytest.raises(AssertionError, match="split along axis 0"):
+        check_layer(Centre(), np.arange(12.0).reshape(4, 3) ** 2 / 20)

@@ -137,8 +137,8 @@ def test_schedules(schedule, values):
 def test_plateau_cuts_after_a_stall_and_then_waits():
     losses = [5, 4, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3]
     plateau = O.Plateau(0.5, window=4, threshold=0.1, most=2)
-    assert [plateau.multiplier(losses[:count]) for count in (5, 6, 9, 10, 14)] == [1, 0.5, 0.5, 0.25, 0.25]
-    assert O.Plateau(0.5, window=2, metric="accuracy").multiplier([0.1, 0.2, 0.15]) == 0.5
+    assert [plateau._multiplier(losses[:count]) for count in (5, 6, 9, 10, 14)] == [1, 0.5, 0.5, 0.25, 0.25]
+    assert O.Plateau(0.5, window=2, metric="accuracy")._multiplier([0.1, 0.2, 0.15]) == 0.5
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ class _Writer:
 
 
 def _windowed(to: _Writer, layer: Any) -> None:
-    windows = layer.windows
+    windows = layer._windows
     sizes = {"kernel_size": windows.kernel, "stride": windows.stride, "pad": windows.pad, "dilation": windows.dilation}
     settings = {field: pair[:1] if pair[0] == pair[1] else pair for field, pair in sizes.items()}
     more = {"num_output": layer.filters, "group": layer.groups, "bias_term": bool(layer.bias)}
@@ -155,7 +155,7 @@ def _rbm(to: _Writer, layer: layers.RBM) -> None:
 def _eltwise(operation: str) -> Callable[[_Writer, Any], None]:
     def write(to: _Writer, layer: Any) -> None:
         shapes = [to.shapes[name] for name in to.node.inputs]
-        slopes = layer.slopes(*shapes) if operation == "SUM" else []
+        slopes = layer._slopes(*shapes) if operation == "SUM" else []
         coefficients = slopes if any(slope != 1 for slope in slopes) else []
         if len(set(shapes)) == 1:
             to.add("Eltwise", "eltwise_param", operation=operation, coeff=coefficients)

@@ -46,7 +46,7 @@ def translate(at: Site, layer: layers.Layer, *inputs: Any) -> Any:
 
 
 def _windowed(at: Site, layer: Any, x: Any) -> Any:
-    windows = layer.windows
+    windows = layer._windows
     return at(
         "Conv" if isinstance(layer, layers.Convolution) else "ConvTranspose",
         x,
@@ -61,7 +61,7 @@ def _windowed(at: Site, layer: Any, x: Any) -> Any:
 
 
 def _locally_connected(at: Site, layer: layers.LocallyConnected, x: Any) -> Any:
-    windows, (filters, height, width) = layer.windows, at.y[1:]
+    windows, (filters, height, width) = layer._windows, at.y[1:]
     x = at("Pad", x, [0, 0, *windows.pad] * 2)
     for k in (1, 0):
         starts, taps = np.arange(at.y[2 + k]) * windows.stride[k], np.arange(windows.kernel[k]) * windows.dilation[k]
@@ -162,7 +162,7 @@ def _pad(at: Site, layer: layers.Pad, x: Any) -> Any:
         before = [-start for start in _corner(at, layer)]
         return at("Pad", x, [0, 0, *before, 0, 0, *(at.y[2 + k] - at.x[2 + k] - before[k] for k in (0, 1))])
     for k in (0, 1):  # ONNX's "reflect" does not repeat the edge pixel.
-        x = at("Gather", x, [source for (source,) in layer.line(k, at.x[2 + k])], axis=2 + k)
+        x = at("Gather", x, [source for (source,) in layer._line(k, at.x[2 + k])], axis=2 + k)
     return x
 
 
@@ -177,7 +177,7 @@ def _corner(at: Site, layer: layers.Layer) -> Sequence[int]:
 
 
 def _weighted_sum(at: Site, layer: Any, *inputs: Any) -> Any:
-    terms = (x if slope == 1 else x * slope for x, slope in zip(inputs, layer.slopes(*inputs), strict=True))
+    terms = (x if slope == 1 else x * slope for x, slope in zip(inputs, layer._slopes(*inputs), strict=True))
     return functools.reduce(operator.add, terms)
 
 

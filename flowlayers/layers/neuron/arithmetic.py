@@ -19,7 +19,7 @@ class _Combination(Layer):
     takes: ClassVar[tuple[int, int | None]] = (2, None)
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
-    def slopes(self, *inputs: Any) -> list[Any]:
+    def _slopes(self, *inputs: Any) -> list[Any]:
         raise NotImplementedError
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -29,10 +29,10 @@ class _Combination(Layer):
         return tuple(map(max, sizes))
 
     def backward(self, call: Call, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
-        return [_times(dy, slope).sum_to(x.shape) for x, slope in zip(inputs, self.slopes(*inputs), strict=True)]
+        return [_times(dy, slope).sum_to(x.shape) for x, slope in zip(inputs, self._slopes(*inputs), strict=True)]
 
     def curvature(self, call: Call, h: Tensor, *inputs: Tensor) -> list[Tensor]:
-        return [_times(h, slope**2).sum_to(x.shape) for x, slope in zip(inputs, self.slopes(*inputs), strict=True)]
+        return [_times(h, slope**2).sum_to(x.shape) for x, slope in zip(inputs, self._slopes(*inputs), strict=True)]
 
 
 def _times(x: Tensor, factor: Any) -> Tensor:
@@ -46,13 +46,13 @@ class Add(_Combination):
     coefficients: tuple[float, ...] | None = None
 
     def shape(self, *shapes: Shape) -> Shape:
-        checks.require(len(self.slopes(*shapes)) == len(shapes), "expects one coefficient for each input")
+        checks.require(len(self._slopes(*shapes)) == len(shapes), "expects one coefficient for each input")
         return super().shape(*shapes)
 
     def forward(self, call: Call, *inputs: Tensor) -> Tensor:
-        return functools.reduce(operator.add, map(_times, inputs, self.slopes(*inputs)))
+        return functools.reduce(operator.add, map(_times, inputs, self._slopes(*inputs)))
 
-    def slopes(self, *inputs: Any) -> list[Any]:
+    def _slopes(self, *inputs: Any) -> list[Any]:
         return [1] * len(inputs) if self.coefficients is None else list(self.coefficients)
 
 
@@ -65,7 +65,7 @@ class Subtract(_Combination):
     def forward(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         return a - b
 
-    def slopes(self, *inputs: Any) -> list[Any]:
+    def _slopes(self, *inputs: Any) -> list[Any]:
         return [1, -1]
 
 
@@ -76,7 +76,7 @@ class Multiply(_Combination):
     def forward(self, call: Call, *inputs: Tensor) -> Tensor:
         return functools.reduce(operator.mul, inputs)
 
-    def slopes(self, *inputs: Any) -> list[Any]:
+    def _slopes(self, *inputs: Any) -> list[Any]:
         return [functools.reduce(operator.mul, inputs[:k] + inputs[k + 1 :]) for k in range(len(inputs))]
 
 
@@ -89,7 +89,7 @@ class Maximum(_Combination):
             x.stored()  # Computed twice, a tie could round two ways.
         return functools.reduce(np.maximum, inputs)
 
-    def slopes(self, *inputs: Any) -> list[Any]:
+    def _slopes(self, *inputs: Any) -> list[Any]:
         best, winner = inputs[0], 0
         for k, x in enumerate(inputs[1:], 1):
             best, winner = np.maximum(best, x), np.where(x > best, k, winner)  # type: ignore[assignment]

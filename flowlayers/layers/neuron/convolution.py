@@ -28,7 +28,7 @@ class _Windowed(Linear):
     groups: int = 1
 
     @property
-    def windows(self) -> Windows:
+    def _windows(self) -> Windows:
         kernel, stride, dilation = (checks.pair(name, getattr(self, name)) for name in ("kernel", "stride", "dilation"))
         return Windows(kernel, stride, checks.pair("pad", self.pad, 0), dilation, checks.whole("groups", self.groups))
 
@@ -37,7 +37,7 @@ class _Windowed(Linear):
         filters, size = checks.whole("filters", self.filters), self._size(x[2:])
         divides = x[1] % self.groups == 0 and filters % self.groups == 0
         checks.require(divides, f"groups ({self.groups}) must divide the filters ({filters}) and the input channels")
-        reach = "x".join(map(str, self.windows.reach))
+        reach = "x".join(map(str, self._windows.reach))
         checks.require(min(size) > 0, f"a kernel that spans {reach}, with pad {self.pad}, leaves no output")
         return (x[0], filters, *size)
 
@@ -45,11 +45,11 @@ class _Windowed(Linear):
         return replace(self, filters=features) if self.groups == 1 else None
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        stride, pad, reach = self.windows.stride[axis], self.windows.pad[axis], self.windows.reach[axis]
+        stride, pad, reach = self._windows.stride[axis], self._windows.pad[axis], self._windows.reach[axis]
         return span[0] * stride - pad, span[1] * stride - pad + reach - 1
 
     def _size(self, size: Shape) -> Shape:
-        return self.windows.count(size)
+        return self._windows.count(size)
 
 
 @register
@@ -74,17 +74,19 @@ class Convolution(_Windowed):
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         mask = self._mask(x[1])
-        weight = Slot((self.filters, x[1] // self.groups, *self.windows.kernel), Xavier(), mask=mask)
+        weight = Slot((self.filters, x[1] // self.groups, *self._windows.kernel), Xavier(), mask=mask)
         return {"weight": weight, "bias": Slot((self.filters,), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.windows.convolve(x, self._connected(weight), bias)
+        return self._windows.convolve(x, self._connected(weight), bias)
 
     def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Any, ...]:
         dx = (
-            self.windows.input_gradient(dy, self._connected(weight), x.shape[2:]) if call.needs_input_gradient else None
+            self._windows.input_gradient(dy, self._connected(weight), x.shape[2:])
+            if call.needs_input_gradient
+            else None
         )
-        return dx, self._connected(self.windows.weight_gradient(x, dy)), dy.sum((0, 2, 3))
+        return dx, self._connected(self._windows.weight_gradient(x, dy)), dy.sum((0, 2, 3))
 
     def narrowed(self, features: int) -> Layer | None:
         return super().narrowed(features) if self.table is None else None
@@ -106,22 +108,22 @@ class Deconvolution(_Windowed):
     """
 
     def slots(self, x: Shape) -> dict[str, Slot]:
-        weight = Slot((x[1], self.filters // self.groups, *self.windows.kernel), Xavier(), units=(1,))
+        weight = Slot((x[1], self.filters // self.groups, *self._windows.kernel), Xavier(), units=(1,))
         return {"weight": weight, "bias": Slot((self.filters,), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = self.windows.input_gradient(x, weight, self._size(x.shape[2:]))
+        y = self._windows.input_gradient(x, weight, self._size(x.shape[2:]))
         return y if bias is None else y + per_channel(bias, y)
 
     def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Tensor, ...]:
-        return self.windows.convolve(dy, weight), self.windows.weight_gradient(dy, x), dy.sum((0, 2, 3))
+        return self._windows.convolve(dy, weight), self._windows.weight_gradient(dy, x), dy.sum((0, 2, 3))
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        stride, pad, reach = self.windows.stride[axis], self.windows.pad[axis], self.windows.reach[axis]
+        stride, pad, reach = self._windows.stride[axis], self._windows.pad[axis], self._windows.reach[axis]
         return -((reach - 1 - pad - span[0]) // stride), (span[1] + pad) // stride
 
     def _size(self, size: Shape) -> Shape:
-        windows = self.windows
+        windows = self._windows
         return tuple(windows.stride[k] * (size[k] - 1) + windows.reach[k] - 2 * windows.pad[k] for k in (0, 1))
 
 
@@ -134,22 +136,22 @@ class LocallyConnected(_Windowed):
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         size = self._size(x[2:])
-        weight = Slot((*size, self.filters, x[1] // self.groups, *self.windows.kernel), Xavier(), units=(0, 1, 2))
+        weight = Slot((*size, self.filters, x[1] // self.groups, *self._windows.kernel), Xavier(), units=(0, 1, 2))
         return {"weight": weight, "bias": Slot((self.filters, *size), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        pixels = call.program.einsum("nhwgijc,hwgfcij->nhwgf", self.windows.over(x), self._by_group(weight))
+        pixels = call.program.einsum("nhwgijc,hwgfcij->nhwgf", self._windows.over(x), self._by_group(weight))
         y = pixels.reshape(*pixels.shape[:3], -1).transpose(0, 3, 1, 2)
         return y if bias is None else y + bias
 
     def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Tensor, ...]:
-        pixels = self.windows.pixels(dy)
+        pixels = self._windows.pixels(dy)
         shares = call.program.einsum("nhwgf,hwgfcij->nhwgijc", pixels, self._by_group(weight))
-        dx, windows = self.windows.blank(call.program, x.shape)
-        for tap in np.ndindex(self.windows.kernel):
+        dx, windows = self._windows.blank(call.program, x.shape)
+        for tap in np.ndindex(self._windows.kernel):
             index: Any = (slice(None),) * 4 + tap
             windows[index] = windows[index] + shares[index]
-        gradient = call.program.einsum("nhwgf,nhwgijc->hwgfcij", pixels, self.windows.over(x))
+        gradient = call.program.einsum("nhwgf,nhwgijc->hwgfcij", pixels, self._windows.over(x))
         return dx, gradient.reshape(*weight.shape), dy.sum(0)
 
     def _by_group(self, weight: Tensor) -> Tensor:

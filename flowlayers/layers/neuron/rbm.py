@@ -49,13 +49,13 @@ class RBM(Layer):
         total = call.program.einsum("nv,hv->nh", x.reshape(x.shape[0], -1), weight, bias=bias)
         return total if self.gaussian else sigmoid(total)
 
-    def sample(self, call: Call, hidden: Any) -> Any:
+    def _sample(self, call: Call, hidden: Any) -> Any:
         """Hidden states drawn around their means."""
         if self.gaussian:
             return hidden + call.normal(hidden.shape)
         return np.where(call.uniform(hidden.shape) < hidden, 1, 0)
 
-    def reconstruct(self, call: Call, hidden: Tensor, weight: Tensor, visible_bias: Tensor) -> Tensor:
+    def _reconstruct(self, call: Call, hidden: Tensor, weight: Tensor, visible_bias: Tensor) -> Tensor:
         """The means of the visible units."""
         return sigmoid(call.program.einsum("nh,hv->nv", hidden, weight, bias=visible_bias))
 

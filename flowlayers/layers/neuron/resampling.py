@@ -21,12 +21,12 @@ class _Resampling(Layer):
 
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
-    def line(self, axis: int, size: int) -> Line:
+    def _line(self, axis: int, size: int) -> Line:
         raise NotImplementedError
 
     def shape(self, x: Shape) -> Shape:
         checks.images(x)
-        return (*x[:2], len(self.line(0, x[2])), len(self.line(1, x[3])))
+        return (*x[:2], len(self._line(0, x[2])), len(self._line(1, x[3])))
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
         return self._links(x).sum(x)
@@ -38,7 +38,7 @@ class _Resampling(Layer):
         return self._links(x).squared().transposed().sum(h)
 
     def _links(self, x: Tensor) -> Links:
-        return Links.separable(x.shape[2:], self.line(0, x.shape[2]), self.line(1, x.shape[3]))
+        return Links.separable(x.shape[2:], self._line(0, x.shape[2]), self._line(1, x.shape[3]))
 
 
 @register
@@ -48,7 +48,7 @@ class Upsample(_Resampling):
     factor: Size = 2
     mode: Literal["nearest", "bilinear"] = "nearest"
 
-    def line(self, axis: int, size: int) -> Line:
+    def _line(self, axis: int, size: int) -> Line:
         checks.one_of("mode", self.mode, "nearest", "bilinear")
         factor = checks.pair("factor", self.factor)[axis]
         if self.mode == "nearest":
@@ -75,7 +75,7 @@ class Pad(_Resampling):
     mode: Literal["zero", "mirror"] = "zero"
     same: Size | None = None
 
-    def line(self, axis: int, size: int) -> Line:
+    def _line(self, axis: int, size: int) -> Line:
         checks.one_of("mode", self.mode, "zero", "mirror")
         widths = self._widths(axis)
         if self.mode == "mirror":

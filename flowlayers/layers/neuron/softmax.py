@@ -25,8 +25,8 @@ class Softmax(Layer):
         checks.axis_of(x, self.axis)
         return x
 
-    def mixes(self, axis: int, x: Shape) -> bool:
-        return super().mixes(axis) or axis == self.axis % len(x)
+    def _mixes(self, axis: int, x: Shape) -> bool:
+        return super()._mixes(axis) or axis == self.axis % len(x)
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
         powers: Any = np.exp(x - x.max(self.axis, keepdims=True))

@@ -83,7 +83,7 @@ class Placement:
         cut = [*([] if dense else inputs), *([] if adds_up else outputs)]
         if len({shape[axis : axis + 1] for shape in cut}) > 1 or len(cut[0]) <= axis:
             return False
-        if not dense and node.layer.mixes(axis, *inputs):
+        if not dense and node.layer._mixes(axis, *inputs):
             return False
         try:
             for size in sizes:

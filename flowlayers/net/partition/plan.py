@@ -69,11 +69,11 @@ class PartPlan(Plan):
             else View.dense((0, *whole.outputs[name].shape[1:]), buffer=Buffer(0))
             for name, piece in shown.items()
         }
-        loss = algorithm.loss(recording)
+        loss = algorithm._loss(recording)
         if loss is not None:
             loss.stored()
         self.cut = len(program.operations)
-        gradients = algorithm.reverse(recording, request.reverse, {}, False) if request.reverse else {}
+        gradients = algorithm._reverse(recording, request.reverse, {}, False) if request.reverse else {}
         buckets.start_after(-1, gradients)
         self.metric_tables = [self._table(self._total_metrics(whole, loss, wire))]
         gradients = gradients | buckets.totals()

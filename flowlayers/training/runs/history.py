@@ -40,8 +40,8 @@ class History:
                 raise SettingError(f"Job: the net reports no {metric!r} to watch; it reports {known}")
             return [line[metric] for line in watched]
 
-        self.multiplier = plateau.multiplier(values(plateau.metric)) if plateau else 1.0
-        self.stalled = stopping is not None and stopping.is_due(values(stopping.metric))
+        self.multiplier = plateau._multiplier(values(plateau.metric)) if plateau else 1.0
+        self.stalled = stopping is not None and stopping._is_due(values(stopping.metric))
         metric = stopping.metric if stopping else "accuracy" if watched and "accuracy" in watched[0] else "loss"
         judged = [line for line in watched if metric in line]
         self.best = max(judged, key=lambda line: direction(metric) * line[metric])["step"] if judged else None

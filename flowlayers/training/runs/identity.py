@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowlayers.errors import SettingError
+from flowlayers.net.description import describe
+from flowlayers.net.net import Net
 from flowlayers.net.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -53,12 +55,14 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     return "; ".join(f"{key} changes from {old.get(key)} to {new.get(key)}" for key in changed[:4])
 
 
-def check_same_net(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    """Takes two descriptions. How a net is partitioned plays no part."""
+def check_same_net(saved: Net, own: Net) -> None:
+    """How a net is partitioned plays no part."""
 
-    def nodes(description: Mapping[str, Any]) -> dict[str, Any]:
+    def nodes(net: Net) -> dict[str, Any]:
         unplaced = {"partition_dim": None, "on_rank": None}
-        return {node["name"]: node | {"settings": node.get("settings", {}) | unplaced} for node in description["nodes"]}
+        return {
+            node["name"]: node | {"settings": node.get("settings", {}) | unplaced} for node in describe(net)["nodes"]
+        }
 
     before, now = nodes(saved), nodes(own)
     if changed := [name for name in now | before if before.get(name) != now.get(name)]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowlayers.errors import SettingError
+from flowlayers.net.description import rebuild
 from flowlayers.training.averaging import Snapshots
 from flowlayers.training.model import Model
 from flowlayers.training.runs import identity, journal
@@ -51,7 +51,7 @@ class Standing:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         job, model, notes = self._job, self.model, checkpoint.notes
-        identity.check_same_net(checkpoint.header["net"], json.loads(json.dumps(model._header()["net"])))
+        identity.check_same_net(rebuild(checkpoint.header["net"]), model.net)
         if checkpoint.step > job._steps:
             raise SettingError(f"cannot resume: the run is at step {checkpoint.step}, past this job's {job._steps}")
         if model._store.ranks.leads and (changes := identity.differences(notes["job"], identity.steering(job))):
