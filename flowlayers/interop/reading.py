@@ -14,10 +14,10 @@ from flowlayers.files import read_bytes
 from flowlayers.interop.caffe.deploy import read_deploy
 from flowlayers.interop.caffe.solver import read_solver
 from flowlayers.interop.documents import read_text
-from flowlayers.interop.feeds import Whereabouts
 from flowlayers.interop.hdf5 import read_hdf5
 from flowlayers.interop.singa.job import read_for_predicting, read_job
 from flowlayers.interop.weights import fitting_weights, format_of
+from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.training import loading
 from flowlayers.training.job import Job
 from flowlayers.training.model import Model

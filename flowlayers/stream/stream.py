@@ -120,7 +120,9 @@ class Stream:
         fields: dict[str, Any] = {}
         for parser in self.parsers:
             fields |= parser._preprocessing(self.source)
-        return {"version": PREPROCESSING_VERSION, "fields": fields}
+        # A user's function cannot be stored, but a model can say which fields one made; "*" is any.
+        mapped = [name for parser in self.parsers if not parser._built_in for name in parser._renames() or "*"]
+        return {"version": PREPROCESSING_VERSION, "fields": fields} | ({"mapped": mapped} if mapped else {})
 
     @cached_property
     def _order(self) -> Order:

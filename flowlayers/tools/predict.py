@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import logging
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,11 @@ def open_model(
     example = example if first is None else _arrays_in(first, "r")[None].shape
     model = interop.load(path, weights or (), example=example, **hardware)
     set_normalisation(model, mean, scale)
+    if not {"*", *model.net.inputs}.isdisjoint((model.preprocessing or {}).get("mapped", ())):
+        logging.getLogger("flowlayers").warning(
+            "the model's test data went through a Map, which is not repeated here; if that changed the net's inputs or "
+            "labels, these results are off"
+        )
     return model
 
 

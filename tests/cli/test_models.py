@@ -188,3 +188,14 @@ def test_resume_finds_the_latest_run_and_summary_trains_nothing(tmp_path, monkey
         "job_file": 2,
         "job_file-2": 4,
     }
+
+
+@pytest.mark.parametrize(("field", "warns"), [("image", True), (None, True), ("label", True), ("other", False)])
+def test_predict_warns_of_a_map_that_it_cannot_repeat(field, warns, tmp_path):
+    job = job_file.build()
+    model = fl.Model(job.net, device="cpu")
+    model.preprocessing = (job.test | fl.parsers.Map(abs, field=field)).preprocessing()
+    model.save(tmp_path / "model.safetensors")
+    np.save(tmp_path / "x.npy", np.zeros((1, 1, 8, 8), np.uint8))
+    result = CliRunner().invoke(main, ["predict", str(tmp_path), str(tmp_path / "x.npy"), "--device=cpu"])
+    assert result.exit_code == 0 and ("went through a Map" in result.output) == warns

@@ -12,7 +12,8 @@ from flowlayers.data import Folder, Lmdb, Source
 from flowlayers.errors import DataError, SettingError
 from flowlayers.interop.caffe.layers import tell_of_other_blocks
 from flowlayers.interop.documents import Notices, naming
-from flowlayers.interop.feeds import Feed, Whereabouts
+from flowlayers.interop.feeds import Feed
+from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.parsers import Image, Label
 from flowlayers.wire.text import word
 

@@ -12,8 +12,9 @@ from flowlayers.interop.caffe.layers import tell_of_other_blocks
 from flowlayers.interop.caffe.net import build_net, unsupported
 from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
 from flowlayers.interop.documents import Notices, naming
-from flowlayers.interop.feeds import Feed, Whereabouts, batch_shapes, described, stand_in
+from flowlayers.interop.feeds import Feed, batch_shapes, described, stand_in
 from flowlayers.interop.weights import read_caffe_blobs
+from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.interop.wiring import refuse
 from flowlayers.kernels.views import Shape
 from flowlayers.net.net import Net

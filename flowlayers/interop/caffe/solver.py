@@ -13,9 +13,10 @@ from flowlayers.interop.caffe.net import build_net, unsupported
 from flowlayers.interop.caffe.optimizer import optimizer_of
 from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
 from flowlayers.interop.documents import Document, Notices, read_document
-from flowlayers.interop.feeds import Whereabouts, batch_shapes, stream_of
+from flowlayers.interop.feeds import batch_shapes, stream_of
 from flowlayers.interop.imported_job import ImportedJob, Saving, every
 from flowlayers.interop.weights import fitting_weights, write_caffe_weights
+from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.interop.wiring import refuse
 from flowlayers.wire.caffe_text import SCHEMA
 from flowlayers.wire.text import given, word

@@ -7,9 +7,10 @@ from typing import Any
 from flowlayers.data import Lmdb, Shard, Source
 from flowlayers.errors import DataError, NetError
 from flowlayers.interop.documents import Notices, naming
-from flowlayers.interop.feeds import Feed, Whereabouts, stand_in
+from flowlayers.interop.feeds import Feed, stand_in
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, type_of
 from flowlayers.interop.singa.layers import tell_of_other_blocks
+from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.kernels.views import Shape
 from flowlayers.parsers import Image, Label, Mnist
 from flowlayers.wire.means import read_mean

@@ -9,7 +9,7 @@ from typing import Any
 
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.interop.documents import Notices
-from flowlayers.interop.feeds import Whereabouts, batch_shapes, described, stream_of
+from flowlayers.interop.feeds import batch_shapes, described, stream_of
 from flowlayers.interop.imported_job import ImportedJob, Saving, every
 from flowlayers.interop.singa.checkpoint import write_checkpoint
 from flowlayers.interop.singa.conf import Conf, read_conf
@@ -17,6 +17,7 @@ from flowlayers.interop.singa.data import feeds_for_predicting, feeds_of
 from flowlayers.interop.singa.net import build_net, check_supported
 from flowlayers.interop.singa.updater import optimizer_of
 from flowlayers.interop.weights import fitting_weights
+from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.kernels.views import Shape
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.net import Net
