@@ -21,16 +21,17 @@ class _Commands(click.Group):
             raise
         except (Error, OSError, MemoryError) as error:
             raise click.ClickException(str(error) or "out of memory") from error
-        except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+        except KeyboardInterrupt as interrupt:
+            if not getattr(interrupt, "is_echo", False):
+                click.echo("Interrupted.", err=True)
             raise click.exceptions.Exit(130) from None
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
+        from flowlayers.telling import tell
 
-        tqdm.write(record.getMessage(), file=sys.stderr)
+        tell(record.getMessage())
 
 
 @click.group(cls=_Commands, commands=[demo, train, predict, evaluate, report, convert, pack, inspect])

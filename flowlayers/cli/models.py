@@ -53,7 +53,7 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
         if summary:
             told = loaded.net.summary(loaded.train.batch_size, ranks=running["ranks"] or team.size)
         else:
-            out = out or default_folder(Path(job).stem, running["resume"])
+            out = out or default_folder(Path(job).stem, running["resume"], running["overwrite"])
             loaded.run(out, **running)
             told = f"Saved {click.format_filename(out / 'model.safetensors')}"
     if team.leads:
@@ -117,7 +117,7 @@ def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
 
     if launched() not in (1, None):
         raise SettingError("the demo is one process; run it without mpiexec, or use `flowlayers train`")
-    out = out or default_folder("demo")
+    out = out or default_folder("demo", overwrite=overwrite)
     with claimed(out, overwrite=overwrite):
         picture = tool.pack_sample(out / "data", overwrite)
     job = tool.build(out / "data")

@@ -16,6 +16,7 @@ from typing import Any
 from flowlayers.errors import SettingError
 from flowlayers.net.ranks import Ranks
 from flowlayers.training.job import Job
+from flowlayers.training.runs.folder import holds_run
 
 
 def load_job(
@@ -47,9 +48,12 @@ def load_job(
     return replace(job, **{name: value for name, value in intervals.items() if value is not None})
 
 
-def default_folder(name: str, resume: bool = False) -> Path:
-    """The first of runs/<name>, runs/<name>-2 and so on that is after all others, or to `resume` the last of those."""
-    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in Path("runs").glob("*/"))
+def default_folder(name: str, resume: bool = False, overwrite: bool = False) -> Path:
+    """Of runs/<name>, runs/<name>-2 and so on: the one after all others, or to `resume` the last that holds a run."""
+    if overwrite:
+        raise SettingError("--overwrite needs --out; without that, a run gets a new folder")
+    folders = (path for path in Path("runs").glob("*/") if not resume or holds_run(path))
+    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in folders)
     number = max((int(match[1] or 1) for match in matches if match), default=0) + (not resume)
     return Path("runs", name if number <= 1 else f"{name}-{number}")
 

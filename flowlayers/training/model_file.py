@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ import safetensors.numpy
 
 from flowlayers.errors import ModelFileError
 from flowlayers.files import write_bytes
-from flowlayers.training.runs.folder import MODEL_FILE, checkpoints_in
+from flowlayers.training.runs.folder import MODEL_FILE, checkpoints_in, step_of
 
 VERSION = 1
 KEY = "flowlayers"
+
+_log = logging.getLogger("flowlayers")
 
 
 class NewerFormat(ModelFileError):
@@ -31,8 +34,8 @@ def write(path: Path, tensors: Mapping[str, np.ndarray], header: dict[str, Any])
 def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
     """The tensors of any safetensors file, or of the model in a run's folder, and our header if there is one."""
     path = path / MODEL_FILE if path.is_dir() else path
+    latest = checkpoints_in(path.parent)[:1] if path.name == MODEL_FILE else []
     if not path.is_file():
-        latest = checkpoints_in(path.parent)[:1] if path.name == MODEL_FILE else []
         hint = f"; the run has not ended, so resume it, or name its checkpoint {latest[0]}" if latest else ""
         raise ModelFileError(f"{path}: no such file{hint}")
     try:
@@ -44,6 +47,8 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
         raise ModelFileError(f"{path}: cannot be read as a safetensors file: {error}") from error
     if header is not None:
         check_version(path, header, VERSION)
+        if latest and step_of(latest[0]) > header.get("step", 0):
+            _log.warning(f"{path} is of step {header.get('step')}; the run has since gone on to {latest[0]}")
     return tensors, header
 
 

@@ -181,10 +181,11 @@ def test_resume_finds_the_latest_run_and_summary_trains_nothing(tmp_path, monkey
         return result.output
 
     assert "BridgeSrc" in train("--summary", "--ranks=2", "--set=way=hybrid") and not Path("runs").exists()
-    train("--steps=2", "--resume")
+    assert "into runs/job_file; no checkpoint to resume from" in train("--steps=2", "--resume")
     train("--steps=3")
+    Path("runs/job_file-3").mkdir()  # As a start that fails leaves it.
     assert "resuming after step 3" in train("--steps=4", "--resume", "--ranks=2")
-    assert {path.name: read_metrics(path)[-1]["step"] for path in Path("runs").iterdir()} == {
+    assert {path.name: read_metrics(path)[-1]["step"] for path in Path("runs").iterdir() if any(path.iterdir())} == {
         "job_file": 2,
         "job_file-2": 4,
     }

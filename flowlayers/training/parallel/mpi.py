@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -50,7 +50,18 @@ def world() -> Ranks:
             f"the launcher started {expected} ranks, but mpi4py sees {size}; use the mpiexec that belongs to "
             f"{mpi.get_vendor()[0]}, which mpi4py has loaded"
         )
-    return Mpi(mpi) if size > 1 else Ranks()
+    if size == 1:
+        return Ranks()
+    ranks, usual = Mpi(mpi), sys.excepthook
+
+    def on_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        """A script that fails between two runs would otherwise wait in MPI for ranks that wait for it."""
+        if not isinstance(error, Stopped):
+            ranks.abort(error)
+        usual(kind, error, trace)
+
+    sys.excepthook = on_uncaught
+    return ranks
 
 
 @contextlib.contextmanager
@@ -104,7 +115,7 @@ class Mpi(Ranks):
         rivals = sum(not cpus.isdisjoint(theirs) for theirs in neighbours.values())
         return list(neighbours).index(self.rank), max(1, available_cpus() // rivals)
 
-    def abort(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> NoReturn:
         if not self.leads:
             time.sleep(0.5)  # Where all ranks have the same error, the first then ends the run, and it is told once.
         plain = isinstance(error, Error | OSError)
@@ -112,6 +123,7 @@ class Mpi(Ranks):
         print(f"rank {self.rank} on {socket.gethostname()}: {text}", end="", file=sys.stderr, flush=True)
         time.sleep(0.1)  # The launcher drops output that it has not yet passed on.
         self._mpi.COMM_WORLD.Abort(1)
+        os._exit(1)  # Abort may return before the launcher has ended this process.
 
     def _gather_bytes(self, own: bytes, counts: list[int]) -> list[bytes]:
         everything, sent = np.empty(sum(counts), np.uint8), own.ljust(counts[self.rank], b"\0")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Mapping
 
 from tqdm import tqdm
+
+from flowlayers.telling import tell
 
 
 class _Bar(tqdm):
@@ -24,7 +25,7 @@ class Display:
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            self._bar.write(text, file=sys.stderr)
+            tell(text)
 
     def advance(self, step: int, waited: float) -> None:
         """`waited` is the seconds so far that training has waited for data."""

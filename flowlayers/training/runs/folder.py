@@ -27,10 +27,20 @@ def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"step-{step:08}.safetensors"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step-"))
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     """The numbered ones, newest first."""
-    matches = ((re.fullmatch(r"step-(\d+)\.safetensors", path.name), path) for path in folder.glob(f"{CHECKPOINTS}/*"))
-    return [path for _, path in sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)]
+    numbered = (path for path in folder.glob(f"{CHECKPOINTS}/*") if re.fullmatch(r"step-\d+\.safetensors", path.name))
+    return sorted(numbered, key=step_of, reverse=True)
+
+
+def holds_run(folder: Path) -> bool:
+    """A start that failed before its first line leaves none."""
+    metrics = folder / METRICS_FILE
+    return (metrics.is_file() and metrics.stat().st_size > 0) or (folder / MODEL_FILE).exists() or bool(_saved(folder))
 
 
 @contextlib.contextmanager
@@ -49,9 +59,7 @@ def claimed(folder: Path, *, resume: bool = False, overwrite: bool = False) -> I
             if time.monotonic() > deadline:
                 raise SettingError(f"{folder} is in use by another run; stop that, or choose another folder")
             time.sleep(0.05)
-        metrics = folder / METRICS_FILE
-        told = metrics.is_file() and metrics.stat().st_size > 0
-        if not (resume or overwrite) and (told or (folder / MODEL_FILE).exists() or _saved(folder)):
+        if not (resume or overwrite) and holds_run(folder):
             raise SettingError(
                 f"{folder} already holds a run; choose another folder, continue it with --resume, or replace it with "
                 "--overwrite"

@@ -23,7 +23,7 @@ _TIMING = ("log_every", "test_every", "evaluate_at", "early_stopping", "checkpoi
 
 def steering(job: Job) -> dict[str, str]:
     """The settings, besides the net and the data, on which the weights depend."""
-    return {name: _text(getattr(job, name)) for name in _STEERING}
+    return {"steps": str(job._steps)} | {name: _text(getattr(job, name)) for name in _STEERING}
 
 
 def whole_job(job: Job) -> dict[str, Any]:
@@ -31,7 +31,6 @@ def whole_job(job: Job) -> dict[str, Any]:
     streams = {"train": job.train, **job._evaluated}
     return {
         "net": _digest(_text((job.net.partition_dim, job.net.nodes, job.net.shapes()))),
-        "steps": job._steps,
         **steering(job),
         **{name: _text(getattr(job, name)) for name in _TIMING},
         "callbacks": len(job.callbacks),
@@ -68,7 +67,7 @@ def check_same_net(saved: Net, own: Net) -> None:
     if changed := [name for name in now | before if before.get(name) != now.get(name)]:
         raise SettingError(
             f"cannot resume: the checkpoint is of another net, in which {', '.join(changed[:4])} differ"
-            f"{'s' * (len(changed) == 1)}; restore that net, or start a new run from it with --weights"
+            f"{'s' * (len(changed) == 1)}; give the same job and settings, or start a new run from it with --weights"
         )
 
 

@@ -48,6 +48,7 @@ class Loop:
         self._optimizer: Optimizer = self._planned
         self._shapes: dict[str, list[int]] = {}
         self._waited = 0.0
+        self._resumed_at = None if standing.position is None else self._mark()
 
     def run(self) -> None:
         with self._signals.caught() if self._saver else contextlib.nullcontext():
@@ -57,6 +58,9 @@ class Loop:
                     self._standing.seconds = 0.0
                     self._restart_clock()
                 self._step()
+
+    def _mark(self) -> tuple[int, int, bool]:
+        return self._model.step, len(self._history.lines), self._standing.concluded
 
     def _restart_clock(self) -> None:
         self._start = time.perf_counter() - self._standing.seconds
@@ -100,12 +104,14 @@ class Loop:
         if self._saver is None:
             return over
         signals, timely = zip(*self._ranks.gather((self._signals.received, self._saver.is_due(step))), strict=True)
-        if over or any(signals) or timely[0] or self._history.best == step:
+        # Resuming needs no room on the disk, unless the copy of the best may have been cut short.
+        is_new = self._mark() != self._resumed_at
+        if (is_new and (over or any(signals) or timely[0])) or self._history.best == step:
             standing.seconds, standing.position = time.perf_counter() - self._start, self._batches.position
             self._saver.save(standing, self._details())
         if any(signals):
             self._display.say(f"stopped after step {step}; {self._saver.advice()}")
-            raise stop_for(max(signals))
+            raise stop_for(max(signals), self._ranks.leads)
         return over
 
     def _report(self, last: bool) -> None:

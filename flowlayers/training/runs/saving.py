@@ -21,6 +21,11 @@ PATIENCE = 20
 """By the clock, a run trains at least this many times as long as its last save took."""
 
 
+def spoilt(weights: Mapping[str, np.ndarray]) -> list[str]:
+    """The names of those that are not finite."""
+    return [name for name, values in weights.items() if not np.isfinite(values).all()]
+
+
 class Saver:
     """Every rank calls it, and the leading one writes to `folder`."""
 
@@ -33,8 +38,8 @@ class Saver:
 
     def save(self, standing: Standing, details: Mapping[str, Any]) -> None:
         start, checkpoint = time.monotonic(), standing.checkpoint()
-        # The next step will name such a fault. Saved, it would be what the run resumed from.
-        if self._ranks.leads and all(np.isfinite(values).all() for values in checkpoint.parameters.values()):
+        # The next step, or the end, will name such a fault. Saved, it would be what the run resumed from.
+        if self._ranks.leads and not spoilt(checkpoint.parameters):
             try:
                 write_details(self._folder, details)
                 checkpoints.save(self._folder, checkpoint, self._keep, best=standing.history.best == checkpoint.step)

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that the loop answers between steps."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request that the loop answers between steps."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ class Stopped:
 
 
 class Interrupted(Stopped, KeyboardInterrupt):
-    pass
+    def __init__(self, is_echo: bool) -> None:
+        super().__init__()
+        self.is_echo = is_echo
+        """Whether another rank tells of it."""
 
 
 class Terminated(Stopped, SystemExit):
     pass
 
 
-def stop_for(number: int) -> BaseException:
-    return Interrupted() if number == signal.SIGINT else Terminated(128 + number)
+def stop_for(number: int, leads: bool) -> BaseException:
+    return Interrupted(not leads) if number == signal.SIGINT else Terminated(128 + number)
 
 
 class Signals:
@@ -38,7 +41,11 @@ class Signals:
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         """Only the main thread can take signals. One that the program ignores, or handles itself, is left to it."""
-        usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        usual = {
+            signal.SIGINT: signal.default_int_handler,
+            signal.SIGTERM: signal.SIG_DFL,
+            signal.SIGHUP: signal.SIG_DFL,
+        }
         with contextlib.ExitStack() as stack:
             for number, handler in usual.items():
                 if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == handler:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flowlayers.errors import DivergedError
 from flowlayers.kernels.device import open_device
 from flowlayers.net.description import describe
 from flowlayers.net.partition.summary import rewired
 from flowlayers.net.ranks import Ranks
+from flowlayers.parsers import Map
 from flowlayers.training.model import Model
 from flowlayers.training.parallel.model import ModelPart
 from flowlayers.training.runs import checkpoints, identity, journal
@@ -18,7 +20,7 @@ from flowlayers.training.runs.display import Display
 from flowlayers.training.runs.evaluating import feeding
 from flowlayers.training.runs.folder import MODEL_FILE, claimed, clear
 from flowlayers.training.runs.loop import Loop
-from flowlayers.training.runs.saving import Saver
+from flowlayers.training.runs.saving import Saver, spoilt
 from flowlayers.training.runs.standing import Standing
 
 if TYPE_CHECKING:
@@ -53,9 +55,11 @@ def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
         threads = share if options.threads is None else options.threads
         model = _new_model(job, ranks, open_device(job._device(options.device, ranks), threads, turn))
         standing = Standing(job, model)
-        opening = _begin(
-            job, standing, ranks.from_lead(lambda: checkpoints.newest(own) if own and options.resume else None)
+        checkpoint = ranks.from_lead(lambda: checkpoints.newest(own) if own and options.resume else None)
+        opening = _begin(job, standing, checkpoint) + "; no checkpoint to resume from, so from the start" * (
+            options.resume and not checkpoint
         )
+        del checkpoint
         stream = feeding(model, job.train)
         batches = stack.enter_context(stream.run(epochs=None, workers=threads, start=standing.position))
         if own and options.overwrite:
@@ -64,16 +68,18 @@ def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
         sinks = [stack.enter_context(file(own, standing.history.lines)) for file in files if own]
         display = Display(model.step, job._steps, stream.batch_size * job.accumulate, options.quiet or not ranks.leads)
         stack.callback(display.close)
-        display.say(f"training on {f'{ranks.size} ranks, each ' * (ranks.size > 1)}{model.device}{opening}")
-        if ranks.size > 1 and ranks.leads:
-            for notice in rewired(job.net, stream.batch_size, ranks.size)[0].notices:
-                display.say(notice)
+        place = f"{ranks.size} ranks, each " * (ranks.size > 1) + str(model.device) + f", into {folder}" * bool(folder)
+        display.say(f"training on {place}{opening}")
+        for notice in _notices(job, ranks.size) if ranks.size > 1 and ranks.leads else ():
+            display.say(notice)
         saver = folder and Saver(folder, ranks, job.checkpoint_every, job.keep_checkpoints)
         callbacks = job._callbacks(own)
         Loop(
             job, standing, batches, saver=saver, display=display, sinks=sinks, callbacks=callbacks, workers=threads
         ).run()
         weights, whole = standing.weights(), model._whole()
+        if names := spoilt(weights):
+            raise DivergedError(f"{names[0]} is not finite after the last update; lower the rate or set clip_norm")
         whole.load_weights(weights)
         if own:
             whole.save(own / MODEL_FILE)
@@ -99,3 +105,11 @@ def _begin(job: Job, standing: Standing, checkpoint: checkpoints.Checkpoint | No
     if model._store.ranks.size > 1:
         identity.insist_on_agreement(model._store.ranks, identity.weights(model.parameters))
     return f"; {report}" if report else ""
+
+
+def _notices(job: Job, ranks: int) -> list[str]:
+    notices = rewired(job.net, job.train.batch_size, ranks)[0].notices
+    parsers = (parser for stream in (job.train, *job._evaluated.values()) for parser in stream.parsers)
+    if any(isinstance(parser, Map) and parser.per == "batch" for parser in parsers):
+        notices.append("a Map with per='batch' sees only its rank's share, so results may differ from one process's")
+    return notices

@@ -61,7 +61,18 @@ def test_a_fault_on_one_rank_ends_all_and_the_run_resumes_on_another_number(tmp_
 def test_ranks_that_differ_are_refused_before_anything_is_written(tmp_path, fault, message):
     result = train(2, "--set", f"fault={fault}", "--out", tmp_path / "run")
     assert result.returncode != 0 and "the same job and data" in result.stderr and message in result.stderr
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run").exists() and "Saved" not in result.stdout
+
+
+def test_a_script_that_fails_on_one_rank_between_runs_ends_all():
+    script = """
+from tests.training.job_file import RANK, build
+build(steps=1).run(device="cpu")
+assert RANK == 0, "only this rank is unhappy"
+build(steps=1).run(device="cpu")
+"""
+    result = mpiexec(2, "-c", script, cwd=Path(__file__).parents[3])
+    assert result.returncode != 0 and "rank 1 on" in result.stderr and "only this rank is unhappy" in result.stderr
 
 
 def test_without_the_extra_it_says_so_and_trains_nothing(tmp_path):

@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 import signal
@@ -237,3 +238,27 @@ def test_overwriting_removes_the_old_runs_files_and_no_others(tmp_path):
     (tmp_path / "checkpoints" / "notes.txt").write_text("mine")
     crashed(build(), tmp_path, 2, overwrite=True)
     assert names(tmp_path) == ["notes.txt"] and not (tmp_path / "model.safetensors").exists()
+
+
+def test_ctrl_c_saves_though_it_has_also_ended_the_reader_of_the_log(tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as broken, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", broken)
+        with pytest.raises(KeyboardInterrupt):
+            build(callbacks=[at(3, lambda: signal.raise_signal(signal.SIGINT))]).run(tmp_path, device="cpu", threads=1)
+    assert newest(tmp_path).step == 3
+
+
+def test_a_last_update_that_diverges_gives_no_model(tmp_path):
+    job = replace(build(steps=1, average=None, plateau=None, optimizer=fl.optim.SGD(1e38, weight_decay=1e9)), test=None)
+    with pytest.raises(DivergedError, match="not finite after the last update"):
+        job.run(tmp_path, **CPU)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_run_that_was_extended_tells_of_its_new_length_and_of_its_old_model(tmp_path, caplog):
+    build(steps=4).run(tmp_path, **CPU)
+    crashed(build(checkpoint_every=2, test_every=2), tmp_path, 7, resume=True)
+    assert "steps changes from 4 to 20" in caplog.text
+    assert fl.load(tmp_path).step == 4 and "is of step 4; the run has since gone on to" in caplog.text
