@@ -21,7 +21,6 @@ import numpy as np
 from nets import CASES, Case
 
 import flowlayers as fl
-from flowlayers.net.ranks import Ranks
 from flowlayers.training.parallel.in_process import in_one_process
 from flowlayers.training.runs.start import Options, run_on
 

@@ -1,7 +1,6 @@
 """The `flowlayers` command: argument parsing and printing, and nothing else."""
 
 import logging
-import sys
 from typing import Any
 
 import click
