@@ -7,6 +7,7 @@ Assumed: each rank's network. A sum of b bytes over n ranks is taken to cost 2·
 sent, with b bytes added, and none of it to overlap the computing.
 """
 
+import itertools
 import math
 import statistics
 import tempfile
@@ -55,18 +56,18 @@ def messages(case: Case) -> list[int]:
     return list((Counter(counted[1]) - Counter(counted[0])).elements())
 
 
-def step_seconds(case: Case, batch: int) -> float:
+def step_seconds(case: Case, *batches: int) -> list[float]:
+    """The median for each size of batch. The sizes take turns."""
     model = fl.Model(contenders.our_net(case), device="cpu", threads=1)
     optimizer = fl.optim.SGD(contenders.RATE, momentum=contenders.MOMENTUM, weight_decay=contenders.DECAY)
-    random = np.random.default_rng(0)
-    fields = {"image": random.random((batch, *case.image), np.float32), "label": np.zeros(batch, np.int64)}
-    times = []
-    while len(times) < 6 or sum(times[1:]) < 3:
+    images = np.random.default_rng(0).random((max(batches), *case.image), np.float32)
+    times: dict[int, list[float]] = {batch: [] for batch in batches}
+    for _, batch in itertools.product(range(10 * case.steps), times):
         start = time.perf_counter()
-        model.learn(fields)
+        model.learn({"image": images[:batch], "label": np.zeros(batch, np.int64)})
         model.update(optimizer)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        times[batch].append(time.perf_counter() - start)
+    return [statistics.median(times[batch][1:]) for batch in batches]
 
 
 def main() -> None:
@@ -77,8 +78,8 @@ def main() -> None:
     print(f"| net | batch | a rank's step | messages of a step | {' | '.join(NETWORKS)} |\n|{' --- |' * 6}")
     for name, batch in ROWS:
         case = CASES[name]
-        sizes, share = messages(case), step_seconds(case, batch // RANKS)
-        alone = case.batch / step_seconds(case, case.batch)
+        sizes, (share, usual) = messages(case), step_seconds(case, batch // RANKS, case.batch)
+        alone = case.batch / usual
         cells = []
         for bandwidth, latency in NETWORKS.values():
             per_byte = 2 * (RANKS - 1) / RANKS / bandwidth + 1 / adding

@@ -48,9 +48,8 @@ def read_position(position: object, steps: int, identity: Mapping[str, Any]) -> 
                 "data": "other data, with as many records but other keys or contents",
                 "parsers": "a stream with other parsers, or other settings of them",
             }.get(name, f"a stream with {name}={saved!r}, but this one has {name}={value!r}")
-            raise SettingError(
-                f"cannot resume: the position comes from {reason}; give the same data and settings as then, or start afresh"
-            )
+            advice = "give the same data and settings as then, or start afresh"
+            raise SettingError(f"cannot resume: the position comes from {reason}; {advice}")
     epoch, step = position.get("epoch"), position.get("step")
     if not (isinstance(epoch, int) and isinstance(step, int) and epoch >= 0 and 0 <= step < steps):
         raise SettingError(f"the position is damaged: there is no step {step!r} of epoch {epoch!r}")
