@@ -3,8 +3,8 @@
     python bench/training/scaling.py [--case cifar] [--ranks 2] [--rounds 31]
 
 The batch is global, so all contenders do the same work, and n ranks are held to n cores. Ours is a whole Job, streaming
-shuffled batches from an LMDB; PyTorch has its batch in memory. "No exchange" is as many unconnected processes, each on one
-rank's share, of which the slowest counts. The contenders take turns, and each is suspended while the others are timed.
+shuffled batches from an LMDB; PyTorch has its batch in memory. "No exchange" is as many unconnected processes, each on
+one rank's share, of which the slowest counts. The contenders take turns, each suspended while the others are timed.
 """
 
 import argparse

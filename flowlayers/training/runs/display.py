@@ -16,7 +16,7 @@ class _Bar(tqdm):
 
 class Display:
     def __init__(self, step: int, steps: int, records_per_step: int, quiet: bool) -> None:
-        self._steps, self._records, self._quiet = steps, records_per_step, quiet
+        self._steps, self._records, self.quiet = steps, records_per_step, quiet
         self._bar = _Bar(total=steps, initial=step, unit="step", disable=quiet or None, dynamic_ncols=True)
         self._figures = ""
         self._mark: tuple[int, float, float] | None = None
@@ -24,7 +24,7 @@ class Display:
         self._first, self._start = step, time.perf_counter()
 
     def say(self, text: str) -> None:
-        if not self._quiet:
+        if not self.quiet:
             tell(text)
 
     def advance(self, step: int, waited: float) -> None:

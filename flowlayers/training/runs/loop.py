@@ -43,7 +43,7 @@ class Loop:
         self._job, self._standing, self._batches, self._saver = job, standing, batches, saver
         self._display, self._sinks, self._callbacks, self._workers = display, sinks, callbacks, workers
         self._model, self._history, self._ranks = standing.model, standing.history, standing.model._store.ranks
-        self._steps, self._signals = job._steps, Signals()
+        self._steps, self._signals = job._steps, Signals(display.quiet)
         self._planned = replace(job.optimizer, schedule=spanning(job.optimizer.schedule, self._steps))
         self._optimizer: Optimizer = self._planned
         self._shapes: dict[str, list[int]] = {}
@@ -149,7 +149,7 @@ class Loop:
         self._history.add(line)
 
     def _details(self) -> dict[str, Any]:
-        """For the report. Those of an earlier sitting stay until this one has taken a step."""
+        """For the report. Those of the checkpoint stay until a step has been taken."""
         details = self._standing.details
         if self._shapes or "stages" not in details:
             details |= {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -35,8 +36,8 @@ def stop_for(number: int, leads: bool) -> BaseException:
 class Signals:
     """`received` is the number of the first signal, or 0."""
 
-    def __init__(self) -> None:
-        self.received, self._when = 0, 0.0
+    def __init__(self, quiet: bool) -> None:
+        self.received, self._when, self._quiet = 0, 0.0, quiet
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
@@ -55,5 +56,8 @@ class Signals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self.received:
             self.received, self._when = number, time.monotonic()
+            if number == signal.SIGINT and not self._quiet:
+                with contextlib.suppress(OSError):  # Not through sys.stderr, whose write this may have interrupted.
+                    os.write(2, b"\nsaving after this step; a second Ctrl-C stops at once\n")
         elif number == signal.SIGINT and time.monotonic() > self._when + GRACE_SECONDS:
             raise KeyboardInterrupt

@@ -42,7 +42,7 @@ class Options:
 
 def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
     """Only the leading rank touches the folder, so the hosts need share no disk."""
-    folder = ranks.from_lead(lambda: options.folder)
+    folder, resume = ranks.from_lead(lambda: (options.folder, options.resume))
     own = folder if ranks.leads else None
     if ranks.size > 1:
         identity.insist_on_agreement(ranks, identity.whole_job(job))
@@ -50,16 +50,12 @@ def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
         describe(job.net)  # A net that cannot be saved should say so before it is trained.
     with contextlib.ExitStack() as stack:
         if own:
-            stack.enter_context(claimed(own, resume=options.resume, overwrite=options.overwrite))
+            stack.enter_context(claimed(own, resume=resume, overwrite=options.overwrite))
         turn, share = ranks.host()
         threads = share if options.threads is None else options.threads
         model = _new_model(job, ranks, open_device(job._device(options.device, ranks), threads, turn))
         standing = Standing(job, model)
-        checkpoint = ranks.from_lead(lambda: checkpoints.newest(own) if own and options.resume else None)
-        opening = _begin(job, standing, checkpoint) + "; no checkpoint to resume from, so from the start" * (
-            options.resume and not checkpoint
-        )
-        del checkpoint
+        opening = _begin(job, standing, folder if resume else None)
         stream = feeding(model, job.train)
         batches = stack.enter_context(stream.run(epochs=None, workers=threads, start=standing.position))
         if own and options.overwrite:
@@ -95,16 +91,16 @@ def _new_model(job: Job, ranks: Ranks, device: Any) -> Model:
     return model
 
 
-def _begin(job: Job, standing: Standing, checkpoint: checkpoints.Checkpoint | None) -> str:
+def _begin(job: Job, standing: Standing, resumed: Path | None) -> str:
     """Puts the model at its starting point, and says what that is."""
-    model = standing.model
-    if checkpoint:
+    model, ranks = standing.model, standing.model._store.ranks
+    if resumed and (checkpoint := ranks.from_lead(lambda: checkpoints.newest(resumed))):
         standing.restore(checkpoint)
         return f"; resuming after step {checkpoint.step}"
     report = None if job.weights is None else model.load_weights(job.weights, partial=job.partial)
-    if model._store.ranks.size > 1:
-        identity.insist_on_agreement(model._store.ranks, identity.weights(model.parameters))
-    return f"; {report}" if report else ""
+    if ranks.size > 1:
+        identity.insist_on_agreement(ranks, identity.weights(model.parameters))
+    return "; no checkpoint to resume from, so from the start" * bool(resumed) + f"; {report}" * bool(report)
 
 
 def _notices(job: Job, ranks: int) -> list[str]:
