@@ -7,10 +7,9 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.options import read_settings
+from flowlayers.cli.options import ROOT, read_settings
 
 _SHOWN_KINDS, SHOWN_LINES = 5, 30
-ROOT = click.option("--root", metavar="DIR", help="The folder that a list file's paths start from; by default its own.")
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | tuple[int, int] | None:

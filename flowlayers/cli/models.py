@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.options import DEVICE, IMPORT, MEAN, OUT, OVERWRITE, SCALE, THREADS, read_settings
+from flowlayers.cli.options import DEVICE, IMPORT, MEAN, OUT, OVERWRITE, SCALE, THREADS, WEIGHTS, read_settings
 from flowlayers.errors import SettingError
 
 
@@ -43,6 +43,7 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
     """
     from flowlayers.tools.jobs import default_folder, load_job, told_once
     from flowlayers.training.parallel.mpi import ending_together, world
+    from flowlayers.training.runs.folder import MODEL_FILE
 
     running = {name: options.pop(name) for name in ("device", "threads", "ranks", "resume", "overwrite", "tensorboard")}
     with ending_together(team := world()):
@@ -55,7 +56,7 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
         else:
             out = out or default_folder(Path(job).stem, running["resume"], running["overwrite"])
             loaded.run(out, **running)
-            told = f"Saved {click.format_filename(out / 'model.safetensors')}"
+            told = f"Saved {click.format_filename(out / MODEL_FILE)}"
     if team.leads:
         click.echo(told)
 
@@ -63,7 +64,7 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
 @click.command()
 @click.argument("model_path", metavar="MODEL")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("--weights", metavar="FILE", help="The weights of a Caffe or SINGA net, or others for a model of ours.")
+@WEIGHTS
 @click.option("--output", metavar="FILE", type=Path, help="Write all outputs to a .npz or .csv file.")
 @MEAN
 @SCALE
@@ -112,7 +113,7 @@ def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     from flowlayers.tools import demo as tool
     from flowlayers.tools.jobs import default_folder
     from flowlayers.training.parallel.mpi import launched
-    from flowlayers.training.runs.folder import claimed
+    from flowlayers.training.runs.folder import MODEL_FILE, claimed
     from flowlayers.training.runs.journal import read_metrics
 
     if launched() not in (1, None):
@@ -124,7 +125,7 @@ def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     click.echo(job.net.summary(job.train.batch_size))
     job.run(out, ranks=1, overwrite=overwrite, **hardware)
     last = read_metrics(out)[-1]
-    model, image, packed = (shlex.quote(str(path)) for path in (out / "model.safetensors", picture, out / "data"))
+    model, image, packed = (shlex.quote(str(path)) for path in (out / MODEL_FILE, picture, out / "data"))
     program = click.get_current_context().find_root().info_name
     click.echo(f"\nTest accuracy {last['accuracy']:.1%}, after {last['seconds']:.0f} s. Next, try:")
     click.echo(f"  {program} predict {model} {image}")

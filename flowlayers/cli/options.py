@@ -10,6 +10,10 @@ DEVICE = click.option("--device", default="auto", show_default=True, help="auto,
 THREADS = click.option("--threads", type=click.IntRange(1), help="By default, all the CPUs that may be used.")
 OUT = click.option("--out", metavar="DIR", type=Path, help="The run's folder; by default a new one under runs/.")
 OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace a run that is already in --out.")
+ROOT = click.option("--root", metavar="DIR", help="The folder that a list file's paths start from; by default its own.")
+WEIGHTS = click.option(
+    "--weights", metavar="FILE", help="The weights of a Caffe or SINGA net, or others for a model of ours."
+)
 MEAN = click.option("--mean", metavar="FILE|B,G,R", help="Take this off images, in the order of the net's channels.")
 SCALE = click.option("--scale", type=float, help="Multiply images by this, after the mean.")
 

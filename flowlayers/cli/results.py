@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.data import ROOT, SHOWN_LINES
-from flowlayers.cli.options import DEVICE, IMPORT, MEAN, SCALE, THREADS
+from flowlayers.cli.data import SHOWN_LINES
+from flowlayers.cli.options import DEVICE, IMPORT, MEAN, ROOT, SCALE, THREADS, WEIGHTS
 
 
 @click.command("eval")
@@ -15,7 +15,7 @@ from flowlayers.cli.options import DEVICE, IMPORT, MEAN, SCALE, THREADS
 @click.option("--data", metavar="PATH", required=True, help="The labelled data.")
 @click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
 @ROOT
-@click.option("--weights", metavar="FILE", help="The weights of a Caffe or SINGA net, or others for a model of ours.")
+@WEIGHTS
 @MEAN
 @SCALE
 @IMPORT

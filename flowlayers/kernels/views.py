@@ -98,6 +98,10 @@ class View:
         return np.ndarray(self.shape, np.float32, flat, 4 * self.offset, [4 * stride for stride in self.strides])
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     strides, stride = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):

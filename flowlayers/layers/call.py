@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from flowlayers.kernels import randomness
 from flowlayers.kernels.program import Program
 from flowlayers.kernels.tensor import Tensor
-from flowlayers.kernels.views import Shape
+from flowlayers.kernels.views import Shape, resized
 
 Region = tuple[slice, ...]
 
@@ -98,7 +98,7 @@ class Call:
         if portion is None or shape[portion.axis : portion.axis + 1] != (portion.size,):
             return shape, ()
         axis, own = portion.axis, slice(portion.start, portion.start + portion.size)
-        return (*shape[:axis], portion.whole, *shape[axis + 1 :]), (*[slice(None)] * axis, own)
+        return resized(shape, axis, portion.whole), (*[slice(None)] * axis, own)
 
     def _next_key(self) -> tuple[Tensor, int]:
         self._draws += 1

@@ -42,9 +42,9 @@ class Snapshots:
     def mean(self) -> dict[str, np.ndarray] | None:
         """The mean for the model's step, if it was prepared for."""
         step, every = self._model.step, self._settings.every
-        chosen = [values for at, values in sorted(self.taken.items()) if (step - at) % every == 0]
         if step not in self.taken:
             return None
+        chosen = [values for at, values in sorted(self.taken.items()) if (step - at) % every == 0]
         totals = {name: sum(each[name].astype(np.float64) for each in chosen) for name in chosen[0]}
         return {name: np.asarray(total / len(chosen), np.float32) for name, total in totals.items()}
 

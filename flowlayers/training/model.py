@@ -154,7 +154,7 @@ class Model:
             raise NetError("update needs a backward before it, each time")
         if isinstance(optimizer, LevenbergMarquardt):
             self._measure_curvature(optimizer, *self._last)
-        rate = optimizer.rate * (optimizer.schedule(self.step) if optimizer.schedule else 1)
+        rate = optimizer._rate_at(self.step)
         counters, updates = self._store.counters, f"{type(optimizer).__name__} updates"
         self._update(replace(optimizer, rate=1.0, schedule=None), tuple(self.gradients))(rate, counters[updates])
         counters[updates] += 1

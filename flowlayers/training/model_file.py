@@ -27,8 +27,12 @@ class NewerFormat(ModelFileError):
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], header: dict[str, Any]) -> None:
     """The file appears whole or not at all, and a failure leaves an older one as it was."""
+    write_bytes(path, encode(tensors, header))
+
+
+def encode(tensors: Mapping[str, np.ndarray], header: dict[str, Any]) -> bytes:
     dense = {name: np.asarray(values, order="C") for name, values in tensors.items()}
-    write_bytes(path, safetensors.numpy.save(dense, {KEY: json.dumps({"version": VERSION, **header})}))
+    return safetensors.numpy.save(dense, {KEY: json.dumps({"version": VERSION, **header})})
 
 
 def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:

@@ -50,6 +50,9 @@ class Optimizer:
             elif field.name in ("clip_norm", "every", "samples", "mu") and value == 0:
                 raise SettingError(f"{name} must be above 0")
 
+    def _rate_at(self, step: int) -> float:
+        return self.rate * (self.schedule(step) if self.schedule else 1)
+
     def _state(self) -> dict[str, float]:
         """The arrays kept for each parameter, and their starting values."""
         return {}

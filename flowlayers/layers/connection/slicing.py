@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from flowlayers.kernels.tensor import Tensor
-from flowlayers.kernels.views import Shape
+from flowlayers.kernels.views import Shape, resized
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, Span, register
@@ -32,7 +32,7 @@ class Slice(Layer):
 
     def shape(self, x: Shape) -> list[Shape]:
         axis = checks.axis_of(x, self.axis)
-        return [(*x[:axis], stop - start, *x[axis + 1 :]) for start, stop in self._bounds(x)]
+        return [resized(x, axis, stop - start) for start, stop in self._bounds(x)]
 
     def forward(self, call: Call, x: Tensor) -> list[Tensor]:
         return [x.along(self.axis, start, stop) for start, stop in self._bounds(x.shape)]
@@ -67,7 +67,7 @@ class Concat(Layer):
         axis = checks.axis_of(shapes[0], self.axis)
         others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
         checks.require(len(others) == 1, f"expects inputs that differ only along axis {axis}")
-        return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+        return resized(shapes[0], axis, sum(shape[axis] for shape in shapes))
 
     def forward(self, call: Call, *inputs: Any) -> Any:
         return np.concatenate(inputs, self.axis)

@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from flowlayers.errors import NetError
-from flowlayers.kernels.views import Shape
+from flowlayers.kernels.views import Shape, resized
 from flowlayers.layers.layer import Layer
 from flowlayers.layers.loss.classification import Classifier
 from flowlayers.layers.loss.loss import Loss
 from flowlayers.net.net import Net
 from flowlayers.net.node import Node
-from flowlayers.net.partition.spread import Spread, resized
+from flowlayers.net.partition.spread import Spread
 
 Shapes = Mapping[str, Shape]
 

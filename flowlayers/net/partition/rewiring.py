@@ -71,7 +71,7 @@ class Rewiring:
             self._origin = node
             self._cut(node)
         self.shown = {name: self._moved(name, self._batches[0]) for name in shown}
-        self.parts = list(self._with_splits(self.parts))
+        self._insert_splits()
 
     def _give(self, value: str, spread: Spread, pieces: Pieces) -> None:
         self._born[value], self._pieces[value, spread] = spread, pieces
@@ -139,20 +139,19 @@ class Rewiring:
             layer = Slice(points=tuple(itertools.accumulate(map(len, spans.values())))[:-1], axis=wanted.axis)
         return dict(zip(spans, self._insert(value, type(layer).__name__.lower(), giver, layer, piece), strict=True))
 
-    def _with_splits(self, parts: Sequence[Part]) -> Iterator[Part]:
+    def _insert_splits(self) -> None:
         """A piece that several nodes read goes through a Split."""
+        parts, self.parts = self.parts, []
         readers = collections.Counter(name for part in parts for name in part.inputs)
         copies: dict[str, Iterator[str]] = {}
-        self.parts = []
         for part in parts:
             self._origin = part.origin
             for name in part.inputs:
                 if readers[name] > 1 and name not in copies:
-                    copies[name] = iter(
-                        self._insert(self._values[name], "split", part.rank, Split(readers[name]), name)
-                    )
-                    yield self.parts[-1]
-            yield replace(part, inputs=tuple(next(copies[name]) if name in copies else name for name in part.inputs))
+                    outputs = self._insert(self._values[name], "split", part.rank, Split(readers[name]), name)
+                    copies[name] = iter(outputs)
+            inputs = tuple(next(copies[name]) if name in copies else name for name in part.inputs)
+            self.parts.append(replace(part, inputs=inputs))
 
     def _insert(self, value: str, role: str, rank: int, layer: Layer, *inputs: str) -> tuple[str, ...]:
         self._names[stem := piece_name(f"{value}/{role}", rank)] += 1

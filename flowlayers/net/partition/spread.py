@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.kernels.views import Shape
+from flowlayers.kernels.views import Shape, resized
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,3 @@ class Spread:
         """The whole array, from what each rank has."""
         held = [parts[rank] for rank in self.holders]
         return held[0] if self.axis is None else np.concatenate(held, self.axis)
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import ModelFileError
+from flowlayers.files import write_bytes
 from flowlayers.training import model_file
 from flowlayers.training.runs.folder import BEST, MODEL_FILE, checkpoint_path, checkpoints_in
 
@@ -35,10 +36,10 @@ class Checkpoint:
     def step(self) -> int:
         return self.header["step"]
 
-    def write(self, path: Path) -> None:
+    def encode(self) -> bytes:
         tensors = {**self.parameters, **{PREFIX + name: values for name, values in self.arrays.items()}}
         header = {**self.header, "checkpoint": {"version": VERSION, **self.notes}}
-        model_file.write(path, tensors, {**header, "checksum": _checksum(tensors, header)})
+        return model_file.encode(tensors, {**header, "checksum": _checksum(tensors, header)})
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
@@ -55,9 +56,10 @@ class Checkpoint:
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int, best: bool) -> None:
     """Older ones go only once the new one is on the disk."""
-    checkpoint.write(checkpoint_path(folder, checkpoint.step))
+    contents = checkpoint.encode()
+    write_bytes(checkpoint_path(folder, checkpoint.step), contents)
     if best:
-        checkpoint.write(folder / BEST)
+        write_bytes(folder / BEST, contents)
     for path in checkpoints_in(folder)[keep:]:
         path.unlink()
 

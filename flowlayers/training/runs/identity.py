@@ -13,6 +13,7 @@ from flowlayers.errors import SettingError
 from flowlayers.net.description import describe
 from flowlayers.net.net import Net
 from flowlayers.net.ranks import Ranks
+from flowlayers.stream.position import digest
 
 if TYPE_CHECKING:
     from flowlayers.training.job import Job
@@ -30,7 +31,7 @@ def whole_job(job: Job) -> dict[str, Any]:
     """All that the ranks must agree on."""
     streams = {"train": job.train, **job._evaluated}
     return {
-        "net": _digest(_text((job.net.partition_dim, job.net.nodes, job.net.shapes()))),
+        "net": digest(_text((job.net.partition_dim, job.net.nodes, job.net.shapes()))),
         **steering(job),
         **{name: _text(getattr(job, name)) for name in _TIMING},
         "callbacks": len(job.callbacks),
@@ -39,7 +40,7 @@ def whole_job(job: Job) -> dict[str, Any]:
 
 
 def weights(parameters: Mapping[str, np.ndarray]) -> dict[str, str]:
-    return {f"first values of {name}": _digest(values.tobytes()) for name, values in parameters.items()}
+    return {f"first values of {name}": _digest(values) for name, values in parameters.items()}
 
 
 def insist_on_agreement(ranks: Ranks, own: Mapping[str, Any]) -> None:
@@ -76,5 +77,5 @@ def _text(value: object) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
-def _digest(contents: str | bytes) -> str:
-    return hashlib.blake2b(contents.encode() if isinstance(contents, str) else contents, digest_size=4).hexdigest()
+def _digest(values: np.ndarray) -> str:
+    return hashlib.blake2b(values.tobytes(), digest_size=4).hexdigest()

@@ -79,7 +79,7 @@ class Loop:
         if self._optimizer.rate != (rate := self._planned.rate * self._history.multiplier):
             self._optimizer = replace(self._planned, rate=rate)
         model.update(self._optimizer)
-        self._standing.rate = rate * (self._planned.schedule(model.step - 1) if self._planned.schedule else 1)
+        self._standing.rate = self._optimizer._rate_at(model.step - 1)
         self._standing.concluded = False
         self._display.advance(model.step, self._waited)
 
