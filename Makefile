@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 ptx: .venv/installed-dev
-	NUMBA_ENABLE_CUDASIM=0 $(BIN)/python -m tests.kernels.compile_for_gpu
+	tests/emulator/run --dry $(BIN)/python -m tests.cuda.machine_code
 
 installs:
 	$(PYTHON) tests/check_installs.py
@@ -29,6 +29,12 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Only CUTLASS's headers are wanted, to check the emulator's tensor cores against.
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
 	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/python

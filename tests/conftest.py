@@ -1,13 +1,19 @@
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-# With NUMBA_ENABLE_CUDASIM=0 the same tests run on a real GPU.
-os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
+from flowlayers.kernels import cuda
+from tests.emulator import build
+
+# "cuda" is the emulator, in this process alone. With NUMBA_ENABLE_CUDASIM=0 it is whatever GPU the machine has.
+EMULATOR = None if "NUMBA_ENABLE_CUDASIM" in os.environ else build.load()
+os.environ.setdefault("FLOWLAYERS_CACHE", str(build.CACHE))
+
+# A test that names no device is about the CPU. What "auto" does with a GPU is tested in processes of their own.
+cuda.usable_gpu = lambda turn, precision: None
 
 # Started in the background, a process ignores SIGINT, and so do its children. The tests of Ctrl-C need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,9 +34,8 @@ def shared():
 
 
 @pytest.fixture
-def simulator():
-    """The simulator polls its threads while it holds the GIL, so it is far quicker when threads take short turns."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(usual)
+def driver_calls():
+    """driver_calls(name) says how often a function of the CUDA driver has been called so far."""
+    if EMULATOR is None:
+        pytest.skip("only the emulator counts calls")
+    return lambda name: EMULATOR.emulator_calls(name.encode())

@@ -48,7 +48,7 @@ def files(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
-def test_the_examples_run(page, files, monkeypatch, simulator):
+def test_the_examples_run(page, files, monkeypatch):
     """A page's blocks run in order as one program, on the stand-ins, and with long trainings cut to ten steps."""
     program = re.sub(r"\bsteps=\d[\d_]{2,}", "steps=10", "\n".join(blocks(page, "python")).replace(FASHION, "fashion"))
     module, path = ModuleType("example"), Path("example.py").absolute()

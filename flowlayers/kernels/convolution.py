@@ -53,7 +53,7 @@ class Windows:
         if self._winograd_pays(x, weight.shape[0], size):
             return winograd.convolve(x, weight, self.pad, bias)
         weight = self._by_group(weight)
-        if x.program.weights_are_steady:
+        if x.program.weights_are_steady and not x.program.device.weights_channels_last:
             # Done once, this spares each batch the gathering of the weights.
             weight = x.program.tensor(weight.dense((0, 3, 4, 2, 1)))
         return _images(x.program.einsum("nhwgijc,gfcij->nhwgf", self.over(x), weight, bias=bias))
@@ -61,13 +61,16 @@ class Windows:
     def weight_gradient(self, x: Tensor, dy: Tensor) -> Tensor:
         if self._winograd_pays(x, dy.shape[1], dy.shape[2:]):
             return winograd.weight_gradient(x, dy, self.pad, self.kernel[0])
+        if dy.program.device.weights_channels_last:
+            gradient = dy.program.einsum("nhwgf,nhwgijc->gfijc", self.pixels(dy), self.over(x))
+            return gradient.reshape(-1, *gradient.shape[2:]).transpose(0, 3, 1, 2)
         gradient = dy.program.einsum("nhwgijc,nhwgf->ijcgf", self.over(x), self.pixels(dy))
         return gradient.reshape(*gradient.shape[:3], -1).transpose(3, 2, 0, 1)
 
     def input_gradient(self, dy: Tensor, weight: Tensor, size: Shape) -> Tensor:
         """The gradient for images of (height, width) `size`. Call this first: it may choose where `dy` is stored."""
         margin = (self.reach[0] - 1 - self.pad[0], self.reach[1] - 1 - self.pad[1])
-        shrinks = size[0] * size[1] > 1.2 * dy.shape[2] * dy.shape[3]
+        shrinks = size[0] * size[1] > dy.program.device.most_padding * dy.shape[2] * dy.shape[3]
         if shrinks and self._winograd_pays(dy, weight.shape[1], dy.shape[2:]):
             return winograd.input_gradient(dy, weight, self.pad, size)
         # At stride 1 it is a convolution of dy with the flipped kernel, which writes each result once.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.errors import DeviceError, SettingError
+from flowlayers.errors import SettingError
 from flowlayers.kernels.operations import Operation
-from flowlayers.kernels.views import Buffer, Shape, View
+from flowlayers.kernels.views import Buffer, Shape, View, channels_last
+
+PRECISIONS = ("float32", "tf32")
 
 
 class Device(ABC):
@@ -22,6 +25,15 @@ class Device(ABC):
 
     queues_work = False
     """Whether a call returns before its work is done, so that reading a result makes the host wait."""
+
+    weights_channels_last = False
+    """Whether arrays of four axes, such as a convolution's weights, lie as images do and not row-major."""
+
+    splits_biased_sums = False
+    """Whether a Product may have both `splits` and a bias."""
+
+    most_padding = 1.2
+    """How many times the work a convolution's input gradient may do on zeros, to write each of its results once."""
 
     @abstractmethod
     def allocate(self, size: int, fill: float) -> Any:
@@ -43,6 +55,14 @@ class Device(ABC):
     def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
         """Compiles what is missing and fixes every argument. Calling the result runs the operations in order."""
 
+    def run_length(self, length: int, columns: int) -> int:
+        """How many of `length` rows one Reduce combines. The next combines the results."""
+        return min(256, max(32, 8192 // columns))
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which bound operations may be held back, to be started as one. Their order is kept."""
+        return contextlib.nullcontext()
+
     def part(self, storage: Any, start: int, size: int) -> Any:
         """A stretch of what `allocate` gave."""
         return storage[start : start + size]
@@ -55,30 +75,48 @@ class Device(ABC):
         return None
 
     def array(self, shape: Shape, fill: float = 0.0, order: Sequence[int] | None = None) -> View:
-        """An array, row-major by default, that outlives the programs that use it."""
+        """An array that outlives the programs that use it."""
+        if order is None and self.weights_channels_last:
+            order = channels_last(len(shape))
         buffer = Buffer(math.prod(shape))
         buffer.storage = self.allocate(buffer.size, fill)
         return View.dense(shape, order, buffer)
 
 
-def open_device(name: str | Device = "auto", threads: int | None = None, turn: int = 0) -> Device:
+class HostMemory(Device):
+    """A device whose arrays are NumPy's."""
+
+    def write(self, view: View, values: Any) -> None:
+        view.over(view.buffer.storage)[...] = values
+
+    def read(self, view: View) -> np.ndarray:
+        return view.over(view.buffer.storage).copy()
+
+
+def open_device(
+    name: str | Device = "auto", threads: int | None = None, turn: int = 0, precision: str = "float32"
+) -> Device:
     """ "cpu", "cuda", "cuda:N", or "auto": the first GPU if one can be used, else the CPU.
 
-    The ranks of a host each give their `turn`, and so take the GPUs one after another.
+    The ranks of a host each give their `turn`, and so take the GPUs one after another. The precision "tf32" lets
+    matrix products use tensor cores where there are any.
     """
+    if precision not in PRECISIONS:
+        raise SettingError(f"precision: expects {' or '.join(PRECISIONS)}, but got {precision!r}")
     if isinstance(name, Device):
         return name
     kind, _, number = name.partition(":")
     if name not in ("auto", "cpu", "cuda") and not (kind == "cuda" and number.isdecimal()):
         raise SettingError(f"device: expects auto, cpu, cuda or cuda:N, but got {name!r}")
     if kind != "cpu":
-        from flowlayers.kernels.cuda import open_gpu
+        from flowlayers.kernels import cuda
 
-        try:
-            return open_gpu(int(number or 0), simulator_will_do=kind == "cuda", turn=turn)
-        except DeviceError:
-            if kind == "cuda":
-                raise
+        if (
+            gpu := cuda.usable_gpu(turn, precision)
+            if kind == "auto"
+            else cuda.open_gpu(int(number or 0), turn, precision)
+        ):
+            return gpu
     from flowlayers.kernels.cpu.device import Cpu
 
     return Cpu(threads)

@@ -57,7 +57,7 @@ class Product:
     """out[g] = a[g] @ b[g] + bias[g].
 
     With `splits` over 1 the sum is cut into that many parts, and each goes to its own copy of `out`, the copies
-    filling the buffer one after another.
+    filling the buffer one after another. The bias goes to the first.
 
     With `scatter` the product is added to `out`, whose entries may then coincide. It gives (images, taps): the rows
     fall into `images` equal blocks that never meet, and the columns into `taps` equal blocks, each free of repeats.

@@ -106,7 +106,7 @@ class Program:
             kept.insert(0, (size, (*steps[:-1], left)))
             left *= size
         *outer, inner = kept or [(1, (0,) * len(views))]
-        chunk = min(256, max(32, 8192 // inner[0]))
+        chunk = self.device.run_length(length, inner[0])
         runs = -(-length // chunk)
         partials = [Buffer(runs * left) for _ in values]
 
@@ -156,7 +156,7 @@ class Program:
             self.operations.append(Product(*factors, matrices(into.stored(), result, rows, columns), scatter=scatter))
             return into
         shape = tuple(sizes[letter] for letter in result)
-        splits = self.device.depth_splits(*counts) if bias is None else 1
+        splits = self.device.depth_splits(*counts) if bias is None or self.device.splits_biased_sums else 1
         partials = View.dense((splits, *shape))
         out = matrices(View(partials.buffer, 0, shape, dense_strides(shape)), result, rows, columns)
         self.operations.append(Product(*factors, out, None if bias is None else bias.dense(), splits))

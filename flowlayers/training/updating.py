@@ -19,7 +19,10 @@ from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
 
 
 class Update:
-    """One pass over each named parameter. The rate is read from device memory, so a schedule rebuilds nothing."""
+    """One pass over each named parameter. The rate is read from device memory, so a schedule rebuilds nothing.
+
+    All parameters have one formula, and their own settings are its constants. So a GPU updates them in one launch.
+    """
 
     def __init__(self, store: Store, optimizer: Optimizer, names: Sequence[str]) -> None:
         self._store, self._optimizer = store, optimizer
@@ -35,14 +38,18 @@ class Update:
                 terms += Messages(program, store.ranks).total(own)
             norm = np.sqrt(functools.reduce(operator.add, terms))
             shrink = optimizer.clip_norm / np.maximum(norm, optimizer.clip_norm)
-            gradients = {name: g * shrink for name, g in gradients.items()}
+            scalars["shrink"] = shrink
         for name in names:  # A checkpoint asks every rank for the same arrays.
             for kind, start in optimizer._state().items():
                 store.companion(kind, name, start)
             if isinstance(optimizer, LevenbergMarquardt):
                 store.companion("mean curvature", name)
-        for name, gradient in gradients.items():
-            self._record(program, name, gradient, scalars)
+        with program.uncut():
+            for name, gradient in gradients.items():
+                # Broadcast first, a product of scalars is part of the formula and not a pass of its own.
+                self._record(program, name, gradient, {k: x.broadcast_to(gradient.shape) for k, x in scalars.items()})
+        for name in gradients:
+            _constrain(program.tensor(store.parameters[name]), store.net.variables[name])
         (self._run,) = Layout(program).link()
 
     def __call__(self, rate: float, updates: int) -> None:
@@ -53,9 +60,8 @@ class Update:
     def _record(self, program: Program, name: str, gradient: Any, scalars: dict[str, Tensor]) -> None:
         store, optimizer = self._store, self._optimizer
         variable, weight = store.net.variables[name], program.tensor(store.parameters[name])
-        rate = scalars["rate"] if variable.settings.rate == 1 else scalars["rate"] * variable.settings.rate
-        if variable.settings.gain != 1:
-            gradient = gradient * variable.settings.gain
+        rate = scalars["rate"] * variable.settings.rate
+        gradient = (gradient * scalars["shrink"] if "shrink" in scalars else gradient) * variable.settings.gain
         decay = variable.settings.decay * optimizer.weight_decay * weight
         if optimizer._decays_gradient:
             gradient = gradient + decay
@@ -71,7 +77,6 @@ class Update:
         changes: list[Any] = [(weight, weight - step), *((array, new[kind]) for kind, array in state.items())]
         halted = program.tensor(store.fault) > 0
         program.assign(*((old, np.where(halted, old, changed)) for old, changed in changes))
-        _constrain(weight, variable)
 
 
 def _constrain(weight: Tensor, variable: Variable) -> None:

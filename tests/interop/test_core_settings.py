@@ -15,14 +15,14 @@ def windows(x):
 
 
 @pytest.mark.parametrize(("axis", "axes", "shape"), [(2, -1, (1, 1, 4, 2)), (-3, 2, (1, 3, 4, 1)), (1, 0, ())])
-def test_scale_spans_any_axes(axis, axes, shape, simulator):
+def test_scale_spans_any_axes(axis, axes, shape):
     def reference(x, weight, bias):
         return x * weight.reshape(shape) + bias.reshape(shape)
 
     assert not check_layer(L.Scale(bias=True, axis=axis, axes=axes), noise(2, 3, 4, 2), reference=reference).skipped
 
 
-def test_pooling_with_shared_ties_is_a_maximum(simulator):
+def test_pooling_with_shared_ties_is_a_maximum():
     x = np.random.default_rng(0).permutation(50).reshape(1, 2, 5, 5).astype(np.float32)
     assert not check_layer(L.Pooling("max", 3, 2, ties="all"), x, reference=lambda x: windows(x).max((4, 5))).skipped
 

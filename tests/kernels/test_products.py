@@ -109,7 +109,7 @@ def test_a_wide_residual_block_takes_winograd_and_matches_the_direct_path():
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 19, 14), (3, 50, 5)], ids=["tile edges", "split sum"])
-def test_products_on_cuda(simulator, rows, depth, columns):
+def test_products_on_cuda(rows, depth, columns):
     random = np.random.default_rng(0)
     a, b = random.normal(size=(rows, depth)), random.normal(size=(columns, depth))
     assert_close(run(lambda a, b: a @ b.T, a, b, device="cuda"), a @ b.T)

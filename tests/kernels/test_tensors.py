@@ -51,7 +51,7 @@ def test_reductions_over_any_axes_of_any_layout(data):
     np.testing.assert_array_equal(top, x.transpose(order).max(axes))
 
 
-def test_long_sums_on_cuda_cross_runs(simulator):
+def test_long_sums_on_cuda_cross_runs():
     x = np.random.default_rng(0).normal(size=(300, 3))
     columns, total = run(lambda x: (x.sum(0), x.sum()), x, device="cuda")
     np.testing.assert_allclose([*columns, total], [*x.sum(0), x.sum()], atol=1e-4)

@@ -10,7 +10,6 @@ from flowlayers.kernels.device import open_device
 from flowlayers.kernels.views import channels_last
 from flowlayers.training.runs.journal import read_metrics
 
-pytestmark = pytest.mark.usefixtures("simulator")
 L = fl.layers
 PIXELS = np.random.default_rng(0).integers(256, size=(10, 2, 3, 3), dtype=np.uint8)
 

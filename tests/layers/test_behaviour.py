@@ -11,7 +11,6 @@ L = fl.layers
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(3, 2, size=(4, 3, 2, 5)).astype(np.float32)
 BOTH = pytest.mark.parametrize("device", ["cpu", "cuda"])
-pytestmark = pytest.mark.usefixtures("simulator")
 
 
 def model_of(layer, *shapes, device="cpu"):

@@ -14,7 +14,7 @@ WITH_MANY_SETTINGS = {"Convolution", "Deconvolution", "InnerProduct", "Pooling",
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_values_gradients_and_curvature_match_the_reference_on_both_back_ends(name, simulator):
+def test_values_gradients_and_curvature_match_the_reference_on_both_back_ends(name):
     @settings(max_examples=14 if name in WITH_MANY_SETTINGS else 7)
     @given(CASES[name], st.integers(0, 99))
     def check(case, seed):

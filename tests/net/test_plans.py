@@ -116,7 +116,7 @@ def test_elementwise_layers_fuse_into_one_kernel():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_relu_joins_the_product_before_it_unless_its_input_is_wanted(device, simulator):
+def test_a_relu_joins_the_product_before_it_unless_its_input_is_wanted(device):
     x = fl.Input("x", (4, 16, 16))
     assert len(plan_of(L.ReLU()(L.Convolution(4, 3)(x)), None).layout.operations) == len(
         plan_of(L.Convolution(4, 3)(x), None).layout.operations

@@ -6,7 +6,6 @@ import flowlayers as fl
 from flowlayers.errors import DeviceError
 from flowlayers.testing import arrays, check, check_layer, shapes
 
-pytestmark = pytest.mark.usefixtures("simulator")
 X = np.random.default_rng(0).normal(size=(2, 3, 2, 5)).astype(np.float32)
 
 

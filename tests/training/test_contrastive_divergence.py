@@ -43,7 +43,7 @@ def test_gradients_average_to_those_of_a_numpy_chain(k, persistent, gaussian):
 
 
 @pytest.mark.parametrize("gaussian", [False, True])
-def test_cuda_draws_the_same_samples(gaussian, simulator):
+def test_cuda_draws_the_same_samples(gaussian):
     models = [machine(device, gaussian, k=2) for device in ("cpu", "cuda")]
     for model in models:
         model.forward({"v": np.random.default_rng(0).random((4, 3))})

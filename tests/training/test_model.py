@@ -42,7 +42,7 @@ def test_a_hand_written_loop_learns_and_repeats_bit_for_bit():
     assert first[-1] < first[0] / 5
 
 
-def test_cuda_follows_the_cpu(simulator):
+def test_cuda_follows_the_cpu():
     assert train(small(device="cuda"), 2) == pytest.approx(train(small(), 2), rel=1e-5)
 
 

@@ -56,7 +56,7 @@ def step(model, optimizer, random):
     ],
     ids=lambda optimizer: type(optimizer).__name__,
 )
-def test_updates_follow_their_formulas(optimizer, device, simulator):
+def test_updates_follow_their_formulas(optimizer, device):
     model, random = (
         linear_model(device, bias=fl.Parameter(fl.init.Gaussian(), rate=2, decay=0.5)),
         np.random.default_rng(0),
@@ -75,7 +75,7 @@ def test_updates_follow_their_formulas(optimizer, device, simulator):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_levenberg_marquardt_divides_by_the_mean_curvature_and_measures_it_anew(device, simulator):
+def test_levenberg_marquardt_divides_by_the_mean_curvature_and_measures_it_anew(device):
     y = L.InnerProduct(1, bias=False, name="fc")(fl.Input("x", (3,)))
     model = fl.Model(fl.Net(L.EuclideanLoss()(y, fl.Input("target"))), device=device)
     optimizer = O.LevenbergMarquardt(0.1, mu=0.5, inertia=0.25, every=3, samples=8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,13 +12,12 @@ from flowlayers.kernels.cpu.compiling import Launch
 from flowlayers.kernels.cpu.elementwise import launch_elementwise
 from flowlayers.kernels.cpu.gather import launch_gather
 from flowlayers.kernels.cpu.team import Schedule, aligned
-from flowlayers.kernels.device import Device
+from flowlayers.kernels.device import HostMemory
 from flowlayers.kernels.operations import Gather, Operation, Product
-from flowlayers.kernels.views import View
 from flowlayers.threads import available_cpus
 
 
-class Cpu(Device):
+class Cpu(HostMemory):
     suits_winograd = True
 
     def __init__(self, threads: int | None = None) -> None:
@@ -34,12 +32,6 @@ class Cpu(Device):
         storage = aligned(size)
         storage.fill(fill)
         return storage
-
-    def write(self, view: View, values: Any) -> None:
-        view.over(view.buffer.storage)[...] = values
-
-    def read(self, view: View) -> np.ndarray:
-        return view.over(view.buffer.storage).copy()
 
     def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
         return product.depth_splits(stack, rows, depth, self.threads)

@@ -1,128 +1,170 @@
-"""A GPU, or Numba's simulator of one, as a Device. All its work is queued, in order, on one CUDA stream."""
+"""A GPU as a Device. All its work is queued, in order, on one CUDA stream."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
+import hashlib
+import os
+import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from flowlayers.errors import DeviceError
-from flowlayers.kernels.cuda.copying import poke, widen
-from flowlayers.kernels.cuda.launches import GPU, SIMULATOR, Launch, Storage, depth_splits, launches
-from flowlayers.kernels.cuda.toolkit import SIMULATED, cuda
+from flowlayers.kernels.cuda.compiling import Launch, function_for
+from flowlayers.kernels.cuda.driver import Array, Card, Graph, PackedLaunch, Stream, allocating
+from flowlayers.kernels.cuda.launches import launches
+from flowlayers.kernels.cuda.tiling import Sizes
 from flowlayers.kernels.cuda.uploading import Uploaded, Uploader
-from flowlayers.kernels.device import Device
+from flowlayers.kernels.device import Device, open_device
 from flowlayers.kernels.operations import Operation
-from flowlayers.kernels.views import View
+from flowlayers.kernels.views import View, channels_last
 
-POKED = 4
-"""Writes of up to this many floats travel as a kernel's arguments."""
+MOST_FILLED = 4
+"""Up to this many floats are written by fills, whose values travel with the call. A copy may wait for the GPU."""
 
-# A bias has too few values to fill a GPU, and Numba would say so for each such launch.
-warnings.filterwarnings("ignore", message=r".*Grid size \d+ will likely result in GPU under-utilization")
+
+class Stretch:
+    """The launches between two calls to the host. It keeps alive the memory that they use."""
+
+    def __init__(self, launches: list[PackedLaunch], operations: Sequence[Operation]) -> None:
+        self.launches = launches
+        self._memory = [buffer.storage for each in operations for buffer in (*each.reads, *each.writes)]
+        self.graphs: dict[tuple[Stretch, ...], Graph | None] = {}
+        """By the stretches that were started together with it. None stands for a sequence that has run once."""
+
+
+class _Held(threading.local):
+    stretches: list[Stretch] | None = None
 
 
 class Gpu(Device):
     queues_work = True
+    weights_channels_last = True
+    splits_biased_sums = True
+    most_padding = 4.0  # The other way takes a launch for each tap.
 
-    def __init__(self, number: int) -> None:
-        self._number = number
-        self._geometry = SIMULATOR if SIMULATED else GPU
-        self._current: Any = contextlib.nullcontext() if SIMULATED else cuda.gpus[number]
-        with self._allocating("a CUDA context"):
-            self._stream = cuda.stream()
+    def __init__(self, card: Card, precision: str) -> None:
+        self.card, self.precision = card, precision
+        self.uses_tensor_cores = precision == "tf32" and card.capability >= (8, 0)
+        self._uses_graphs = os.environ.get("FLOWLAYERS_CUDA_GRAPHS") != "0"
+        self._tables: weakref.WeakValueDictionary[tuple[str, bytes], Array] = weakref.WeakValueDictionary()
+        self._held = _Held()
+        with allocating(card, "a CUDA context"):
+            self._stream = Stream(card)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gpu, (self._number,)
+        return open_device, (f"cuda:{self.card.number}", None, 0, self.precision)
 
     def __str__(self) -> str:
-        if SIMULATED:
-            return "cuda (Numba's simulator)"
-        name = self._current.name
-        return f"cuda:{self._number} ({name.decode() if isinstance(name, bytes) else name})"
+        precision = ", tf32" if self.uses_tensor_cores else ", which lacks tf32" if self.precision == "tf32" else ""
+        return f"cuda:{self.card.number} ({self.card.name}{precision})"
 
-    def allocate(self, size: int, fill: float) -> Any:
-        with self._allocating(f"{4 * size / 2**20:,.0f} MiB more"):
-            storage = cuda.device_array(size, np.float32)
-            storage[:] = np.float32(fill)
+    def allocate(self, size: int, fill: float) -> Array:
+        with allocating(self.card, f"{4 * size / 2**20:,.0f} MiB more"):
+            storage = Array.empty(self.card, size, np.float32)
+            if size:
+                self._stream.fill(storage, fill)
         return storage
 
-    def part(self, storage: Any, start: int, size: int) -> Any:
-        with self._current:  # Outside a context, Numba would open one on GPU 0.
-            return super().part(storage, start, size)
-
     def write(self, view: View, values: Any) -> None:
-        storage, geometry = view.buffer.storage, self._geometry
-        with self._current:
-            if isinstance(values, Uploaded):
-                values.slot.filled.wait(self._stream)
-                blocks = min(geometry.blocks, -(-view.buffer.size // geometry.threads))
-                widen[blocks, geometry.threads, self._stream](values.slot.device, storage)
-                values.slot.emptied.record(self._stream)
+        storage, size = view.buffer.storage, view.buffer.size
+        with self.card:
+            self._start_held()
+            if isinstance(values, Uploaded) and values.slot.card is self.card and _takes_uploads(view, values):
+                values.slot.empty_into(storage, self._stream)
                 return
-            staged = np.zeros(max(view.buffer.size, POKED), np.float32)
+            staged = np.empty(size, np.float32)
             view.over(staged)[...] = values
-            if view.buffer.size <= POKED:
-                poke[1, 1, self._stream](storage, tuple(staged))
+            if size > MOST_FILLED:
+                self._stream.upload(storage, staged)
             else:
-                storage.copy_to_device(staged, stream=self._stream)
-                self._stream.synchronize()
+                for index, value in enumerate(staged.tolist()):
+                    self._stream.fill(storage[index : index + 1], value)
 
     def read(self, view: View) -> np.ndarray:
-        with self._current:
-            self._stream.synchronize()
-            return view.over(view.buffer.storage.copy_to_host()).copy()
+        with self.card:
+            self._start_held()
+            return view.over(self._stream.download(view.buffer.storage[: view.buffer.size])).copy()
 
     def wait(self) -> None:
-        with self._current:
+        with self.card:
+            self._start_held()
             self._stream.synchronize()
 
     def uploader(self, fields: Collection[str], depth: int) -> Uploader:
         # Besides those that wait, one batch is being filled, one is handed over and one is being read.
-        return Uploader(self._current, fields, ring=depth + 3)
+        return Uploader(self.card, fields, ring=depth + 3)
 
     def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
-        return depth_splits(stack, rows, columns, depth, self._geometry)
+        return Sizes(stack, rows, columns, depth, self.card.multiprocessors).best_splits()
+
+    def run_length(self, length: int, columns: int) -> int:
+        """A whole block shares a run, so runs can be long. That saves launches."""
+        return length if length <= 1024 else 256
 
     def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
-        with self._allocating("its kernels and their tables"):
-            bound = [self._bound(launch) for operation in operations for launch in launches(operation, self._geometry)]
+        with allocating(self.card, "its kernels and their tables"):
+            planned = launches(operations, self.card.multiprocessors, self.uses_tensor_cores)
+            stretch = Stretch([self._pack(launch) for launch in planned if launch.blocks], operations)
 
         def run() -> None:
-            with self._current:
-                for launch in bound:
-                    launch()
+            if self._held.stretches is not None:
+                self._held.stretches.append(stretch)
+            else:
+                with self.card:
+                    self._start([stretch])
 
         return run
 
-    def _bound(self, launch: Launch) -> Callable[[], None]:
-        grid, arguments = (
-            (launch.blocks, launch.threads, self._stream, launch.shared_bytes),
-            _on_device(launch.arguments),
-        )
-        if SIMULATED:  # The simulator keeps a grid on the kernel itself, where the next launch replaces it.
-            return lambda: launch.kernel[grid](*arguments)
-        return functools.partial(launch.kernel.specialize(*arguments)[grid], *arguments)
-
     @contextlib.contextmanager
-    def _allocating(self, what: str) -> Iterator[None]:
+    def together(self) -> Iterator[None]:
+        self._held.stretches = []
         try:
-            with self._current:
-                yield
-        except Exception as error:  # The class depends on the version of the driver's binding; the code does not.
-            if "OUT_OF_MEMORY" not in str(error):
-                raise
-            advice = "use a smaller batch with Job's accumulate, or another GPU with --device cuda:N"
-            raise DeviceError(f"cuda:{self._number} has too little free memory for {what}; {advice}") from error
+            yield
+        finally:
+            with self.card:
+                stretches, self._held.stretches = self._held.stretches, None
+                self._start(stretches)
+
+    def _start_held(self) -> None:
+        if stretches := self._held.stretches:
+            self._held.stretches = []
+            self._start(stretches)
+
+    def _start(self, stretches: Sequence[Stretch]) -> None:
+        """A sequence runs as plain launches the first time, since many run only once, and as a graph from then on."""
+        if not stretches:
+            return
+        graphs, rest = stretches[0].graphs, tuple(stretches[1:])
+        if graph := graphs.get(rest):
+            graph.start(self._stream)
+            return
+        sequence = [launch for stretch in stretches for launch in stretch.launches]
+        if rest in graphs and len(sequence) > 1 and self._uses_graphs:
+            with allocating(self.card, "a CUDA graph"):
+                graph = graphs[rest] = Graph(self.card, sequence)
+            graph.start(self._stream)
+        else:
+            graphs[rest] = None
+            for launch in sequence:
+                launch.start(self._stream)
+
+    def _pack(self, launch: Launch) -> PackedLaunch:
+        arguments = [self._table(each) if isinstance(each, np.ndarray) else each for each in launch.flat_arguments()]
+        return PackedLaunch(function_for(self.card, launch), launch.blocks, arguments)
+
+    def _table(self, values: np.ndarray) -> Array:
+        """A copy on the device. Layers of one shape have equal tables, and share them."""
+        values = np.ascontiguousarray(values)
+        key = values.dtype.name, hashlib.sha256(values.data).digest()
+        if (table := self._tables.get(key)) is None:
+            table = self._tables[key] = Array.empty(self.card, values.size, values.dtype)
+            if values.size:
+                self._stream.upload(table, values)
+        return table
 
 
-def _on_device(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(map(_on_device, argument))
-    if isinstance(argument, Storage):
-        return argument.buffer.storage[argument.offset :]
-    return cuda.to_device(argument) if isinstance(argument, np.ndarray) else int(argument)
+def _takes_uploads(view: View, values: Uploaded) -> bool:
+    return values.shape == view.shape and view.is_dense(channels_last(len(view.shape)))

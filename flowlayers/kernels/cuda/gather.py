@@ -1,43 +1,64 @@
-"""Gather: a thread for each output value, with channels across a warp. No two threads write one place."""
+"""Gather: a thread for each quad of channels of an output pixel, or for each channel. No two write one place."""
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-from numpy import float32
+from numba import cuda
+from numpy import float32, int32
 
-from flowlayers.kernels.cuda.indexing import divide
-from flowlayers.kernels.cuda.toolkit import cuda
+from flowlayers.kernels.cuda.compiling import Kernel, Launch
+from flowlayers.kernels.cuda.intrinsics import divide, load_values, store_values, value_at
+from flowlayers.kernels.operations import Gather
+
+THREADS = 256
 
 
-@functools.cache
-def gather_kernel(rule: str) -> Any:
+def gather_launch(operation: Gather) -> Launch:
+    images, targets, channels = operation.out.shape
+    arrays = [view.buffer.storage[view.offset :] for view in (operation.x, operation.out, operation.choices)]
+    width = 4 if channels % 4 == 0 and all(array.address % 16 == 0 for array in arrays) else 1
+    links = operation.starts, operation.sources, operation.weights
+    slots = images * targets * channels // width
+    sizes = slots, operation.x.shape[1], targets, channels, width
+    return Launch(Kernel(gather_kernel, (operation.rule,), THREADS), -(-slots // THREADS), (*arrays, *links, sizes))
+
+
+def gather_kernel(rule: str) -> Callable[..., None]:
     sums, takes_largest = rule == "sum", rule == "maximum"
     start = float32(-math.inf if takes_largest else 0)
 
-    @cuda.jit
     def gather(x: Any, out: Any, choices: Any, starts: Any, sources: Any, weights: Any, sizes: Any) -> None:
-        images, source_count, targets, channels = sizes
-        for index in range(cuda.grid(1), images * targets * channels, cuda.gridsize(1)):
-            rest, channel = divide(index, channels)
-            image, pixel = divide(rest, targets)
-            total, choice = start, float32(-1)
-            for link in range(starts[pixel], starts[pixel + 1]):
-                place = (image * source_count + sources[link]) * channels + channel
-                value = x[place]
+        slots, source_count, targets, channels, width = sizes
+        slot = cuda.grid(1)
+        if slot >= slots:
+            return
+        rest, channel = divide(slot * width, channels)
+        image, pixel = divide(rest, targets)
+        totals = cuda.local.array(4, float32, alignment=16)
+        chosen = cuda.local.array(4, float32, alignment=16)
+        values = cuda.local.array(4, float32, alignment=16)
+        for k in range(4):
+            totals[k], chosen[k] = start, float32(-1)
+        for link in range(value_at(starts, pixel), value_at(starts, pixel + 1)):
+            source = value_at(sources, link)
+            place = int32((image * source_count + source) * channels + channel)
+            load_values(values, 0, x, place, width)
+            if not sums and not takes_largest:
+                load_values(chosen, 0, choices, place, width)
+            for k in range(4):
                 if sums:
-                    total += value * weights[link]
+                    totals[k] += values[k] * value_at(weights, link)
                 elif not takes_largest:
-                    if choices[place] == float32(pixel):
-                        total += value
-                elif value > total:
-                    total, choice = value, float32(sources[link])
-                elif math.isnan(value):
-                    total = value
-            out[index] = total
-            if takes_largest:
-                choices[index] = choice
+                    totals[k] += values[k] if chosen[k] == float32(pixel) else float32(0)
+                elif values[k] > totals[k]:
+                    totals[k], chosen[k] = values[k], float32(source)
+                elif values[k] != values[k]:
+                    totals[k] = values[k]
+        store_values(out, int32(slot * width), totals, 0, width)
+        if takes_largest:
+            store_values(choices, int32(slot * width), chosen, 0, width)
 
     return gather

@@ -1,119 +1,78 @@
-"""Which CUDA kernels an operation takes, with what grid and what arguments. Nothing here touches a GPU."""
+"""From a list of operations to the kernel launches that carry it out."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from flowlayers.kernels.cuda import product
-from flowlayers.kernels.cuda.elementwise import map_kernel, reduce_kernel
-from flowlayers.kernels.cuda.gather import gather_kernel
+from flowlayers.kernels.cuda.compiling import Launch
+from flowlayers.kernels.cuda.elementwise import elementwise_launch
+from flowlayers.kernels.cuda.gather import gather_launch
+from flowlayers.kernels.cuda.product import product_launches
 from flowlayers.kernels.operations import Gather, Map, Operation, Product, Reduce
 from flowlayers.kernels.views import Buffer
 
-
-@dataclass(frozen=True)
-class Geometry:
-    """Threads in a block, blocks in a grid that fills the device, and the product's tiles."""
-
-    threads: int
-    blocks: int
-    tiling: product.Tiling
+Span = tuple[int, int]
 
 
-GPU = Geometry(256, 4096, product.Tiling(threads=16, sums=4, depth=16))
-SIMULATOR = Geometry(4, 2, product.Tiling(threads=2, sums=3, depth=8))
-"""Small, so that tiny arrays cross tile edges and go round the grid-stride loops."""
+def launches(operations: Sequence[Operation], multiprocessors: int, tf32: bool) -> Iterator[Launch]:
+    for group in _groups(operations):
+        first = group.operations[0]
+        if isinstance(first, Product):
+            yield from product_launches(first, multiprocessors, tf32)
+        elif isinstance(first, Gather):
+            yield gather_launch(first)
+        else:
+            yield elementwise_launch([operation for operation in group.operations if isinstance(operation, Map)])
 
 
-@dataclass(frozen=True)
-class Storage:
-    """Stands for a buffer's device memory, from `offset` on."""
+class _Group:
+    """Operations that share a launch, and the memory that they use. Temporaries overlap, so it goes by address."""
 
-    buffer: Buffer
-    offset: int = 0
+    def __init__(self, operation: Operation) -> None:
+        self.operations, self.kind = [operation], _kind(operation)
+        self.reads, self.writes = _spans(operation.reads), _spans(operation.writes)
 
+    def add(self, other: _Group) -> None:
+        self.operations += other.operations
+        self.reads |= other.reads
+        self.writes |= other.writes
 
-@dataclass(frozen=True)
-class Launch:
-    """Arguments are ints, host arrays to upload, Storages, and tuples of these."""
+    def conflicts_with(self, other: _Group) -> bool:
+        """Whether the order of the two matters."""
+        if self._fill is not None and self._fill == other._fill:
+            return False  # As when the four sides of a border are zeroed.
+        pairs = (self.writes, other.reads | other.writes), (self.reads, other.writes)
+        return any(a < d and c < b for first, second in pairs for a, b in first for c, d in second)
 
-    kernel: Any
-    blocks: int
-    threads: int
-    arguments: tuple[Any, ...]
-    shared_bytes: int = 0
-
-
-def depth_splits(stack: int, rows: int, columns: int, depth: int, geometry: Geometry) -> int:
-    tiles = _tiles(stack, rows, columns, geometry)
-    return max(1, min(max(2, geometry.blocks // 8) // tiles, depth // (2 * geometry.tiling.side)))
-
-
-def launches(operation: Operation, geometry: Geometry) -> list[Launch]:
-    if isinstance(operation, Product):
-        return list(_product(operation, geometry))
-    return [_gather(operation, geometry) if isinstance(operation, Gather) else _elementwise(operation, geometry)]
+    @property
+    def _fill(self) -> object:
+        """What the operations write, if that is one and the same constant everywhere."""
+        if self.reads or not all(type(each) is Map and len(each.outputs) == 1 for each in self.operations):
+            return None
+        fills = {(each.formula, repr(each.constants)) for each in self.operations if isinstance(each, Map)}
+        return fills.pop() if len(fills) == 1 else None
 
 
-def _elementwise(operation: Map, geometry: Geometry) -> Launch:
-    views = (*operation.inputs, *operation.outputs)
-    layout = np.array([(view.offset, *view.strides) for view in views], np.int32)
-    operands = (tuple(Storage(view.buffer) for view in views), layout, np.array(operation.constants or [0], np.float32))
-    shape = views[0].shape
-    if not isinstance(operation, Reduce):
-        return _covering(map_kernel(operation.formula), math.prod(shape), geometry, (*operands, shape))
-    results = math.prod(shape) // shape[2] * -(-shape[2] // operation.chunk)
-    dense = any(abs(view.strides[2]) == 1 for view in operation.inputs)
-    # A warp reads a dense run together. Across a strided one, it reads neighbouring columns.
-    worthwhile = 2 ** max(0, min(shape[2], operation.chunk).bit_length() - 2)
-    lanes = min(32 if dense else 8, geometry.threads, worthwhile)
-    sizes = (*shape, operation.chunk, lanes, int(dense))
-    launch = _covering(
-        reduce_kernel(operation.formula, operation.combine), results * lanes, geometry, (*operands, sizes)
-    )
-    return replace(launch, shared_bytes=4 * geometry.threads * len(operation.outputs))
+def _groups(operations: Sequence[Operation]) -> list[_Group]:
+    """Each Map or Reduce joins an earlier one of its formula, if it depends on nothing from there on."""
+    groups: list[_Group] = []
+    latest: dict[object, int] = {}
+    for new in map(_Group, operations):
+        place = latest.get(new.kind)
+        if place is None or any(group.conflicts_with(new) for group in reversed(groups[place:])):
+            if new.kind is not None:
+                latest[new.kind] = len(groups)
+            groups.append(new)
+        else:
+            groups[place].add(new)
+    return groups
 
 
-def _gather(operation: Gather, geometry: Geometry) -> Launch:
-    images, targets, channels = operation.out.shape
-    arrays = [Storage(view.buffer, view.offset) for view in (operation.x, operation.out, operation.choices)]
-    links = (operation.starts, operation.sources, operation.weights)
-    sizes = (images, operation.x.shape[1], targets, channels)
-    return _covering(gather_kernel(operation.rule), images * targets * channels, geometry, (*arrays, *links, sizes))
+def _kind(operation: Operation) -> object:
+    if not isinstance(operation, Map):
+        return None
+    return operation.formula, operation.combine if isinstance(operation, Reduce) else None
 
 
-def _covering(kernel: Any, threads: int, geometry: Geometry, arguments: tuple[Any, ...]) -> Launch:
-    return Launch(kernel, min(geometry.blocks, -(-threads // geometry.threads)), geometry.threads, arguments)
-
-
-def _product(operation: Product, geometry: Geometry) -> Iterator[Launch]:
-    """Overlapping windows take a launch for each tap. Atomic adds would do it in one, but not to the same bits."""
-    a, b, out, bias = operation.a, operation.b, operation.out, operation.bias
-    taps = operation.scatter[1] if operation.scatter else 1
-    mode = product.ADD if operation.scatter else product.ADD_BIAS if bias else product.OVERWRITE
-    dense = (int(_spacing(a.columns) <= _spacing(a.rows)), int(_spacing(b.rows) <= _spacing(b.columns)))
-    settings = (operation.splits, out.buffer.size // operation.splits, mode, int(operation.rectify), *dense)
-    for b_columns, out_columns in zip(np.split(b.columns, taps), np.split(out.columns, taps), strict=True):
-        matrices = [
-            (Storage(each.buffer), each.stack, each.rows, columns)
-            for each, columns in ((a, a.columns), (b, b_columns), (out, out_columns))
-        ]
-        tiles = operation.splits * _tiles(len(out.stack), len(out.rows), len(out_columns), geometry)
-        arguments = (*matrices, Storage(bias.buffer, bias.offset) if bias else Storage(out.buffer), settings)
-        kernel = product.product_kernel(geometry.tiling)
-        yield Launch(
-            kernel, min(tiles, geometry.blocks), geometry.tiling.threads**2, arguments, geometry.tiling.shared_bytes
-        )
-
-
-def _tiles(stack: int, rows: int, columns: int, geometry: Geometry) -> int:
-    return stack * -(-rows // geometry.tiling.side) * -(-columns // geometry.tiling.side)
-
-
-def _spacing(table: np.ndarray) -> float:
-    return abs(int(table[1]) - int(table[0])) if len(table) > 1 else math.inf
+def _spans(buffers: Sequence[Buffer]) -> set[Span]:
+    return {(buffer.storage.address, buffer.storage.address + 4 * buffer.size) for buffer in buffers}

@@ -4,21 +4,66 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
+from numba import cuda
+from numpy import float32, int32
 
-from flowlayers.kernels.cuda.toolkit import cuda
+from flowlayers.kernels.cuda.compiling import Kernel, Launch, function_for
+from flowlayers.kernels.cuda.driver import Array, Card, Event, PackedLaunch, Stream, allocating, pinned_array
+from flowlayers.kernels.cuda.intrinsics import store_values
 from flowlayers.kernels.views import channels_last
+
+THREADS = 256
+
+
+def widen_kernel() -> Callable[..., None]:
+    """Turns bytes into floats. A thread reads a word of four, and writes a quad."""
+
+    def widen(words: Any, target: Any, size: Any) -> None:
+        word = cuda.grid(1)
+        if 4 * word < size:
+            values = cuda.local.array(4, float32, alignment=16)
+            for k in range(4):
+                values[k] = float32(int32(words[word] >> 8 * k & 0xFF))
+            store_values(target, int32(4 * word), values, 0, int32(min(4, size - 4 * word)))
+
+    return widen
 
 
 class Slot:
     """Pinned memory and its twin on the device. `filled` follows the copy, and `emptied` the kernel that read it."""
 
-    def __init__(self, size: int, dtype: np.dtype) -> None:
-        self.pinned, self.device = cuda.pinned_array(size, dtype), cuda.device_array(size, dtype)
-        self.filled, self.emptied = cuda.event(), cuda.event()
+    def __init__(self, card: Card, size: int, dtype: np.dtype) -> None:
+        self.card, self.pinned = card, pinned_array(card, size, dtype)
+        self.device = Array.empty(card, -(-self.pinned.nbytes // 4), np.int32)
+        self.filled, self.emptied = Event(card), Event(card)
+        self._widening: tuple[int, PackedLaunch] | None = None
+
+    def fill(self, values: np.ndarray, stream: Stream) -> None:
+        self.filled.synchronize()  # For a batch that was dropped unread.
+        self.emptied.synchronize()
+        self.pinned.reshape(values.shape)[...] = values
+        stream.upload(self.device, self.pinned)
+        stream.record(self.filled)
+
+    def empty_into(self, target: Array, stream: Stream) -> None:
+        stream.wait_for(self.filled)
+        if self.pinned.dtype == np.uint8:
+            self._widening_into(target).start(stream)
+        else:
+            stream.copy(target, self.device)
+        stream.record(self.emptied)
+
+    def _widening_into(self, target: Array) -> PackedLaunch:
+        if self._widening is None or self._widening[0] != target.address:
+            # Only the address is kept, so that a slot does not keep a plan's memory alive.
+            arguments = self.device, Array(target.address, target.size, target.dtype), len(self.pinned)
+            launch = Launch(Kernel(widen_kernel, (), THREADS), -(-self.device.size // THREADS), arguments)
+            self._widening = target.address, PackedLaunch(function_for(self.card, launch), launch.blocks, arguments)
+        return self._widening[1]
 
 
 class Uploaded:
@@ -38,15 +83,15 @@ class Uploader:
     that is behind stalls this stage, and through it the parsers and the reader.
     """
 
-    def __init__(self, current: Any, fields: Collection[str], ring: int) -> None:
-        self._current, self._fields, self._ring = current, fields, ring
+    def __init__(self, card: Card, fields: Collection[str], ring: int) -> None:
+        self._card, self._fields, self._ring = card, fields, ring
         self._free: dict[Any, collections.deque[Slot]] = collections.defaultdict(collections.deque)
         self._made: collections.Counter[Any] = collections.Counter()
-        with current:
-            self._stream = cuda.stream()
+        with card:
+            self._stream = Stream(card)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        with self._current:
+        with self._card:
             return {name: self._upload(name, values) for name, values in batch.items()}
 
     def _upload(self, name: str, values: Any) -> Any:
@@ -61,15 +106,11 @@ class Uploader:
         free = self._free[key := (name, values.size, dtype)]
         if free and self._made[key] >= self._ring:
             slot = free.popleft()
-            slot.filled.synchronize()  # For a batch that was dropped unread.
-            slot.emptied.synchronize()
         else:
-            slot = Slot(values.size, dtype)
+            with allocating(self._card, "the batches that wait"):
+                slot = Slot(self._card, values.size, dtype)
             self._made[key] += 1
-        ordered = values.transpose(channels_last(values.ndim))
-        slot.pinned.reshape(ordered.shape)[...] = ordered
-        slot.device.copy_to_device(slot.pinned, stream=self._stream)
-        slot.filled.record(self._stream)
+        slot.fill(values.transpose(channels_last(values.ndim)), self._stream)
         uploaded = Uploaded(values, slot)
         weakref.finalize(uploaded, free.append, slot)
         return uploaded

@@ -140,7 +140,7 @@ def test_the_second_order_pass_crosses_ranks_too(cuts):
     check_same(hybrid(), batch_of(5), cuts, fl.optim.LevenbergMarquardt(0.01), steps=2)
 
 
-def test_a_gpu_exchanges_through_the_host(simulator):
+def test_a_gpu_exchanges_through_the_host():
     x = L.InnerProduct(2, partition_dim=None, on_rank=1)(L.Bias()(fl.Input("target", (2,))))
     net = fl.Net(L.EuclideanLoss()(x, fl.Input("target", (2,))))
     check_same(net, {"target": batch_of(3)["target"]}, [0, 0.4], device="cuda")

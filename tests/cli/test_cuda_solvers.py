@@ -12,7 +12,7 @@ SOLVER = str(Path(__file__).resolve().parents[2] / "bench" / "training" / "toy_s
 
 
 @pytest.mark.parametrize("kind", ["SGD", "Adam"])
-def test_a_caffe_solver_on_cuda_matches_the_cpu(kind, tmp_path, monkeypatch, simulator):
+def test_a_caffe_solver_on_cuda_matches_the_cpu(kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     images = np.random.default_rng(0).integers(256, size=(5, 1, 3, 3), dtype=np.uint8)
     fl.data.write_lmdb("lmdb", fl.data.Arrays({"image": images, "label": np.arange(5) % 2}))
