@@ -1,3 +1,4 @@
+import ctypes
 import os
 import signal
 from pathlib import Path
@@ -9,8 +10,8 @@ from flowlayers.kernels import cuda
 from tests.emulator import build
 
 # "cuda" is the emulator, in this process alone. With NUMBA_ENABLE_CUDASIM=0 it is whatever GPU the machine has.
-EMULATOR = None if "NUMBA_ENABLE_CUDASIM" in os.environ else build.load()
-os.environ.setdefault("FLOWLAYERS_CACHE", str(build.CACHE))
+if "NUMBA_ENABLE_CUDASIM" not in os.environ:
+    build.load()
 
 # A test that names no device is about the CPU. What "auto" does with a GPU is tested in processes of their own.
 cuda.usable_gpu = lambda turn, precision: None
@@ -36,6 +37,6 @@ def shared():
 @pytest.fixture
 def driver_calls():
     """driver_calls(name) says how often a function of the CUDA driver has been called so far."""
-    if EMULATOR is None:
+    if not hasattr(driver := ctypes.CDLL("libcuda.so.1"), "emulator_calls"):
         pytest.skip("only the emulator counts calls")
-    return lambda name: EMULATOR.emulator_calls(name.encode())
+    return lambda name: driver.emulator_calls(name.encode())

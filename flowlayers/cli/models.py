@@ -6,7 +6,18 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.options import DEVICE, IMPORT, MEAN, OUT, OVERWRITE, SCALE, THREADS, WEIGHTS, read_settings
+from flowlayers.cli.options import (
+    DEVICE,
+    IMPORT,
+    MEAN,
+    OUT,
+    OVERWRITE,
+    PRECISION,
+    SCALE,
+    THREADS,
+    WEIGHTS,
+    read_settings,
+)
 from flowlayers.errors import SettingError
 
 
@@ -17,6 +28,7 @@ from flowlayers.errors import SettingError
 @click.option("--steps", type=click.IntRange(1), help="The number of updates.")
 @DEVICE
 @THREADS
+@PRECISION
 @click.option("--seed", type=click.IntRange(0), help="For the first weights, dropout, and the training stream.")
 @click.option("--log-every", type=click.IntRange(1), help="Steps between lines of training metrics.")
 @OUT
@@ -45,7 +57,8 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
     from flowlayers.training.parallel.mpi import ending_together, world
     from flowlayers.training.runs.folder import MODEL_FILE
 
-    running = {name: options.pop(name) for name in ("device", "threads", "ranks", "resume", "overwrite", "tensorboard")}
+    names = ("device", "threads", "precision", "ranks", "resume", "overwrite", "tensorboard")
+    running = {name: options.pop(name) for name in names}
     with ending_together(team := world()):
         if running["ranks"] and team.size > 1:
             raise SettingError("--ranks plays all ranks in one process; leave it out under mpiexec")
@@ -108,6 +121,7 @@ def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **opt
 @OVERWRITE
 @DEVICE
 @THREADS
+@PRECISION
 def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     """Pack a sample of Fashion-MNIST into LMDBs, stream them, train a small conv net and test it."""
     from flowlayers.tools import demo as tool

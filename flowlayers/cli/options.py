@@ -7,6 +7,13 @@ from typing import Any
 import click
 
 DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or cuda:N.")
+PRECISION = click.option(
+    "--precision",
+    type=click.Choice(["float32", "tf32"]),
+    default="float32",
+    show_default=True,
+    help="tf32 lets a GPU use its tensor cores, which round the factors of matrix products to 10 bits.",
+)
 THREADS = click.option("--threads", type=click.IntRange(1), help="By default, all the CPUs that may be used.")
 OUT = click.option("--out", metavar="DIR", type=Path, help="The run's folder; by default a new one under runs/.")
 OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace a run that is already in --out.")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flowlayers.errors import ModelFileError
 from flowlayers.kernels.cpu.device import Cpu
-from flowlayers.kernels.device import open_device
+from flowlayers.kernels.device import Device
 from flowlayers.net.ranks import Ranks
 from flowlayers.training.job import Job
 from flowlayers.training.model import Model
@@ -62,20 +62,20 @@ class ImportedJob(Job):
         if self.saving.at_end and model.step not in self.saving.at:
             self.saving.save(model, folder)
 
-    def _device(self, asked: str, ranks: Ranks) -> str:
+    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str, int], Device]) -> Device:
         tell = _log.warning if ranks.leads else _log.debug
         if self.workers not in (1, ranks.size):
             tell(
                 f"nworkers_per_group is {self.workers}, but the job runs on {ranks.size}, with the same results; "
                 f"start it with mpiexec -n {self.workers} for a rank for each worker"
             )
-        if self.mode == "GPU" and isinstance(open_device(asked, 1), Cpu):
+        if asked == "auto" and self.mode == "CPU":
+            asked = "cpu"
+        device = opener(asked, self.gpu if asked == "auto" and self.mode else 0)
+        if self.mode == "GPU" and isinstance(device, Cpu):
             reason = "the CPU was asked for" if asked == "cpu" else "no GPU can be used"
             tell(f"solver_mode is GPU, but {reason}; training on the CPU")
-            return "cpu"
-        if asked == "auto" and self.mode:
-            return "cpu" if self.mode == "CPU" else f"cuda:{self.gpu}"
-        return asked
+        return device
 
 
 def every(interval: int, first: int) -> Container[int]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 from flowlayers.checks import whole
 from flowlayers.errors import NetError, SettingError
+from flowlayers.kernels.device import Device
 from flowlayers.layers.loss.loss import Loss
 from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
 from flowlayers.net.net import Net
@@ -98,6 +99,7 @@ class Job:
         *,
         device: str = "auto",
         threads: int | None = None,
+        precision: str = "float32",
         ranks: int | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -108,7 +110,7 @@ class Job:
 
         With `resume`, the run in `out` goes on from its last checkpoint, or from the start if it has none. Ctrl-C and
         SIGTERM save before they take effect. Under mpiexec, all ranks train one model together, and each gets it whole.
-        With `ranks`, this process instead plays that many ranks by itself.
+        With `ranks`, this process instead plays that many ranks by itself. `precision` is as for a Model.
         """
         nodes = nodes_for(self.net, "train", self.net.outputs)
         if not isinstance(self.algorithm, ContrastiveDivergence) and not any(isinstance(n.layer, Loss) for n in nodes):
@@ -117,7 +119,8 @@ class Job:
             raise SettingError(f"Job: {'resume' if resume else 'tensorboard'} needs the run's folder, as out")
         if tensorboard:
             event_writer()
-        options = Options(None if out is None else Path(out), device, threads, resume, overwrite, tensorboard, quiet)
+        folder = None if out is None else Path(out)
+        options = Options(folder, device, threads, precision, resume, overwrite, tensorboard, quiet)
         if ranks is not None and whole("ranks", ranks) > 1:
             return in_one_process(ranks, lambda member: run_on(member, self, options))[0]
         with mpi.ending_together(team := Ranks() if ranks else mpi.world()):
@@ -137,9 +140,12 @@ class Job:
         own, regular = self.evaluate_at or {}, step > 0 and self.test_every and step % self.test_every == 0
         return [phase for phase in self._evaluated if (step in own[phase] if phase in own else regular)]
 
-    def _device(self, asked: str, ranks: Ranks) -> str:
-        """This and the next two let a job from a foreign file do what that file says."""
-        return asked
+    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str, int], Device]) -> Device:
+        """Hook: an imported Caffe or SINGA job overrides this and the next two, to do what its file says.
+
+        `opener(name, first)` opens a device for this rank, with the host's ranks taking GPUs from number `first` on.
+        """
+        return opener(asked, 0)
 
     def _callbacks(self, folder: Path | None) -> Sequence[Callback]:
         return self.callbacks

@@ -13,7 +13,6 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BUILT = HERE.parents[1] / "build" / "emulator"
-CACHE = BUILT / "cache"
 FLAGS = ["-std=c++20", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fwrapv"]
 FLAGS += ["-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
 FLAGS += ["-march=x86-64-v3"] if platform.machine() == "x86_64" else []
@@ -40,7 +39,8 @@ def load():
     """Makes the emulator this process's CUDA driver, as `run` does for a whole command."""
     spec = importlib.util.spec_from_file_location("emulator_site", HERE / "site" / "sitecustomize.py")
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
-    return ctypes.CDLL(library(), ctypes.RTLD_GLOBAL)
+    os.environ.setdefault("FLOWLAYERS_CACHE", str(BUILT / "cache"))
+    ctypes.CDLL(library(), ctypes.RTLD_GLOBAL)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import flowlayers
-from flowlayers.errors import DeviceError, SettingError
+from flowlayers.errors import SettingError
 from flowlayers.kernels.device import open_device
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -18,25 +18,6 @@ def python(*arguments, cwd=ROOT, **environment):
     done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
-
-
-def test_each_kind_of_cuda_kernel_compiles_to_ptx():
-    """`make ptx` does this for every layer and optimizer."""
-    said = python("-m", "tests.kernels.compile_for_gpu", "Pooling", "SGD", NUMBA_ENABLE_CUDASIM="0")
-    assert "(apply, gather, product, reduce)" in said and "0 faults" in said
-
-
-@pytest.mark.skipif(os.environ["NUMBA_ENABLE_CUDASIM"] != "1", reason="needs the simulator")
-def test_auto_never_takes_the_simulator():
-    assert str(open_device("auto", threads=3)) == "cpu (3 threads)"
-    assert "simulator" in str(open_device("cuda"))
-    with pytest.raises(DeviceError, match="cuda:1"):
-        open_device("cuda:1")
-
-
-def test_cuda_without_a_gpu_says_so():
-    script = "from flowlayers.kernels.device import *\ntry: open_device('cuda')\nexcept DeviceError as e: print(e)"
-    assert "found no GPU" in python("-c", script, NUMBA_ENABLE_CUDASIM="0", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.parametrize(("name", "threads"), [("gpu", None), ("cuda:x", None), ("cpu", 0)])

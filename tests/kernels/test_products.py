@@ -1,7 +1,6 @@
 """Products at sizes that reach the CPU's blocking, threading and split sums, which the layer tests do not."""
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -37,6 +36,10 @@ def test_matrix_products(data, threads, transposed, with_bias):
 @settings(max_examples=60)
 @given(st.data(), THREADS)
 def test_convolution_and_both_gradients(data, threads):
+    check_convolution(data, threads=threads)
+
+
+def check_convolution(data, **device):
     def draw(*choices):
         return data.draw(st.sampled_from(choices))
 
@@ -56,7 +59,7 @@ def test_convolution_and_both_gradients(data, threads):
             windows.weight_gradient(seen, dy),
         )
 
-    y, dx, dweight = run(all_three, x, weight, dy, threads=threads)
+    y, dx, dweight = run(all_three, x, weight, dy, **device)
     x, weight, dy = (each.astype(np.float64) for each in (x, weight, dy))
     assert_close(y, references.convolution(layer, x, weight))
     by_group = dy.reshape(len(x), groups, -1, *dy.shape[2:])
@@ -106,13 +109,6 @@ def test_a_wide_residual_block_takes_winograd_and_matches_the_direct_path():
     assert_close(fast.predict(batch)["sum"], direct.predict(batch)["sum"])
     work = [model.profile(batch, repeats=1).layers["convolution2"].flops for model in (fast, direct)]
     assert work[0] < 0.6 * work[1]
-
-
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 19, 14), (3, 50, 5)], ids=["tile edges", "split sum"])
-def test_products_on_cuda(rows, depth, columns):
-    random = np.random.default_rng(0)
-    a, b = random.normal(size=(rows, depth)), random.normal(size=(columns, depth))
-    assert_close(run(lambda a, b: a @ b.T, a, b, device="cuda"), a @ b.T)
 
 
 def test_threads_give_the_same_bits_each_time():

@@ -95,7 +95,6 @@ def _check_number(number: int, count: int) -> None:
         raise DeviceError(f"cuda:{number}: GPUs are numbered from 0, and there {'is' if count == 1 else 'are'} {count}")
 
 
-@functools.cache
 def _check_packages(driver_version: int) -> None:
     fix = f"use --device cpu, or {install_command('cuda')}"
     try:

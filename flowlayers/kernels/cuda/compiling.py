@@ -8,6 +8,7 @@ import inspect
 import logging
 import re
 import warnings
+import zlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -68,16 +69,22 @@ def _type_of(argument: Any) -> Any:
 
 @functools.cache
 def _load(card: Card, kernel: Kernel, signature: tuple[Any, ...]) -> Function:
-    source = _source_digest(inspect.getfile(kernel.make))
-    path = cache_path("cuda", [kernel.make.__name__, repr(kernel), str(signature), card.capability, source])
-    try:
-        cubin = path.read_bytes()
-    except OSError:
-        cubin = _compile(kernel, signature, card.capability)
-        store(path, lambda file: file.write(cubin))
+    cubin = machine_code(kernel, signature, card.capability)
     # Numba does not say what it named the kernel, but the section that holds its arguments bears that name.
     (name, *_) = re.findall(rb"\.nv\.constant0\.(\w+)", cubin)
     return Function(load_function(cubin, name), kernel.threads)
+
+
+def machine_code(kernel: Kernel, signature: tuple[Any, ...], capability: tuple[int, int]) -> bytes:
+    """A cubin, from the cache if it is there."""
+    source = _source_digest(inspect.getfile(kernel.make))
+    path = cache_path("cuda", [kernel.make.__name__, repr(kernel), str(signature), capability, source])
+    try:
+        cubin = zlib.decompress(path.read_bytes())  # That verifies a checksum; the driver would trust a damaged file.
+    except (OSError, zlib.error):
+        cubin = _compile(kernel, signature, capability)
+        store(path, lambda file: file.write(zlib.compress(cubin)))
+    return cubin
 
 
 def _compile(kernel: Kernel, signature: tuple[Any, ...], capability: tuple[int, int]) -> bytes:

@@ -80,11 +80,18 @@ def product_launches(operation: Product, multiprocessors: int, tf32: bool) -> It
         in_quads = _in_quads(result, result.inner, result.outer) and (splits == 1 or split_size % 4 == 0)
         flags = bias is not None, operation.scatter is not None, operation.rectify, in_quads
         settings = Settings(rows, columns, depth, splits, split_depth, split_size, *flags)
-        tile = Sizes(len(out.stack), rows, columns, depth, multiprocessors).best_tile(splits)
-        kernel = Kernel(product_kernel, (tile, left_access, _access(right), tf32), tile.threads, tile.resident)
+        right_access = _access(right)
+        tile = Sizes(len(out.stack), rows, columns, depth, multiprocessors).best_tile(
+            splits, (left_access.width, right_access.width)
+        )
+        kernel = kernel_for(tile, left_access, right_access, tf32)
         biases = bias.buffer.storage[bias.offset :] if bias else out.buffer.storage
         blocks = len(out.stack) * splits * math.prod(tile.count(rows, columns))
         yield Launch(kernel, blocks, (_padded(left), _padded(right), result, biases, settings))
+
+
+def kernel_for(tile: Tile, a_access: Access, b_access: Access, tf32: bool) -> Kernel:
+    return Kernel(product_kernel, (tile, a_access, b_access, tf32), tile.threads, tile.resident)
 
 
 def _padded(factor: Tables) -> Tables:

@@ -34,6 +34,13 @@ class Tile:
     def threads(self) -> int:
         return self.rows * self.columns // (8 * self.thread_rows)
 
+    def suits(self, row_width: int, column_width: int) -> bool:
+        """Whether it can read its two factors so many values at once, and still spend most instructions on arithmetic.
+
+        A small tile with a short side makes little use of what it loads along its long one, so that must come in quads.
+        """
+        return (self.columns >= 64 or row_width == 4) and (self.rows >= 64 or column_width == 4)
+
     def count(self, rows: int, columns: int) -> tuple[int, int]:
         """How many go down and across a result."""
         return -(-rows // self.rows), -(-columns // self.columns)
@@ -67,8 +74,8 @@ class Sizes:
         candidates = {min(most, math.ceil(least * 1.15**power)) for power in range(51)}
         return min(sorted(candidates), key=lambda splits: self._cycles(self.best_tile(splits), splits))
 
-    def best_tile(self, splits: int) -> Tile:
-        return min(TILES, key=lambda tile: self._cycles(tile, splits))
+    def best_tile(self, splits: int, widths: tuple[int, int] = (4, 4)) -> Tile:
+        return min((tile for tile in TILES if tile.suits(*widths)), key=lambda tile: self._cycles(tile, splits))
 
     def _cycles(self, tile: Tile, splits: int) -> float:
         blocks = -(-self.stack * splits * math.prod(tile.count(self.rows, self.columns)) // self.multiprocessors)

@@ -34,6 +34,7 @@ class Options:
     folder: Path | None
     device: str
     threads: int | None
+    precision: str
     resume: bool
     overwrite: bool
     tensorboard: bool
@@ -53,7 +54,10 @@ def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
             stack.enter_context(claimed(own, resume=resume, overwrite=options.overwrite))
         turn, share = ranks.host()
         threads = share if options.threads is None else options.threads
-        model = _new_model(job, ranks, open_device(job._device(options.device, ranks), threads, turn))
+        device = job._device(
+            options.device, ranks, lambda name, first: open_device(name, threads, first + turn, options.precision)
+        )
+        model = _new_model(job, ranks, device)
         standing = Standing(job, model)
         opening = _begin(job, standing, folder if resume else None)
         stream = feeding(model, job.train)
