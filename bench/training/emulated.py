@@ -23,6 +23,7 @@ import flowlayers as fl
 
 RUN = Path(__file__).resolve().parents[2] / "tests" / "emulator" / "run"
 OPTIMIZER = fl.optim.SGD(RATE, momentum=MOMENTUM, weight_decay=DECAY)
+KINDS = ("product", "map", "reduce", "gather")
 ROUNDS = 9
 SAMPLED_BLOCKS = 6
 """Of each launch. Addresses do not depend on values, so the other blocks need not run."""
@@ -53,9 +54,7 @@ def time_host() -> None:
                     step()
                 seconds.append((time.perf_counter() - start) / count)
         host, cpu = (statistics.median(seconds[1:]) for seconds in steps.values())
-        print(
-            f"{CASES[name].title}: {1e6 * host:.0f} µs on the host, 1/{cpu / host:.0f} of {1e3 * cpu:.1f} ms on a CPU thread"
-        )
+        print(f"{CASES[name].title}: {1e6 * host:.0f} µs on the host, 1/{cpu / host:.0f} of {1e3 * cpu:.1f} ms")
 
 
 def first_step() -> None:
@@ -92,15 +91,16 @@ def traffic() -> None:
         emulate("one_resnet_step", dry=False, EMULATOR_LOG=log.name, EMULATOR_BLOCKS=SAMPLED_BLOCKS)
         launches = [line for line in map(json.loads, log) if "kernel" in line]
     print(f"{CASES['resnet'].title}: {len(launches)} launches. Sectors moved over those needed, in all and at worst:")
-    for kind in ("product", "map", "reduce", "gather"):
-        own = [line for line in launches if f"{kind}_kernel" in line["kernel"]]
+    kinds = {kind: [line for line in launches if f"{kind}_kernel" in line["kernel"]] for kind in KINDS}
+    # The first product is the first layer's, and the last its weights' gradient.
+    kinds["the 3-channel layer's products"] = [kinds["product"].pop(0), kinds["product"].pop()]
+    for kind, own in kinds.items():
         for moved, needed in (("loaded", "loads_need"), ("stored", "stores_need")):
             counted = [
                 (line[moved], line[needed], max(1, line["blocks"] / SAMPLED_BLOCKS)) for line in own if line[needed]
             ]
             total = sum(a * scale for a, _, scale in counted) / sum(b * scale for _, b, scale in counted)
-            worst = ", ".join(f"{ratio:.2f}" for ratio in sorted((a / b for a, b, _ in counted), reverse=True)[:4])
-            print(f"  {kind}, {moved}: {total:.3f}; {worst}")
+            print(f"  {kind}, {moved}: {total:.2f} and {max(a / b for a, b, _ in counted):.2f}")
         print(f"  {kind}: {sum(line['bank_conflicts'] for line in own)} bank conflicts")
 
 

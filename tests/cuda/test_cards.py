@@ -94,7 +94,13 @@ def test_too_little_memory_is_explained_and_the_card_stays_usable():
 
 
 def test_a_second_process_compiles_nothing(tmp_path):
-    script = "import logging; logging.basicConfig(level='INFO'); import flowlayers.kernels.device as d; d.open_device('cuda')"
+    script = """
+    import logging, numpy as np, flowlayers as fl
+    logging.basicConfig(level="INFO")
+    model = fl.Model(fl.Net(fl.layers.SumLoss()(fl.layers.InnerProduct(3)(fl.Input("x", (4,))))), device="cuda")
+    model.learn({"x": np.ones((2, 4))})
+    model.update(fl.optim.SGD(0.1))
+    """
     first, second = (emulated_python(script, environment={"FLOWLAYERS_CACHE": str(tmp_path)}) for _ in range(2))
     assert succeeded(first) == succeeded(second) == ""
     assert "compiling kernels for this GPU" in first.stderr and "compiling" not in second.stderr

@@ -48,7 +48,7 @@ def test_convolution_and_both_gradients(data):
 def test_an_infinity_stays_in_its_own_row_and_column():
     a, b = np.ones((5, 11)), np.ones((11, 6))
     a[4, 0] = b[0, 5] = np.inf
-    np.testing.assert_array_equal(run(lambda a, b: a @ b, a, b, device="cuda"), a @ b)
+    np.testing.assert_array_equal(run(lambda a, b: a @ b, a, b, device="cuda"), (a[:, :, None] * b).sum(1))
 
 
 def test_a_sum_is_split_to_fill_a_card_and_to_stay_accurate():

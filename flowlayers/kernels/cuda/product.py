@@ -73,9 +73,10 @@ def product_launches(operation: Product, multiprocessors: int, tf32: bool) -> It
     taps, rows, depth = operation.scatter[1] if operation.scatter else 1, len(a.rows), len(a.columns)
     left = Tables(a.buffer.storage, a.stack, a.rows, a.columns)
     left_access, split_size = _access(left), out.buffer.size // splits
+    out_rows = np.pad(out.rows, (0, -rows % 4))  # They are looked up in quads.
     for b_columns, out_columns in zip(np.split(b.columns, taps), np.split(out.columns, taps), strict=True):
         right = Tables(b.buffer.storage, b.stack, b_columns, b.rows)
-        result = Tables(out.buffer.storage, out.stack, out.rows, out_columns)
+        result = Tables(out.buffer.storage, out.stack, out_rows, out_columns)
         columns, split_depth = len(out_columns), DEPTH * -(-depth // (splits * DEPTH))
         in_quads = _in_quads(result, result.inner, result.outer) and (splits == 1 or split_size % 4 == 0)
         flags = bias is not None, operation.scatter is not None, operation.rectify, in_quads
@@ -307,38 +308,41 @@ def _writer(thread_rows: int) -> Any:
         """The matrix's biases begin at `start`, which is negative if there are none."""
         first = int32(left + 4 * _column_quad(2 * member + j))
         if first < settings.columns:
+            offsets = cuda.local.array(thread_rows, int32, alignment=16)
+            for quad in range(thread_rows // 4):
+                if top + quad * WARP < settings.rows:
+                    copy_quad(offsets, 4 * quad, out.outer, top + quad * WARP)
             places, biases = cuda.local.array(4, int32), cuda.local.array(4, float32)
             for k in range(4):
                 column = min(int32(first + k), int32(settings.columns - 1))
                 places[k] = origin + (value_at(out.inner, column) if k == 0 or not settings.out_in_quads else 0)
                 biases[k] = value_at(bias, start + column) if start >= 0 else float32(0)
-            write_rows((j, sums, out, top, places, int32(settings.columns - first), biases, settings))
+            write_rows((j, sums, out.values, top, offsets, places, int32(settings.columns - first), biases, settings))
 
     return unrolled(write_columns, 2)
 
 
 @inlined
 def _write_quad(
-    i: int, j: int, sums: Any, out: Any, top: Any, places: Any, count: Any, biases: Any, settings: Any
+    i: int, j: int, sums: Any, out: Any, top: Any, offsets: Any, places: Any, count: Any, biases: Any, settings: Any
 ) -> None:
-    row = int32(top + i // 4 * WARP + i % 4)
-    if row >= settings.rows:
+    if int32(top + i // 4 * WARP + i % 4) >= settings.rows:
         return
-    offset, values = value_at(out.outer, row), cuda.local.array(4, float32, alignment=16)
+    offset, values = value_at(offsets, i), cuda.local.array(4, float32, alignment=16)
     for k in range(4):
         values[k] = biases[k]
     if settings.adds and settings.out_in_quads:
-        copy_quad(values, 0, out.values, int32(offset + places[0]))
+        copy_quad(values, 0, out, int32(offset + places[0]))
     elif settings.adds:
         for k in range(4):
             if k < count:
-                values[k] = value_at(out.values, int32(offset + places[k]))
+                values[k] = value_at(out, int32(offset + places[k]))
     for k in range(4):
         total = values[k] + value_at(sums, 8 * i + 4 * j + k)
         values[k] = float32(0) if settings.rectifies and total <= float32(0) else total
     if settings.out_in_quads:
-        copy_quad(out.values, int32(offset + places[0]), values, 0)
+        copy_quad(out, int32(offset + places[0]), values, 0)
     else:
         for k in range(4):
             if k < count:
-                set_value(out.values, int32(offset + places[k]), values[k])
+                set_value(out, int32(offset + places[k]), values[k])
