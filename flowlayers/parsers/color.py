@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from flowlayers.errors import DataError
-from flowlayers.parsers.decoding import with_channels
+from flowlayers.parsers.opencv import with_channels
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])

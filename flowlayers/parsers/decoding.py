@@ -1,6 +1,7 @@
-"""Image files to upright (H, W, C) arrays."""
+"""Image files to upright (H, W, C) arrays, each format by the library that reads it exactly."""
 
 import contextlib
+import dataclasses
 import struct
 import zlib
 
@@ -8,7 +9,11 @@ import cv2
 import numpy as np
 
 from flowlayers.errors import DataError
+from flowlayers.parsers import opencv, pillow_files, pnm, tiff, turbojpeg
 from flowlayers.parsers.headers import Header, png_chunks, read_header
+from flowlayers.parsers.opencv import upright, with_channels
+from flowlayers.parsers.profiles import to_srgb
+from flowlayers.parsers.samples import Samples, ValueRange
 
 _PNG_GREY, _PNG_PALETTE = 0, 3
 _TALLEST_BLOCK = 16
@@ -21,37 +26,39 @@ _REDUCED = {
 
 
 def checked_header(data: bytes, max_pixels: int) -> Header:
-    """The header of an image that is small enough to decode."""
+    """The header of an image that is small enough to decode. Every four bands of a pixel count as one pixel."""
     header = read_header(data)
-    if header.height * header.width > max_pixels:
-        raise DataError(f"is an image of {header.width}x{header.height}, which is over max_pixels={max_pixels}")
+    if header.height * header.width * -(-header.channels // 4) > max_pixels:
+        size = f"{header.width}x{header.height}" + (f" with {header.channels} bands" if header.channels > 4 else "")
+        raise DataError(f"is an image of {size}, which is over max_pixels={max_pixels}")
     return header
 
 
-def decode_picture(data: bytes, header: Header, grey: bool, reduction: int = 1) -> np.ndarray:
-    """uint8 RGB or grey. Sixteen bits are scaled down, transparency is laid over white, and a JPEG may be reduced."""
-    if header.format == "jpg":
-        flags = (0 if grey else cv2.IMREAD_COLOR_RGB) | _REDUCED[reduction] | cv2.IMREAD_IGNORE_ORIENTATION
-        return _upright(_decode(data, header, flags), header)
-    pixels = _decode(data, header, cv2.IMREAD_UNCHANGED)
-    if header.format == "png" and data[25] == _PNG_GREY:
-        pixels = _whiten_transparent_grey(data, pixels)
-    if pixels.dtype.kind == "i":
-        raise DataError(f"holds {pixels.dtype} values, not colours; read it as one of Image's targets=")
-    if pixels.dtype != np.uint8 or pixels.shape[2] in (2, 4):
-        values = pixels.astype(np.float32) / (1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max)
-        if pixels.shape[2] in (2, 4):
-            values = 1 - (1 - values[..., :-1]) * values[..., -1:]
-        pixels = np.rint(np.nan_to_num(values).clip(0, 1) * 255).astype(np.uint8)
-    if pixels.shape[2] == 3:
-        pixels = with_channels(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY if grey else cv2.COLOR_BGR2RGB))
-    elif not grey:
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-    return _upright(pixels, header)
+def check_file(data: bytes, max_pixels: int) -> Header:
+    """Decodes all of a file to find damage, whatever the range of its values."""
+    header = checked_header(data, max_pixels)
+    if header.components in (1, 3) and (strict := turbojpeg.library()):  # it notices damage that OpenCV paints over
+        strict.decode(data, 1, True, (0, 0, header.height, header.width), header.width)
+    if is_plain_jpeg(header):
+        decode_jpeg(data, header, grey=True)
+    else:
+        _samples(data, header)
+    return header
+
+
+def is_plain_jpeg(header: Header) -> bool:
+    """Whether `decode_jpeg` can read it. OpenCV turns CMYK into RGB by a formula, before a profile could."""
+    return header.format == "jpg" and not (header.components == 4 and to_srgb(header.profile, 4))
+
+
+def decode_jpeg(data: bytes, header: Header, grey: bool, reduction: int = 1) -> np.ndarray:
+    """uint8 RGB or grey, at 1/`reduction` of its size. Its profile is left to the caller, who may need only a part."""
+    flags = (0 if grey else cv2.IMREAD_COLOR_RGB) | _REDUCED[reduction] | cv2.IMREAD_IGNORE_ORIENTATION
+    return upright(opencv.decode(data, "jpg", flags), header.orientation)
 
 
 def decode_top(data: bytes, header: Header, grey: bool, reduction: int, rows: int) -> np.ndarray:
-    """As `decode_picture`, but the result may end anywhere after its first `rows` rows.
+    """As `decode_jpeg`, but the result may end anywhere after its first `rows` rows.
 
     OpenCV cannot decode a region, but it stops early if a JPEG claims to be shorter. The end marker is left off, or
     libjpeg would warn of the bytes before it.
@@ -60,58 +67,74 @@ def decode_top(data: bytes, header: Header, grey: bool, reduction: int, rows: in
     if header.height_at and header.orientation == 1 and height < header.height:
         shorter = data[: header.height_at] + height.to_bytes(2) + data[header.height_at + 2 : header.end]
         with contextlib.suppress(DataError):  # the whole file has the last word
-            return decode_picture(shorter, header, grey, reduction)
-    return decode_picture(data, header, grey, reduction)
+            return decode_jpeg(shorter, header, grey, reduction)
+    return decode_jpeg(data, header, grey, reduction)
+
+
+def decode_picture(data: bytes, header: Header, channels: int, value_range: ValueRange | None) -> np.ndarray:
+    """Values of 0 to 255 in sRGB, with transparency laid over white. `channels` is 1, 3, or the header's."""
+    samples = _samples(data, header)
+    if header.format == "png" and data[25] == _PNG_GREY:
+        samples = _with_transparent_grey(data, samples)
+    pixels = samples.pixels(header.profile, value_range)
+    if channels != header.channels != 3:
+        if samples.model not in ("rgb", "cmyk"):
+            raise DataError(f"has {header.channels} bands that are not marked as colours; leave out color= to get all")
+        pixels = pixels[..., :3]
+    return recolored(pixels, channels)
 
 
 def decode_values(data: bytes, header: Header, indices: bool) -> np.ndarray:
-    """The stored numbers, unscaled, with colours as RGB. With `indices`, a palette PNG gives those, not its colours."""
+    """The stored numbers, unscaled, with colours as RGB. With `indices`, a palette file gives those instead."""
     if header.format == "png" and indices and data[25] == _PNG_PALETTE:
-        return _upright(_decode(_with_grey_palette(data), header, cv2.IMREAD_UNCHANGED)[..., :1], header)
-    pixels = _decode(data, header, cv2.IMREAD_UNCHANGED)
+        return _samples(_with_grey_palette(data), header).values[..., :1]
+    samples = _samples(data, header)
     if header.format == "png" and data[25] == _PNG_GREY and data[24] < 8:
-        pixels //= 255 // (2 ** data[24] - 1)
-    if pixels.shape[2] >= 3:
-        pixels = pixels[..., [2, 1, 0, *range(3, pixels.shape[2])]]
-    return _upright(pixels, header)
+        return samples.values // (255 // (2 ** data[24] - 1))
+    if indices and samples.alpha == 1:
+        return samples.values[..., :1]
+    return samples.values if indices or samples.palette is None else samples.colored().values[..., :3]
 
 
-def with_channels(pixels: np.ndarray) -> np.ndarray:
-    """(H, W, C), since OpenCV drops the axis of a single channel."""
-    return pixels if pixels.ndim == 3 else pixels[..., None]
+def recolored(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """Grey as RGB or RGB as grey, unless `pixels` has that many `channels` already."""
+    if pixels.shape[2] == channels:
+        return pixels
+    return with_channels(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if channels == 1 else cv2.COLOR_GRAY2RGB))
 
 
-def _decode(data: bytes, header: Header, flags: int) -> np.ndarray:
-    try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
-        pixels = None
-    if pixels is None:
-        raise DataError(f"is a truncated or corrupt {header.format.upper()} file")
-    return with_channels(pixels)
+def _samples(data: bytes, header: Header) -> Samples:
+    if header.format == "tiff":
+        samples = tiff.read(data)
+    elif header.format == "ppm":
+        samples = pnm.read(data)
+    elif header.format in ("gif", "avif", "heic") or (header.format == "jpg" and not is_plain_jpeg(header)):
+        samples = pillow_files.read(data, header.format)
+        samples = dataclasses.replace(samples, values=upright(samples.values, header.orientation))
+    else:
+        values = upright(opencv.decode_unchanged(data, header.format), header.orientation)
+        bands = values.shape[2]
+        samples = Samples(values, "grey" if bands < 3 else "rgb", alpha=bands - 1 if bands in (2, 4) else None)
+    if samples.values.shape[:2] != header.size:
+        raise DataError(f"is a corrupt {header.format.upper()} file: it is not the size that its header says")
+    return samples
 
 
-def _upright(pixels: np.ndarray, header: Header) -> np.ndarray:
-    if header.orientation >= 5:
-        pixels = with_channels(cv2.transpose(pixels))
-    flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(header.orientation)
-    return pixels if flip is None else with_channels(cv2.flip(pixels, flip))
-
-
-def _whiten_transparent_grey(data: bytes, pixels: np.ndarray) -> np.ndarray:
+def _with_transparent_grey(data: bytes, samples: Samples) -> Samples:
     """A grey PNG may name one level as transparent, which OpenCV overlooks."""
-    white = np.iinfo(pixels.dtype).max
+    values, white = samples.values, np.iinfo(samples.values.dtype).max
     for name, start, end in png_chunks(data):
-        if name == b"tRNS" and pixels.shape[2] == 1:
-            pixels[pixels == int.from_bytes(data[start:end][:2]) * (white // (2 ** data[24] - 1))] = white
-    return pixels
+        if name == b"tRNS" and values.shape[2] == 1:
+            level = int.from_bytes(data[start:end][:2]) * (white // (2 ** data[24] - 1))
+            return Samples(np.dstack([values, (values != level) * values.dtype.type(white)]), "grey", alpha=1)
+    return samples
 
 
 def _with_grey_palette(data: bytes) -> bytes:
     """The PNG with colour i of its palette set to (i, i, i)."""
     for name, start, end in png_chunks(data):
         if name == b"PLTE":
-            chunk = name + np.arange(2 ** data[24]).astype(np.uint8).repeat(3).tobytes()
+            chunk = name + np.arange(2 ** min(data[24], 8)).astype(np.uint8).repeat(3).tobytes()
             packed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
             return data[: start - 8] + packed + data[end + 4 :]
     return data

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from flowlayers.errors import DataError
-from flowlayers.parsers.decoding import with_channels
+from flowlayers.parsers.opencv import with_channels
 
 Size = tuple[int, int]
 _TRIES = 10

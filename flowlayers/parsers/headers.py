@@ -1,18 +1,19 @@
 """What an image file says about itself, read before any memory is set aside for its pixels."""
 
-import re
+import functools
 import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
 
 from flowlayers.errors import DataError
+from flowlayers.parsers import pillow_files, pnm, tiff
 from flowlayers.wire.images import image_format
 
-_WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG = 256, 257, 274
-_PNM_SIZE = re.compile(rb"P\d(?:\s|#[^\n]*\n)+(\d{1,9})(?:\s|#[^\n]*\n)+(\d{1,9})\s")
+_ICC_SEGMENT, _LARGEST_PROFILE = b"ICC_PROFILE\0", 16 << 20
 _SOUND, _TRUNCATED, _CORRUPT = range(3)
 
 
@@ -23,6 +24,12 @@ class Header(NamedTuple):
     height: int
     width: int
     orientation: int = 1
+    profile: bytes = b""
+    """The ICC profile, if there is one."""
+    channels: int = 3
+    """How many the picture has by default: 3, unless it is a TIFF with bands that are neither colours nor alpha."""
+    unread_pages: bool = False
+    """Of a TIFF: whether it holds further images."""
     components: int = 0
     """Of a JPEG: 1 for grey, 3 for colour, 4 for CMYK."""
     height_at: int = 0
@@ -30,12 +37,18 @@ class Header(NamedTuple):
     end: int = 0
     """Of a JPEG: where its end marker is."""
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and the width of the upright image."""
+        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
+
 
 def read_header(data: bytes) -> Header:
     """Raises `DataError` if `data` is no image file, or is a JPEG or PNG that is not whole."""
     kind = image_format(data)
     if kind is None:
-        raise DataError(f"is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PNM image: it starts with {data[:12]!r}")
+        formats = "JPEG, PNG, WebP, AVIF, HEIC, BMP, GIF, TIFF or PNM"
+        raise DataError(f"is not a {formats} image: it starts with {data[:12]!r}")
     try:
         header = Header(kind, *_READERS[kind](data))
     except (struct.error, KeyError, IndexError):
@@ -54,7 +67,7 @@ def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
         at += length + 12
 
 
-def _tiff_tags(data: bytes) -> dict[int, int]:
+def _exif_tags(data: bytes) -> dict[int, int]:
     order = "<" if data.startswith(b"II") else ">"
     (start,) = struct.unpack_from(order + "I", data, 4)
     (count,) = struct.unpack_from(order + "H", data, start)
@@ -64,17 +77,29 @@ def _tiff_tags(data: bytes) -> dict[int, int]:
 
 def _orientation(exif: bytes) -> int:
     try:
-        orientation = _tiff_tags(exif.removeprefix(b"Exif\0\0")).get(_ORIENTATION_TAG, 1)
+        orientation = _exif_tags(exif.removeprefix(b"Exif\0\0")).get(pillow_files.ORIENTATION_TAG, 1)
     except struct.error:  # damaged metadata is common, and says nothing about the pixels
         return 1
     return orientation if 1 <= orientation <= 8 else 1
 
 
-def _jpeg(data: bytes) -> tuple[int, ...]:
-    state, height, width, components, height_at, end, exif, exif_end = _walk_jpeg(np.frombuffer(data, np.uint8))
+def _jpeg(data: bytes) -> tuple[Any, ...]:
+    state, height, width, components, height_at, end, exif, exif_end, icc = _walk_jpeg(np.frombuffer(data, np.uint8))
     if state != _SOUND:
         raise DataError("is a truncated JPEG file" if state == _TRUNCATED else "is a corrupt JPEG file")
-    return height, width, _orientation(data[exif:exif_end]) if exif else 1, components, height_at, end
+    orientation, profile = _orientation(data[exif:exif_end]) if exif else 1, _jpeg_profile(data, icc) if icc else b""
+    return height, width, orientation, profile, 3, False, components, height_at, end
+
+
+def _jpeg_profile(data: bytes, at: int) -> bytes:
+    """Joins the numbered parts of a profile, from the segments between `at` and the first scan."""
+    parts = {}
+    while data[at] == 0xFF and data[at + 1] not in (0xD9, 0xDA):
+        end = at + 1 if data[at + 1] == 0xFF else at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if data[at + 1] == 0xE2 and data.startswith(_ICC_SEGMENT, at + 4):
+            parts[data[at + 16]] = data[at + 18 : end]
+        at = end
+    return b"".join(parts[number] for number in sorted(parts))
 
 
 @njit(cache=True)
@@ -103,16 +128,16 @@ def _next_marker(data: np.ndarray, at: int) -> int:
 def _walk_jpeg(data: np.ndarray) -> tuple[int, ...]:
     """Follows the markers to the end of the image, since decoders paint a damaged file grey and carry on.
 
-    Returns its state, the numbers of a `Header`, and the bounds of its EXIF data.
+    Returns its state, the numbers of a `Header`, the bounds of its EXIF data, and where its profile starts.
     """
-    height = width = components = height_at = exif = exif_end = scans = 0
+    height = width = components = height_at = exif = exif_end = icc = scans = 0
     progressive = restarts = False
     at = _next_marker(data, 2)
     while at + 1 < len(data):
         marker = data[at + 1]
         if marker == 0xD9:
             height_at = height_at if scans == 1 and not restarts and not progressive else 0
-            return (_SOUND if scans else _CORRUPT), height, width, components, height_at, at, exif, exif_end
+            return (_SOUND if scans else _CORRUPT), height, width, components, height_at, at, exif, exif_end, icc
         if at + 3 >= len(data):
             break
         end = at + 2 + _word(data, at + 2)
@@ -120,7 +145,7 @@ def _walk_jpeg(data: np.ndarray) -> tuple[int, ...]:
             break
         is_frame = 0xC0 <= marker <= 0xCF and marker != 0xC4 and marker != 0xC8 and marker != 0xCC
         if marker < 0xC0 or marker == 0xD8 or (is_frame and (components > 0 or end < at + 10)):
-            return _CORRUPT, 0, 0, 0, 0, 0, 0, 0
+            return _CORRUPT, 0, 0, 0, 0, 0, 0, 0, 0
         if is_frame:
             height, width, height_at = _word(data, at + 5), _word(data, at + 7), at + 5 if marker == 0xC0 else 0
             components, progressive = _word(data, at + 8) & 0xFF, marker & 3 == 2
@@ -130,19 +155,31 @@ def _walk_jpeg(data: np.ndarray) -> tuple[int, ...]:
             scans += 1
         elif marker == 0xE1 and exif == 0 and end > at + 10 and data[at + 4] == 0x45 and data[at + 5] == 0x78:  # "Ex"
             exif, exif_end = at + 4, end
+        elif marker == 0xE2 and icc == 0 and end > at + 18 and data[at + 4] == 0x49 and data[at + 5] == 0x43:  # "IC"
+            icc = at
         at = _next_marker(data, end)
         if scans and not progressive and marker != 0xDA and at > end + 8:  # a segment in the middle of compressed data
-            return _CORRUPT, 0, 0, 0, 0, 0, 0, 0
-    return _TRUNCATED, 0, 0, 0, 0, 0, 0, 0
+            return _CORRUPT, 0, 0, 0, 0, 0, 0, 0, 0
+    return _TRUNCATED, 0, 0, 0, 0, 0, 0, 0, 0
 
 
-def _png(data: bytes) -> tuple[int, ...]:
+def _png(data: bytes) -> tuple[Any, ...]:
     width, height = struct.unpack_from(">II", data, 16)
-    exif = [data[start:end] for name, start, end in png_chunks(data) if name == b"eXIf"]
-    return height, width, _orientation(exif[0]) if exif else 1
+    chunks = {name: data[start:end] for name, start, end in png_chunks(data) if name in (b"eXIf", b"iCCP")}
+    orientation = _orientation(chunks[b"eXIf"]) if b"eXIf" in chunks else 1
+    return height, width, orientation, _png_profile(chunks[b"iCCP"]) if b"iCCP" in chunks else b""
 
 
-def _webp(data: bytes) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=8)
+def _png_profile(chunk: bytes) -> bytes:
+    """The chunk holds a name, a zero, the compression's number, and the compressed profile."""
+    try:
+        return zlib.decompressobj().decompress(chunk.partition(b"\0")[2][1:], _LARGEST_PROFILE)
+    except zlib.error:
+        return b""
+
+
+def _webp(data: bytes) -> tuple[Any, ...]:
     chunks, at = {}, 12
     while at < min(len(data), 8 + int.from_bytes(data[4:8], "little")):
         name, length = struct.unpack_from("<4sI", data, at)
@@ -155,7 +192,8 @@ def _webp(data: bytes) -> tuple[int, ...]:
         width, height = 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF)
     else:
         width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", data, 26))
-    return height, width, _orientation(data[slice(*chunks[b"EXIF"])]) if b"EXIF" in chunks else 1
+    exif, profile = (data[slice(*chunks.get(name, (0, 0)))] for name in (b"EXIF", b"ICCP"))
+    return height, width, _orientation(exif), profile
 
 
 def _bmp(data: bytes) -> tuple[int, ...]:
@@ -163,18 +201,13 @@ def _bmp(data: bytes) -> tuple[int, ...]:
     return abs(height), width
 
 
-def _gif(data: bytes) -> tuple[int, ...]:
-    return struct.unpack_from("<HH", data, 6)[::-1]
-
-
-def _tiff(data: bytes) -> tuple[int, ...]:
-    tags = _tiff_tags(data)  # OpenCV turns a TIFF upright itself
-    return tags[_HEIGHT_TAG], tags[_WIDTH_TAG]
-
-
-def _pnm(data: bytes) -> tuple[int, ...]:
-    match = _PNM_SIZE.match(data)
-    return (int(match[2]), int(match[1])) if match else (0, 0)
-
-
-_READERS = {"jpg": _jpeg, "png": _png, "webp": _webp, "bmp": _bmp, "gif": _gif, "tiff": _tiff, "ppm": _pnm}
+_READERS: dict[str, Callable[[bytes], tuple[Any, ...]]] = {
+    "jpg": _jpeg,
+    "png": _png,
+    "webp": _webp,
+    "bmp": _bmp,
+    "tiff": tiff.describe,
+    "ppm": pnm.describe,
+    **{kind: functools.partial(pillow_files.describe, format=kind) for kind in ("gif", "avif", "heic")},
+}
+"""Each gives the fields of a `Header` after the first, as far as its format has them."""

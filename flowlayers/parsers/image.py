@@ -1,6 +1,7 @@
 """The Image parser's settings. `pictures.py` does the work."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import os
@@ -15,10 +16,12 @@ from flowlayers.checks import is_whole, one_of, whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers.decoded_cache import DecodedCache
 from flowlayers.parsers.geometry import Geometry, Size
+from flowlayers.parsers.headers import read_header
 from flowlayers.parsers.pictures import Recipe, parse_pictures
 from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.layers import Context, DataLayer, Parser
 from flowlayers.stream.rows import Rows
+from flowlayers.wire.images import image_format
 from flowlayers.wire.means import read_mean
 
 _EVALUATION_CROP = 0.875
@@ -43,8 +46,10 @@ class Image(Parser):
     cutout: the side of a random square to set to 0 in the output.
     mean, std: a number, or one for each output channel. `mean` may also be a (C, H, W) image, subtracted before the
         crop, and `mean_file` reads one from a .binaryproto, a SINGA record or a .npy.
-    color: "rgb", "bgr" or "grey". By default files decode to RGB, and raw images keep their channels. Raw colour images
-        keep their stored order unless their source has a `color_order`.
+    color: "rgb", "bgr" or "grey". By default files decode to RGB, a TIFF with further bands gives them all, and raw
+        images keep their channels. Raw colour images keep their stored order unless their source has a `color_order`.
+    value_range: the stored values that become 0 and 255, in files of more than 8 bits; those beyond are clipped. By
+        default unsigned integers span their type, floats span 0 to 1, and a file of other values is a bad record.
     dtype: "float32", or "uint8" for pixels that are not normalised.
     contiguous: give plain NCHW memory, at the cost of a copy.
     masks: fields of class ids that share the image's crop and mirror. They become int64 (N, H, W), with `mask_fill`
@@ -75,6 +80,7 @@ class Image(Parser):
     std: float | Sequence[float] = 1
     scale: float = 1
     color: Literal["rgb", "bgr", "grey"] | None = None
+    value_range: tuple[float, float] | None = None
     dtype: Literal["float32", "uint8"] = "float32"
     contiguous: bool = False
     masks: Sequence[str] = ()
@@ -84,6 +90,8 @@ class Image(Parser):
     max_pixels: int = 1 << 27
     field: str = "image"
     to: str | None = None
+
+    _takes_any_shapes = True
 
     def __post_init__(self) -> None:
         for name, spellings in (("crop", {"centre": "center"}), ("color", {"gray": "grey"})):
@@ -136,7 +144,7 @@ class Image(Parser):
             )
         channels, stored = None, None
         if (first := source._first_record().get(self.field)) is not None:
-            channels = 3 if isinstance(first, bytes) else np.shape(first)[0] if np.ndim(first) == 3 else 1
+            channels = _channels_of(first)
             stored = list(np.shape(first)[-2:]) if np.ndim(first) in (2, 3) else None
         channels = {None: channels, "grey": 1}.get(self.color, 3)
         known_order = stored is None or order is not None
@@ -154,6 +162,8 @@ class Image(Parser):
             "std": np.ravel(self.std).tolist(),
             "scale": float(self.scale),
         }
+        if self._recipe.value_range:
+            description["value_range"] = list(self._recipe.value_range)
         return {self.to or self.field: description}
 
     @functools.cached_property
@@ -180,6 +190,7 @@ class Image(Parser):
             mean_is_stored=self.mean_file is not None,
             gain=gain,
             color=self.color,
+            value_range=_value_range(self.value_range),
             dtype=np.dtype(self.dtype),
             contiguous=self.contiguous,
             masks=self.masks,
@@ -214,6 +225,23 @@ class Image(Parser):
         if mean.any():
             raise SettingError("Image takes mean= or mean_file=, but not both")
         return read_mean(self.mean_file)
+
+
+def _channels_of(image: Any) -> int:
+    if isinstance(image, bytes):
+        with contextlib.suppress(DataError):  # the stream names a bad record when it gets there
+            return read_header(image).channels if image_format(image) == "tiff" else 3
+        return 3
+    return np.shape(image)[0] if np.ndim(image) == 3 else 1
+
+
+def _value_range(value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    bounds = _numbers("value_range", value)
+    if bounds.shape != (2,) or bounds[0] >= bounds[1]:
+        raise SettingError(f"value_range must be (black, white), with the lesser first, not {value!r}")
+    return float(bounds[0]), float(bounds[1])
 
 
 def _sides(name: str, value: Any) -> Size | None:

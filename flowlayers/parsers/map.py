@@ -55,6 +55,10 @@ class Map(Parser):
     def _is_async(self) -> bool:  # type: ignore[override]
         return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
 
+    @property
+    def _takes_any_shapes(self) -> bool:
+        return self.per == "record"
+
     def _own_stage(self, batch_size: int) -> tuple[int, int] | None:
         if not self._is_async:
             return None if self.concurrency is None else (self.concurrency, self.concurrency)

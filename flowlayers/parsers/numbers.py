@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
 from flowlayers.stream.layers import Context, Parser
-from flowlayers.stream.rows import Rows
+from flowlayers.stream.rows import Rows, as_objects
 from flowlayers.wire.labels import class_number
 
 
@@ -48,7 +48,8 @@ class Label(Parser):
 class Array(Parser):
     """Reads numbers from `field`, and writes (N, *shape) of `dtype`, times `scale`, to `to` or the same field.
 
-    Without `shape`, records keep their own, and one that differs from most of its batch is bad.
+    Without `shape`, records keep their own, and one that differs from most of its batch is bad. With `dtype=object`
+    they may differ: the field is then (N,) objects in every batch, each a record's own array.
     """
 
     field: str
@@ -63,8 +64,10 @@ class Array(Parser):
             kind: str = np.dtype(self.dtype).kind
         except TypeError:
             kind = "unknown"
-        if kind not in ("b", "u", "i", "f"):
-            raise SettingError(f"Array's dtype must be a type of number, such as 'float32', not {self.dtype!r}")
+        if kind not in ("b", "u", "i", "f", "O"):
+            raise SettingError(
+                f"Array's dtype must be a type of number, such as 'float32', or object, not {self.dtype!r}"
+            )
         finite("Array's scale", self.scale)
         if self.shape is not None:
             if np.ndim(self.shape) != 1:
@@ -73,7 +76,8 @@ class Array(Parser):
 
     def _parse(self, rows: Rows, context: Context) -> None:
         column = rows.column(self.field)
-        if isinstance(column, np.ndarray):
+        ragged = np.dtype(self.dtype) == object
+        if isinstance(column, np.ndarray) and not ragged:
             try:
                 rows.fields[self.to or self.field] = self._convert(column, (rows.count,))
                 return
@@ -85,6 +89,9 @@ class Array(Parser):
                 arrays[row] = self._convert(np.asarray(value), ())
             except ValueError as error:
                 rows.bad.setdefault(row, f"has a field {self.field!r} that Array cannot read: {error}")
+        if ragged:
+            rows.fields[self.to or self.field] = as_objects([arrays.get(row) for row in range(rows.count)])
+            return
         shape = Counter(array.shape for array in arrays.values()).most_common(1)[0][0] if arrays else ()
         out = rows.fields[self.to or self.field] = np.zeros((rows.count, *shape), self.dtype)
         for row, array in arrays.items():
@@ -100,6 +107,8 @@ class Array(Parser):
             values = values.reshape(*leading, *self.shape)
         if self.scale != 1:
             values = values * float(self.scale)
+        if np.dtype(self.dtype) == object:
+            return values
         with np.errstate(invalid="ignore"):
             converted = values.astype(self.dtype, copy=False)
         if converted.dtype.kind != "f" and not np.array_equal(converted, values):

@@ -1,6 +1,8 @@
 """The Image parser's work on one batch."""
 
 import dataclasses
+import functools
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,14 +15,23 @@ from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers import turbojpeg
 from flowlayers.parsers.color import jitter
 from flowlayers.parsers.decoded_cache import DecodedCache
-from flowlayers.parsers.decoding import checked_header, decode_picture, decode_top, with_channels
+from flowlayers.parsers.decoding import (
+    checked_header,
+    decode_jpeg,
+    decode_picture,
+    decode_top,
+    is_plain_jpeg,
+    recolored,
+)
 from flowlayers.parsers.finishing import cut_out, finish_pixels, finish_planes
 from flowlayers.parsers.geometry import DRAWS, Geometry, Size, View, resample
 from flowlayers.parsers.headers import Header
+from flowlayers.parsers.profiles import to_srgb
 from flowlayers.parsers.raw import as_bytes, as_planes
+from flowlayers.parsers.samples import ValueRange
 from flowlayers.parsers.targets import follow
 from flowlayers.stream.layers import Context
-from flowlayers.stream.rows import Rows
+from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.worker import check_stopped
 
 # Each use has its own columns of a record's random numbers, so turning one on does not change another.
@@ -44,6 +55,7 @@ class Recipe:
     """Whether the mean image has the colour order of the stored records, rather than of the output."""
     gain: np.ndarray
     color: str | None
+    value_range: ValueRange | None
     dtype: np.dtype
     contiguous: bool
     masks: Sequence[str]
@@ -52,6 +64,13 @@ class Recipe:
     cache: DecodedCache
     max_pixels: int
     _tiles: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
+    _warned: set[str] = dataclasses.field(default_factory=set)
+
+    def warn_once(self, message: str) -> None:
+        """Logs `message`, unless this parser has done so before."""
+        if message not in self._warned:
+            self._warned.add(message)
+            logging.getLogger("flowlayers").warning(message)
 
     def stored_mean(self, color_order: str | None) -> np.ndarray:
         """The mean in the output's colour order, for a source that stores `color_order`."""
@@ -98,7 +117,11 @@ def parse_pictures(recipe: Recipe, rows: Rows, context: Context) -> None:
     mirrors = (draws[:, _MIRROR] < 0.5) & recipe.mirror
     out = _parse_together(recipe, column, draws, mirrors, context) if isinstance(column, np.ndarray) else None
     if out is None:
-        out, views = _parse_each(recipe, column, rows.bad, draws, mirrors, context)
+        pictures = _open_each(recipe, column, rows.bad, draws, context)
+        if rows.may_differ and len({picture.shape for picture in pictures.values()}) > 1:
+            _parse_apart(recipe, rows, context)
+            return
+        out, views = _write_each(recipe, pictures, rows, draws, mirrors, context)
         for name in (*recipe.masks, *recipe.targets):
             fill = recipe.mask_fill if name in recipe.masks else None
             follow(rows, name, views, mirrors, fill, recipe.antialias, recipe.max_pixels)
@@ -140,9 +163,22 @@ def _parse_together(
     return out
 
 
-def _parse_each(
-    recipe: Recipe, column: Any, bad: dict[int, str], draws: np.ndarray, mirrors: np.ndarray, context: Context
-) -> tuple[np.ndarray, dict[int, View]]:
+def _parse_apart(recipe: Recipe, rows: Rows, context: Context) -> None:
+    """Images of several shapes, each as a batch of one. Draws go by a record's place, so they are the same."""
+    records: list[Record | str] = []
+    for row, one in enumerate(rows.split([1] * rows.count)):
+        parse_pictures(recipe, one, dataclasses.replace(context, places=context.places[row : row + 1]))
+        records.append(one.bad[0] if one.bad else one.record(0))
+    parsed = Rows.from_records(records)
+    written = (recipe.to, *recipe.masks, *recipe.targets)
+    rows.fields |= {name: column for name, column in parsed.fields.items() if name in written}
+    rows.bad |= parsed.bad
+    rows.uneven.update(written)
+
+
+def _open_each(
+    recipe: Recipe, column: Any, bad: dict[int, str], draws: np.ndarray, context: Context
+) -> dict[int, _Picture]:
     cv2.setNumThreads(0)  # the workers are the parallelism
     pictures = {}
     for row, (value, own) in enumerate(zip(column, draws[:, _VIEW].tolist(), strict=True)):
@@ -152,9 +188,15 @@ def _parse_each(
                 pictures[row] = _open(recipe, value, own, context)
         except DataError as error:
             bad[row] = str(error)
+    return pictures
+
+
+def _write_each(
+    recipe: Recipe, pictures: dict[int, _Picture], rows: Rows, draws: np.ndarray, mirrors: np.ndarray, context: Context
+) -> tuple[np.ndarray, dict[int, View]]:
     shapes = Counter(picture.shape for picture in pictures.values())
     shape = shapes.most_common(1)[0][0] if shapes else (0, 0, 0)
-    out, views = context.buffers.empty((len(column), *shape), recipe.dtype), {}
+    out, views = context.buffers.empty((rows.count, *shape), recipe.dtype), {}
     for row in list(pictures):
         check_stopped()
         picture = pictures.pop(row)
@@ -165,7 +207,7 @@ def _parse_each(
             _write(recipe, picture, draws[row], bool(mirrors[row]), context, out[row])
             views[row] = picture.view
         except DataError as error:
-            bad[row] = str(error)
+            rows.bad[row] = str(error)
     return out, views
 
 
@@ -175,9 +217,7 @@ def _write(
     view, channels = picture.view, picture.channels
     if view.scaled[0] * view.scaled[1] > recipe.max_pixels:
         raise DataError(f"would be resized to {view.scaled}, which is over max_pixels={recipe.max_pixels}")
-    pixels = resample(picture.pixels(), view.scaled, recipe.antialias)
-    if pixels.shape[2] != channels:
-        pixels = with_channels(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if channels == 1 else cv2.COLOR_GRAY2RGB))
+    pixels = recolored(resample(picture.pixels(), view.scaled, recipe.antialias), channels)
     if recipe.jitter:
         pixels = jitter(pixels, recipe.jitter, draws[_JITTER].tolist())
     if picture.reverse:
@@ -196,7 +236,7 @@ def _channels(recipe: Recipe, stored: int) -> int:
 
 
 def _open(recipe: Recipe, value: Any, draws: Sequence[float], context: Context) -> _Picture:
-    bgr, grey = recipe.color == "bgr", recipe.color == "grey"
+    bgr = recipe.color == "bgr"
     if not isinstance(value, bytes | bytearray | memoryview):
         planes = as_planes(value, batched=False)
         view = recipe.geometry.view(planes.shape[1:], draws)
@@ -208,35 +248,41 @@ def _open(recipe: Recipe, value: Any, draws: Sequence[float], context: Context) 
 
     data = bytes(value)
     header = checked_header(data, recipe.max_pixels)
-    if header.format == "tiff":  # only the decoder knows which way up it is
-        header = header._replace(**dict(zip(("height", "width"), _whole(recipe, data, header, 1).shape, strict=False)))
-    stored = (header.width, header.height) if header.orientation >= 5 else (header.height, header.width)
-    view = recipe.geometry.view(stored, draws)
-    return _Picture(view, 1 if grey else 3, lambda: _decode_box(recipe, data, header, view), bgr)
+    if header.unread_pages:
+        recipe.warn_once(f"some TIFF files in the field {recipe.field!r} have several pages; only the first is read")
+    view = recipe.geometry.view(header.size, draws)
+    channels = header.channels if recipe.color is None else 1 if recipe.color == "grey" else 3
+    return _Picture(view, channels, lambda: _decode_box(recipe, data, header, view, channels), bgr)
 
 
-def _whole(recipe: Recipe, data: bytes, header: Header, reduction: int) -> np.ndarray:
-    return decode_picture(data, header, recipe.color == "grey", reduction)
+def _decode_box(recipe: Recipe, data: bytes, header: Header, view: View, channels: int) -> np.ndarray:
+    if not is_plain_jpeg(header):
+        whole = functools.partial(decode_picture, data, header, channels, recipe.value_range)
+        cached = recipe.cache.get(data, 1, whole)
+        return view.box.of(whole() if cached is None else cached)
+    if convert := to_srgb(header.profile, header.components):
+        return convert(_jpeg_box(recipe, data, header, view, grey=header.components == 1))
+    return _jpeg_box(recipe, data, header, view, grey=channels == 1)
 
 
-def _decode_box(recipe: Recipe, data: bytes, header: Header, view: View) -> np.ndarray:
+def _jpeg_box(recipe: Recipe, data: bytes, header: Header, view: View, grey: bool) -> np.ndarray:
     """The view's box: from the cache, by decoding just that region, or the rows down to it. The pixels are the same."""
     reduction, box, size = 1, view.box, view.stored
-    if header.format == "jpg" and recipe.reduced_decoding:
+    if recipe.reduced_decoding:
         spare = min(box.height // view.scaled[0], box.width // view.scaled[1])
         reduction = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
     if reduction > 1:
         size = _reduced(size, reduction)
         box = box.scaled(1 / reduction, 1 / reduction, size)
-    pixels = recipe.cache.get(data, reduction, lambda: _whole(recipe, data, header, reduction))
+    pixels = recipe.cache.get(data, reduction, lambda: decode_jpeg(data, header, grey, reduction))
     if pixels is None:
         if header.components in (1, 3) and header.orientation == 1 and (library := turbojpeg.library()):
-            region = library.decode(data, reduction, recipe.color == "grey", box, size[1])
+            region = library.decode(data, reduction, grey, box, size[1])
             if region is not None:
                 return region
-        pixels = decode_top(data, header, recipe.color == "grey", reduction, box.top + box.height)
+        pixels = decode_top(data, header, grey, reduction, box.top + box.height)
     if pixels.shape[1] != size[1] or len(pixels) < box.top + box.height:
-        raise DataError(f"is a corrupt {header.format.upper()} file: it is not the size that its header says")
+        raise DataError("is a corrupt JPG file: it is not the size that its header says")
     return box.of(pixels)
 
 

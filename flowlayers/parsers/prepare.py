@@ -14,6 +14,7 @@ from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.wire.images import reversed_colors
 
 Inputs = np.ndarray | Sequence[str | os.PathLike[str] | bytes | np.ndarray]
+_KEPT_SETTINGS = ("antialias", "reduced_decoding", "std", "scale", "value_range")
 
 
 def prepare(
@@ -45,7 +46,7 @@ def preparer(description: Mapping[str, Any], field: str, shape: Sequence[int]) -
     if crop and scaled and min(np.subtract(scaled, (height, width))) < 0:  # it was padded to size
         crop = None
     color: Any = {1: "grey", 3: "bgr" if settings.get("color") == "bgr" else "rgb"}.get(channels)
-    common = {name: settings[name] for name in ("antialias", "reduced_decoding", "std", "scale") if name in settings}
+    common = {name: settings[name] for name in _KEPT_SETTINGS if name in settings}
     parser = Image((height, width), crop=crop, resize=scaled if crop else None, color=color, mean=mean, **common)
     order = settings.get("raw_order")
 

@@ -42,10 +42,7 @@ def follow(
 
 def _read(value: Any, is_mask: bool, limit: int) -> np.ndarray:
     if isinstance(value, bytes):
-        header = checked_header(value, limit)
-        if is_mask and header.format == "gif":
-            raise DataError("is a GIF, whose palette indices cannot be read; save masks as PNG")
-        values = decode_values(value, header, indices=is_mask)
+        values = decode_values(value, checked_header(value, limit), indices=is_mask)
     else:
         values = as_numbers(value, batched=False).transpose(1, 2, 0)
     if not is_mask:

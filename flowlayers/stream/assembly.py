@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,9 +12,11 @@ import trio
 from flowlayers.errors import DataError
 from flowlayers.stream.batch import Batch
 from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.fields import Fields
+from flowlayers.stream.forms import SampledForms
 from flowlayers.stream.layers import Context, DataLayer, Parser
 from flowlayers.stream.order import Order
-from flowlayers.stream.rows import Rows, stack
+from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import Worker, check_stopped
 
 _MOST_ATTEMPTS = 200
@@ -37,6 +40,8 @@ class Draft:
     """What is wrong with each bad record met, by index."""
     masked: set[int] = field(default_factory=set)
     """Rows that hold stand-ins only so that parsers see whole batches."""
+    evened: bool = False
+    """Whether the images that did not fit its shape have been replaced."""
     error: BaseException | None = None
     batch: Batch | None = None
 
@@ -63,6 +68,8 @@ class Assembly:
         self._color_orders = [source._color_order_of(next(iter(each.values()))) if each else None for each in renames]
         since_replaced = list(itertools.takewhile(bool, reversed(renames)))
         self._used_up = {name for each in since_replaced for name in each.values()}.difference(*since_replaced)
+        self._may_differ = [_is_read_by_record(parser, parsers[number + 1 :]) for number, parser in enumerate(parsers)]
+        self._sampled_forms, self._forms = SampledForms(source, parsers, order), dict[str, np.dtype]()
 
     async def read(self, drafts: Sequence[Draft], worker: Worker) -> None:
         """Reads the records of `drafts`."""
@@ -113,6 +120,7 @@ class Assembly:
     def _parser_of(self, stop: int) -> Callable[[Draft], None]:
         def parse(draft: Draft) -> None:
             while draft.parsed < stop and not draft.rows.bad:
+                draft.rows.may_differ = self._may_differ[draft.parsed]
                 self._parsers[draft.parsed]._parse(draft.rows, self._context(draft))
                 draft.parsed += 1
             self._finish(draft)
@@ -134,33 +142,40 @@ class Assembly:
     async def _mend(self, drafts: Sequence[Draft], worker: Worker) -> None:
         """Puts stand-ins, parsed as far as their neighbours, in the place of bad rows."""
         for draft in drafts:
-            if draft.error is not None or not draft.rows.bad:
-                continue
-            holes = sorted(draft.rows.bad)
-            for row in holes:
-                index = int(draft.records[row])
-                draft.skipped.setdefault(index, f"{self._source.describe(index)}: {draft.rows.bad[row]}")
-            if len(draft.skipped) > self._order.settings.max_bad_records or draft.attempt == _MOST_ATTEMPTS:
-                draft.error = DataError(f"{next(iter(draft.skipped.values()))}; no good record could take its place")
-                continue
-            spare = Draft(draft.epoch, draft.step, attempt=draft.attempt + 1, skipped=draft.skipped)
-            spare.places = draft.places[holes]
-            await self.read([spare], worker)
-            await self.parse([spare], draft.parsed, worker)
-            draft.error = spare.error
-            if spare.error is None:
-                draft.records[holes] = spare.records
-                if not self._order.refills:
-                    draft.masked.update(holes)
-                await worker.run(guarded, functools.partial(self._fill, holes, spare.rows), [draft])
+            while draft.error is None and draft.rows.bad:  # finishing a mended batch may find images that do not fit
+                await self._replace_bad_rows(draft, worker)
+
+    async def _replace_bad_rows(self, draft: Draft, worker: Worker) -> None:
+        holes = sorted(draft.rows.bad)
+        for row in holes:
+            index = int(draft.records[row])
+            draft.skipped.setdefault(index, f"{self._source.describe(index)}: {draft.rows.bad[row]}")
+        if len(draft.skipped) > self._order.settings.max_bad_records or draft.attempt == _MOST_ATTEMPTS:
+            draft.error = DataError(f"{next(iter(draft.skipped.values()))}; no good record could take its place")
+            return
+        spare = Draft(draft.epoch, draft.step, attempt=draft.attempt + 1, skipped=draft.skipped)
+        spare.places = draft.places[holes]
+        await self.read([spare], worker)
+        await self.parse([spare], draft.parsed, worker)
+        draft.error = spare.error
+        if spare.error is None:
+            draft.records[holes] = spare.records
+            if not self._order.refills:
+                draft.masked.update(holes)
+            await worker.run(guarded, functools.partial(self._fill, holes, spare.rows), [draft])
 
     def _fill(self, holes: Sequence[int], stand_ins: Rows, draft: Draft) -> None:
-        for name in {name for parser in self._parsers[: draft.parsed] for name in parser._renames()}:
+        done = zip(self._parsers[: draft.parsed], self._may_differ, strict=False)
+        for name, may_differ in {name: may for parser, may in done for name in parser._renames()}.items():
             old, new = draft.rows.fields.get(name, []), stand_ins.fields.get(name, [])
             arrays = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
             if arrays and len(holes) < draft.rows.count and (have := np.shape(new)[1:]) != (need := np.shape(old)[1:]):
+                if may_differ:
+                    draft.rows.uneven.add(name)
+                    continue
                 place = self._source.describe(int(draft.records[holes[0]]))
                 raise DataError(f"{place}: its {name!r} has shape {have}, but its batch {need}; give the parser a size")
+        draft.rows.uneven |= stand_ins.uneven
         draft.rows.put(holes, stand_ins)
         self._finish(draft)
 
@@ -168,10 +183,37 @@ class Assembly:
         """Makes the batch, if nothing is left to do."""
         if draft.parsed < len(self._parsers) or draft.rows.bad or draft.attempt:
             return
-        fields = {name: stack(column) for name, column in draft.rows.fields.items() if name not in self._used_up}
+        if draft.rows.uneven and not self._is_even(draft):
+            return
+        columns = draft.rows.fields.items()
+        fields = {
+            name: self._sampled_forms.stack(name, column) for name, column in columns if name not in self._used_up
+        }
         records = draft.records
         if draft.masked:
             kept = [row for row in range(len(records)) if row not in draft.masked]
             fields, records = {name: array[kept] for name, array in fields.items()}, records[kept]
-        draft.batch = Batch(fields, draft.epoch, draft.step, records, self._source.describe)
+        describe = self._source.describe
+        draft.batch = Batch(Fields(fields, self._forms, records, describe), draft.epoch, draft.step, records, describe)
         draft.rows = Rows(0)
+
+    def _is_even(self, draft: Draft) -> bool:
+        """Whether images of several shapes have been brought to one. If not, the odd ones are bad records."""
+        for name in sorted(draft.rows.uneven & draft.rows.fields.keys() - self._used_up):
+            shapes = [getattr(value, "shape", ()) for value in draft.rows.fields[name]]
+            usual = Counter(shapes).most_common(1)[0][0]
+            for row in (row for row, shape in enumerate(shapes) if shape != usual):
+                reason = f"its {name!r} has shape {shapes[row]}, but its batch {usual}; give Image a size="
+                if draft.evened:
+                    raise DataError(f"{self._source.describe(int(draft.records[row]))}: {reason}")
+                draft.rows.bad[row] = reason
+        draft.evened = True
+        return not draft.rows.bad
+
+
+def _is_read_by_record(parser: Parser, later: Sequence[Parser]) -> bool:
+    """Whether `parser` passes on records of several shapes, and the next parser to read its field takes them."""
+    if not getattr(parser, "_takes_any_shapes", False) or not (written := next(iter(parser._renames()), None)):
+        return False
+    reader = next((each for each in later if not each._renames() or written in each._renames().values()), None)
+    return getattr(reader, "_takes_any_shapes", False)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowlayers.stream.fields import Fields
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch(Mapping[str, np.ndarray]):
@@ -24,6 +26,9 @@ class Batch(Mapping[str, np.ndarray]):
             raise KeyError(f"the batch has no field {name!r}; its fields are {list(self._fields)}")
         return self._fields[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
 
@@ -31,8 +36,13 @@ class Batch(Mapping[str, np.ndarray]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in self.items())
+        fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in self._unchecked.items())
         return f"<Batch {self.step} of epoch {self.epoch}: {fields}>"
+
+    @property
+    def _unchecked(self) -> Mapping[str, np.ndarray]:
+        """The arrays, for a look at their sizes that must not refuse a field which nobody reads."""
+        return self._fields.arrays if isinstance(self._fields, Fields) else self._fields
 
     def describe(self, row: int) -> str:
         """The source and key of the record in `row`, for messages."""

@@ -14,12 +14,15 @@ Column = np.ndarray | list[Any]
 class Rows:
     """`count` records. A column is one array with a row for each record, or else a list, with None for a missing value.
 
-    `bad` says why some rows cannot be used; their values mean nothing.
+    `bad` says why some rows cannot be used; their values mean nothing. `may_differ` tells a parser that a later one
+    takes its output a record at a time, so it need not have one shape; `uneven` names the fields where it has not.
     """
 
     count: int
     fields: dict[str, Column] = field(default_factory=dict)
     bad: dict[int, str] = field(default_factory=dict)
+    may_differ: bool = False
+    uneven: set[str] = field(default_factory=set)
 
     @classmethod
     def from_records(cls, records: Sequence[Mapping[str, Any] | str]) -> "Rows":
@@ -95,4 +98,9 @@ def stack(column: Column) -> np.ndarray:
     numeric = all(isinstance(value, np.ndarray | np.number | np.bool_ | int | float) for value in column)
     if numeric and len({np.shape(value) for value in column}) == 1:
         return np.stack(column)
+    return as_objects(column)
+
+
+def as_objects(column: Column) -> np.ndarray:
+    """The column as (N,) objects, also if its values have one shape."""
     return np.fromiter(column, dtype=object, count=len(column))

@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
-SUFFIXES = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"})
+HEIC_SUFFIXES = frozenset({"heic", "heif", "hif"})
+SUFFIXES = HEIC_SUFFIXES.union(
+    ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm")
+)
 _SIGNATURES = re.compile(
     rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<webp>RIFF....WEBP)|(?P<bmp>BM)|(?P<gif>GIF8[79]a)"
-    rb"|(?P<tiff>II\*\x00|MM\x00\*)|(?P<ppm>P[1-6]\s)",
+    rb"|(?P<tiff>II[*+]\x00|MM\x00[*+])|(?P<ppm>P[1-6][\s#])"
+    # The first box of an AVIF or a HEIC lists brands of four letters. Both may start with the general one, "mif1".
+    rb"|(?P<avif>\x00\x00\x00.ftyp(?:....){0,8}?avi[fs])|(?P<heic>\x00\x00\x00.ftyp(?:he[iv][cxms]|m[is]f1))",
     re.DOTALL,
 )
 

@@ -1,0 +1,91 @@
+"""The numbers that an image file stores, and the pixels of 0 to 255 that they stand for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from flowlayers.errors import DataError
+from flowlayers.parsers.profiles import to_srgb
+from flowlayers.parsers.raw import as_bytes
+
+ValueRange = tuple[float, float]
+Model = Literal["grey", "white_is_zero", "palette", "rgb", "cmyk"]
+COLOR_BANDS: dict[Model, int] = {"grey": 1, "white_is_zero": 1, "palette": 1, "rgb": 3, "cmyk": 4}
+_OVERSHOOT = 0.25  # resampling and sharpening leave floats somewhat outside 0 to 1
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Upright (H, W, C) `values`. The first bands are the colours of `model`; any others are alpha or measurements.
+
+    largest: the full intensity of unsigned values, where that is not the largest of their type.
+    alpha: the index of the alpha band. With `premultiplied`, the colours have been multiplied by it.
+    palette: the RGB or RGBA colour of each index, as uint8.
+    """
+
+    values: np.ndarray
+    model: Model
+    largest: int | None = None
+    alpha: int | None = None
+    premultiplied: bool = False
+    palette: np.ndarray | None = None
+
+    def colored(self) -> "Samples":
+        """The same picture with the palette's colours in the place of their indices."""
+        if self.palette is None:
+            return self
+        colors = self.palette.take(self.values[..., 0], axis=0, mode="clip")
+        if self.alpha is not None:
+            colors = np.dstack([colors[..., :3], as_bytes(self._scaled(self.values[..., self.alpha], None))])
+        return Samples(colors, "rgb", alpha=3 if colors.shape[2] == 4 else None)
+
+    def pixels(self, profile: bytes, value_range: ValueRange | None) -> np.ndarray:
+        """Grey or sRGB over white, followed by any bands of measurements.
+
+        An ordinary picture is uint8. With further bands or a `value_range`, float32 keeps the fractions.
+        """
+        if self.palette is not None:
+            return self.colored().pixels(profile, None)
+        if self.values.dtype == np.uint8:
+            value_range = None
+        count = COLOR_BANDS[self.model]
+        measured = [band for band in range(count, self.values.shape[2]) if band != self.alpha]
+        colors, opacity = self._scaled(self.values[..., :count], value_range), None
+        if self.alpha is not None:
+            alpha = self.values[..., self.alpha, None]
+            opacity = self._scaled(alpha, None if alpha.dtype.kind == "u" else value_range) / np.float32(255)
+            if self.premultiplied:
+                colors = colors / np.maximum(opacity, np.float32(1e-6))
+        if self.model == "white_is_zero":
+            colors = 255 - colors
+        if value_range is None and (convert := to_srgb(profile, count)):
+            colors = convert(as_bytes(colors))
+        elif self.model == "cmyk":
+            colors = (255 - colors[..., :3]) * ((255 - colors[..., 3:]) / np.float32(255))
+        if opacity is not None:
+            colors = 255 - (255 - colors) * opacity
+        if measured:
+            colors = np.dstack([colors, self._scaled(self.values[..., measured], value_range)])
+        return colors if measured or value_range else as_bytes(colors)
+
+    def _scaled(self, values: np.ndarray, value_range: ValueRange | None) -> np.ndarray:
+        """From 0 to 255: as they are if they are bytes, and otherwise as float32."""
+        if value_range is None and values.dtype == np.uint8 and self.largest in (None, 255):
+            return values
+        low, high = value_range or (0, self._white(values))
+        with np.errstate(over="ignore", invalid="ignore"):
+            scaled = (values.astype(np.float32) - np.float32(low)) * np.float32(255 / (high - low))
+        return np.nan_to_num(scaled, copy=False).clip(0, 255)
+
+    def _white(self, values: np.ndarray) -> int:
+        """Only unsigned integers state their range. A guess from each file's values would brighten the dark files."""
+        if values.dtype.kind == "u":
+            return self.largest or np.iinfo(values.dtype).max
+        least, most = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)  # these pass over NaN
+        if values.dtype.kind == "i" or least < -_OVERSHOOT or most > 1 + _OVERSHOOT:
+            raise DataError(
+                f"holds {values.dtype} values from {least:g} to {most:g}, not colours in the range 0 to 1; say which "
+                "values are black and white, as in Image(value_range=(0, 255)), or read it as one of Image's targets="
+            )
+        return 1
