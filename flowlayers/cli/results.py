@@ -27,7 +27,8 @@ def evaluate(model_path: str, data: str, as_json: bool, root: str | None, **opti
     MODEL is a model file, a run's folder, or a Caffe net or SINGA job.conf with --weights. Images get the
     preprocessing that it was trained with, and classes are matched to its own by name.
 
-    PATH is a source that inspect opens, or a folder that holds a train and a test set, of which the second is used.
+    PATH is a source that inspect opens, such as class folders or a list file. Of a folder that holds a train and a
+    test set, as image folders, list files, LMDBs or IDX files, the test set is used, or else the one named val.
     """
     from tqdm import tqdm
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.data.pairing import paired
 from flowlayers.data.source import BulkSource, Source
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.order import Groups
@@ -87,7 +88,7 @@ class Mix(_Combined):
 
 
 class Zip(_Combined):
-    """Record i joins record i of sources of equal length.
+    """Joins the records of sources of equal length: the files of two folders by name, and any others by position.
 
     `source` gives all its fields. Each entry of `fields` adds one more, from another source's "image" field, or from
     the field that a (source, field) pair names: `Zip(images, {"mask": masks, "weight": (table, "w")})`. Settings that
@@ -97,14 +98,13 @@ class Zip(_Combined):
     def __init__(self, source: Source, fields: Mapping[str, Source | tuple[Source, str]], **settings: Any) -> None:
         if not isinstance(fields, Mapping):
             raise SettingError("Zip needs a name for each further source, as in Zip(images, {'target': targets})")
-        self._added = {name: each if isinstance(each, tuple) else (each, "image") for name, each in fields.items()}
-        super().__init__([source, *(part for part, _ in self._added.values())], **settings)
+        added = {name: each if isinstance(each, tuple) else (each, "image") for name, each in fields.items()}
+        super().__init__([source, *(part for part, _ in added.values())], **settings)
+        self._added = {name: (paired(source, part), field) for name, (part, field) in added.items()}
+        self._parts = (source, *(part for part, _ in self._added.values()))
         self.color_order = source.color_order
         if "label" in self._added:
             self.classes = self._added["label"][0].classes
-        for part in self._parts:
-            if len(part) != len(source):
-                raise DataError(f"Zip needs equal lengths, but {source!r} has {len(source)} and {part!r} {len(part)}")
 
     def __len__(self) -> int:
         return len(self._parts[0])

@@ -1,18 +1,18 @@
 """Image files, in class folders or named by a list."""
 
-import array
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flowlayers.checks import whole
+from flowlayers.data.class_folders import scan
 from flowlayers.data.files import PathLike, too_long
 from flowlayers.data.list_file import read_list
-from flowlayers.data.names import is_image_name, is_litter
+from flowlayers.data.names import some_of
 from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, class_names, spread
 from flowlayers.data.system_calls import read_files
 from flowlayers.errors import DataError, SettingError
@@ -25,10 +25,11 @@ class Folder(BulkSource):
     """Fields "image", a file's bytes, and "label".
 
     path: a folder with a subfolder of images for each class, at any depth; a folder of images alone, which have no
-        labels; or a text file with a path and a label on each line. Hidden files and folders are ignored.
+        labels; or a list file, such as a CSV, with a path on each line. After the path may come a number, a class name,
+        several of either, or a mask's path, which gives a further field. Hidden files and folders are ignored.
     root: the folder that a list's paths start from. By default it is the list's own.
-    classes: the class folders in the order of their labels. By default they are sorted by name. Give a test set the
-        training set's classes, so that labels agree even if it lacks some.
+    classes: the class names in the order of their labels. By default they are sorted as text; `range(12)` gives folders
+        0 to 11 their own numbers. Give a test set the training set's, so that labels agree even if it lacks some.
     max_record_bytes: a larger file is a bad record, and is not read.
     """
 
@@ -42,7 +43,7 @@ class Folder(BulkSource):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self._name, self.classes = os.fspath(path), class_names(classes)
+        self._name, classes = os.fspath(path), class_names(classes)
         self._limit = whole("max_record_bytes", max_record_bytes, 1)
         path = Path(path).expanduser()
         if not path.exists():
@@ -51,70 +52,48 @@ class Folder(BulkSource):
             raise SettingError(f"root= goes with a list file, but {path} is a folder")
         self._shown_root = path if path.is_dir() else Path(path.parent if root is None else root).expanduser()
         self._root = os.fsencode(self._shown_root.absolute())
+        self._is_list = not path.is_dir()
         try:
-            if path.is_dir():
-                self._store((os.fsencode(name), label) for name, label in self._scan(path))
-            else:
-                self._store((name.encode(), label) for name, label in read_list(path))
+            listing = read_list(path, self._shown_root, classes) if self._is_list else scan(path, classes)
         except OSError as error:
-            raise DataError(f"cannot list {error.filename}: {error.strerror}") from error
+            raise DataError(
+                f"cannot {'read' if self._is_list else 'list'} {error.filename}: {error.strerror}"
+            ) from error
+        self._files, self._numbers, self.classes = listing.files, listing.labels, listing.classes
+        self._passed_over = listing.passed_over
         if len(self) == 0:
-            raise DataError(f"{path} holds no images")
+            others = f" that can be read, but {some_of(self._passed_over, 3)}" if self._passed_over else ""
+            raise DataError(f"{path} holds no images{others}")
         if not any(os.path.exists(self._path(index)) for index in spread(len(self))):
             raise DataError(f"{path} names files that do not exist, such as {self.describe(0)}; say where with root=")
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return len(self._files["image"])
 
     def key(self, index: int) -> str:
-        return os.fsdecode(self._names[self._bounds[index] : self._bounds[index + 1]])
+        return os.fsdecode(self._files["image"][index])
 
     def describe(self, index: int) -> str:
         return str(self._shown_root / self.key(index))
 
     def fingerprint(self) -> str:
         """Covers every name and label, and the contents of evenly spaced files."""
-        samples = (self._read_file(index) for index in spread(len(self)))
+        samples = (self._read_file(self._path(index)) for index in spread(len(self)))
         sums = [zlib.crc32(sample) if isinstance(sample, bytes) else None for sample in samples]
-        return digest(zlib.crc32(self._names), zlib.crc32(self._numbers.data), sums)
+        first, *others = (zlib.crc32(names.joined) for names in self._files.values())
+        return digest(first, zlib.crc32(self._numbers.tobytes()), sums, *others)
 
     def labels(self) -> np.ndarray:
-        return self._numbers if len(self._numbers) else np.full(len(self), NO_LABEL)
+        is_class = self._numbers.shape == (len(self),) and self._numbers.dtype == np.int64
+        return self._numbers if is_class else np.full(len(self), NO_LABEL)
 
-    def _store(self, entries: Iterable[tuple[bytes, int | None]]) -> None:
-        """Keeps the names end to end: a million of them as Python strings would take three times the memory."""
-        names, self._bounds, labels = bytearray(), array.array("q", [0]), array.array("q")
-        for name, label in entries:
-            names += name
-            self._bounds.append(len(names))
-            if label is not None:
-                labels.append(label)
-        self._names, self._numbers = bytes(names), np.array(labels, np.int64)
+    def _path(self, index: int, field: str = "image") -> bytes:
+        return os.path.join(self._root, self._files[field][index])
 
-    def _scan(self, root: Path) -> Iterator[tuple[str, int | None]]:
-        entries = _visible(root)
-        loose = [entry.name for entry in entries if not entry.is_dir() and is_image_name(entry.name)]
-        found = [entry.name for entry in entries if entry.is_dir() and any(_images(entry.path, entry.name))]
-        if loose and found:
-            raise DataError(f"{root / loose[0]} has no class, as it lies beside class folders such as {found[0]!r}")
-        yield from ((name, None) for name in loose)
-        if found and self.classes is None:
-            self.classes = found
-        labels = {name: label for label, name in enumerate(self.classes or ())}
-        if found and len(labels) < len(self.classes or ()):
-            raise SettingError(f"classes must name each folder once, but is {self.classes}")
-        for name in found:
-            if name not in labels:
-                raise DataError(f"{root / name} is not one of the classes {list(labels)}")
-            yield from ((image, labels[name]) for image in _images(root / name, name))
-
-    def _path(self, index: int) -> bytes:
-        return os.path.join(self._root, self._names[self._bounds[index] : self._bounds[index + 1]])
-
-    def _read_file(self, index: int) -> bytes | str:
+    def _read_file(self, path: bytes) -> bytes | str:
         """The file's bytes, or why not."""
         try:
-            with open(self._path(index), "rb", buffering=0) as file:
+            with open(path, "rb", buffering=0) as file:
                 if (size := os.fstat(file.fileno()).st_size) > self._limit:
                     return too_long(size, self._limit)
                 return file.read(size) or "is an empty file"
@@ -122,29 +101,19 @@ class Folder(BulkSource):
             return f"cannot be read: {error.strerror}"
 
     def _read(self, indices: np.ndarray) -> Rows:
-        records: list[Mapping[str, Any] | str] = []
-        paths = [self._path(index) for index in indices.tolist()]
-        for index, whole_file in zip(indices.tolist(), read_files(paths, self._limit), strict=True):
-            check_stopped()
-            data = whole_file or self._read_file(index)
-            records.append({"image": data} if isinstance(data, bytes) else data)
-        rows = Rows.from_records(records)
+        rows = Rows(len(indices))
+        for field in self._files:
+            column: list[bytes | None] = [None] * rows.count
+            rows.fields[field] = column
+            paths = [self._path(index, field) for index in indices.tolist()]
+            for row, (path, whole_file) in enumerate(zip(paths, read_files(paths, self._limit), strict=True)):
+                check_stopped()
+                if isinstance(data := whole_file or self._read_file(path), bytes):
+                    column[row] = data
+                else:
+                    rows.bad.setdefault(
+                        row, data if field == "image" else f"its {field!r}, {os.fsdecode(path)}, {data}"
+                    )
         if len(self._numbers):
             rows.fields["label"] = self._numbers[indices]
         return rows
-
-
-def _visible(folder: PathLike) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return sorted((entry for entry in entries if not is_litter(entry.name)), key=lambda entry: entry.name)
-
-
-def _images(folder: PathLike, prefix: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The images under `folder`, sorted, following links but not round in circles."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    for entry in _visible(folder):
-        if entry.is_dir():
-            yield from _images(entry.path, f"{prefix}/{entry.name}", (*above, real))
-        elif is_image_name(entry.name):
-            yield f"{prefix}/{entry.name}"

@@ -1,8 +1,15 @@
-"""Which files of a folder or an archive are data."""
+"""What the names of files and folders say about them."""
+
+import re
+from collections.abc import Iterable, Sequence
 
 from flowlayers.wire.images import SUFFIXES
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+_PART = re.compile(
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev|eval)|(?P<test>test(?:ing)?))"
+    r"(?:set|data)?(?![a-z])"
+)
 
 
 def is_litter(name: str) -> bool:
@@ -10,6 +17,34 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 
+def suffix_of(name: str) -> str:
+    """What follows the last dot, in lower case; or nothing."""
+    return name.rpartition(".")[2].lower() if "." in name else ""
+
+
 def is_image_name(name: str) -> bool:
     """Whether a file's name ends as an image's does, in either case."""
-    return "." in name and name.rpartition(".")[2].lower() in SUFFIXES
+    return suffix_of(name) in SUFFIXES
+
+
+def split_parts(names: Iterable[str]) -> dict[str, str]:
+    """Those of `names` that are the "train", "val" and "test" parts of one data set, if there are two or three.
+
+    They must differ only in that word, as `seg_train` and `seg_test` do, and `train_station` and `test_tube` do not.
+    """
+    alike: dict[str, dict[str, str]] = {}
+    for name in sorted(names):
+        if (match := _PART.search(name.lower())) and match.lastgroup:
+            alike.setdefault(_PART.sub("*", name.lower()), {}).setdefault(match.lastgroup, name)
+    return next((parts for _, parts in sorted(alike.items(), key=lambda each: len(each[0])) if len(parts) > 1), {})
+
+
+def is_part_name(name: str) -> bool:
+    """Whether a name is just a word such as `train` or `validation`."""
+    return bool(_PART.fullmatch(name.lower()))
+
+
+def some_of(names: Sequence[str], most: int = 12) -> str:
+    """The first names for a message, and how many more there are."""
+    shown = ", ".join(map(repr, names[:most]))
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown

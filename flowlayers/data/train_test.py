@@ -1,28 +1,79 @@
 """A folder that holds a training set and a test set."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from flowlayers.data.files import PathLike
+from flowlayers.data.folder import Folder
 from flowlayers.data.idx import Idx
+from flowlayers.data.list_file import read_list
 from flowlayers.data.lmdb import Lmdb
+from flowlayers.data.names import is_image_name, is_litter, split_parts
+from flowlayers.data.relabelling import relabelled
 from flowlayers.data.source import PLAIN_ORDER, Source
 from flowlayers.errors import DataError
 
+_PACKED = ("*ubyte", "*ubyte.gz", "*/data.mdb")
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv")
+
 
 def train_test(folder: PathLike, **settings: Any) -> tuple[Source, Source]:
-    """The two sources in a folder of the four MNIST-style IDX files, or of two LMDBs named for train and test.
+    """The two sources in a folder of the four MNIST-style IDX files, or of parts that are named for train and test.
 
-    `settings` apply to both, but the test set is read in plain order.
+    The parts may be LMDBs, folders of class folders, or list files; without a test part, `val` is taken. The test set's
+    labels follow the training set's class names. `settings` apply to both, but the test set is read in plain order.
     """
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise DataError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
-    train, test = (
-        _open(folder, part, words, settings) for part, words in (("train", "train"), ("test", "test|t10k|val"))
-    )
+    if is_packed(folder) or not (parts := image_parts(folder) or _list_parts(folder)):
+        train, test = _open(folder, "train", "train", settings), _open(folder, "test", "test|t10k|val", settings)
+        if "classes" not in settings:
+            test = relabelled(test, train.classes)
+    elif "train" not in parts:
+        raise DataError(f"{folder} holds no train set, only {' and '.join(path.name for path in parts.values())}")
+    else:
+        train = Folder(parts["train"], **settings)
+        settings["classes"] = train.classes
+        test = Folder(held_out_part(parts, ("test", "val")), **settings)
     return train, test.with_settings(**PLAIN_ORDER)
+
+
+def is_packed(folder: Path) -> bool:
+    """Whether it holds IDX files or LMDBs."""
+    return any(any(folder.glob(pattern)) for pattern in _PACKED)
+
+
+def image_parts(folder: Path) -> dict[str, Path]:
+    """Its "train", "val" and "test" parts, as folders or else list files; or nothing, if it holds class folders."""
+    subfolders = [path.name for path in folder.glob("*") if path.is_dir() and not is_litter(path.name)]
+    parts = {part: folder / name for part, name in split_parts(subfolders).items()}
+    if (parts and all(map(is_labelled, parts.values()))) or (not parts and len(subfolders) > 1):
+        return parts
+    return _list_parts(folder) or parts
+
+
+def _list_parts(folder: Path) -> dict[str, Path]:
+    lists = (
+        path.name for path in folder.glob("*") if path.suffix.lower() in _LIST_SUFFIXES and not is_litter(path.name)
+    )
+    return {part: folder / name for part, name in split_parts(lists).items()}
+
+
+def held_out_part(parts: Mapping[str, Path], preferred: Sequence[str]) -> Path:
+    """The first of the `preferred` parts that has labels, which a competition's test set lacks; or else the first."""
+    present = [parts[part] for part in preferred if part in parts]
+    return next(filter(is_labelled, present), present[0])
+
+
+def is_labelled(part: Path) -> bool:
+    """Whether a part is a list with labels, or a folder whose images lie in class folders."""
+    if part.is_file():
+        return len(read_list(part, part.parent, None).labels) > 0
+    entries = [path for path in part.iterdir() if not is_litter(path.name)]
+    return any(path.is_dir() for path in entries) and not any(is_image_name(path.name) for path in entries)
 
 
 def _open(folder: Path, part: str, words: str, settings: dict[str, Any]) -> Source:
@@ -43,6 +94,6 @@ def _open(folder: Path, part: str, words: str, settings: dict[str, Any]) -> Sour
         stem = "train" if part == "train" else "t10k"
         raise DataError(
             f"{folder} holds no {part} set: expected {stem}-images-idx3-ubyte and {stem}-labels-idx1-ubyte, "
-            f"gzipped or not, or an LMDB with '{part}' in its name"
+            f"gzipped or not, or an LMDB, a folder of class folders or a list file with '{part}' in its name"
         )
     return Idx(images[0], labels[0], **settings)

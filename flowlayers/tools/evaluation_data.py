@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from flowlayers.data import Folder, Source, train_test
+from flowlayers.data.class_folders import names_decide
 from flowlayers.data.detect import open_source
+from flowlayers.data.names import some_of
+from flowlayers.data.relabelling import relabelled
+from flowlayers.data.train_test import held_out_part, image_parts, is_packed
 from flowlayers.errors import DataError
 from flowlayers.layers.loss.classification import Classifier
 from flowlayers.net.recording import nodes_for
@@ -30,9 +34,14 @@ _log = logging.getLogger("flowlayers")
 
 
 def open_test_data(path: str, root: str | None = None) -> Source:
-    """The source at `path`, or the test part of a folder of IDX files or of LMDBs."""
-    holds_parts = any(any(Path(path).glob(pattern)) for pattern in ("*ubyte", "*ubyte.gz", "*/data.mdb"))
-    return train_test(path)[1] if holds_parts and root is None else open_source([path], root)
+    """The source at `path`, or the test part of a folder that holds several parts."""
+    folder = Path(path).expanduser()
+    if is_packed(folder) and root is None:
+        return train_test(path)[1]
+    if parts := image_parts(folder):
+        path = str(held_out_part(parts, ("test", "val")))
+    with names_decide():
+        return open_source([path], root)
 
 
 def example_of(source: Source) -> tuple[int, ...] | None:
@@ -43,6 +52,9 @@ def example_of(source: Source) -> tuple[int, ...] | None:
 
 def stream_for(model: Model, source: Source) -> Stream:
     """Each record once. A model that has no class names takes the source's, where they can be trusted to fit."""
+    classes = len(source.classes or ())
+    if classes > 1 and np.shape(_first(source).get("label", 0)) == (classes,):  # a label has a value for each class
+        source = relabelled(source, model.classes)
     fields = _fields_for(model, source)
     parsers = [parser for name, field in fields.items() for parser in _parsers_for(model, source, name, field)]
     # A Caffe or SINGA net declares its own batch size, on which some of its layers depend.
@@ -98,6 +110,11 @@ def _class_numbers(model: Model, source: Source, scores: int) -> dict[int, int]:
     """The model's number for each of the source's labels, where they may differ."""
     names = [str(name) for name in source.classes or ()]
     known = [str(name) for name in model.classes or ()]
+    if not names and all(name.isdecimal() for name in known) and list(map(int, known)) != list(range(len(known))):
+        _log.warning(
+            f"{source!r} names no classes, so its labels are taken to count the model's from 0, in the order "
+            f"{some_of(known)}; if they are those names themselves, give class folders instead"
+        )
     if not names or names == known:
         return {}
     if not known and isinstance(source, Folder) and all(name.isdecimal() for name in names):
@@ -108,17 +125,13 @@ def _class_numbers(model: Model, source: Source, scores: int) -> dict[int, int]:
                 f"the model has no class names, and {source!r} has {len(names)} classes for its {scores} scores; "
                 "name each class folder by its label, from 0, or give a list file"
             )
-        _log.warning(f"the model has no class names, so its scores are taken to be, in order, {_some(names)}")
+        _log.warning(f"the model has no class names, so its scores are taken to be, in order, {some_of(names)}")
         model.classes = names
         return {}
     numbers = {name: number for number, name in enumerate(known)}
     if unknown := [name for name in names if name not in numbers]:
-        raise DataError(f"{source!r} has classes that the model lacks: {_some(unknown)}; it knows {_some(known)}")
+        raise DataError(f"{source!r} has classes that the model lacks: {some_of(unknown)}; it knows {some_of(known)}")
     return {label: numbers[name] for label, name in enumerate(names)}
-
-
-def _some(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(map(repr, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def _relabelled(numbers: Mapping[int, int], shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:

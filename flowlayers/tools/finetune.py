@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flowlayers import data, layers, parsers
 from flowlayers.checks import whole
+from flowlayers.data.source import NO_LABEL
+from flowlayers.data.train_test import held_out_part, image_parts, is_labelled
 from flowlayers.errors import DataError, ModelFileError, SettingError
 from flowlayers.layers.initializers import Constant, Msra
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.net.net import Net
-from flowlayers.stream import Prefetch
+from flowlayers.stream import Prefetch, Stream
 from flowlayers.training.job import Job
 from flowlayers.training.model import Model
 from flowlayers.training.optimizers import AdamW
@@ -21,6 +26,7 @@ from flowlayers.training.schedules import Cosine, WarmUp
 
 PRETRAINED = "timm/resnet18.a1_in1k"
 IMAGENET: dict[str, Any] = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375), "antialias": True}
+_log = logging.getLogger("flowlayers")
 
 
 def resnet18(image: Any, frozen_stages: int = 0, running: bool | None = None) -> Any:
@@ -70,23 +76,21 @@ def build(
     """Trains a new head and, more gently, the stages from `frozen_stages` on; 5 leaves only the head.
 
     Each class is dealt into `folds` parts, and part `fold` is the test set. With None, all photos are trained on.
+    A folder that is already split, into `train` and `val` or `test`, is trained and tested on those.
     """
-    photos = data.Folder(folder, batch_size=batch_size, max_bad_records=max_bad_records)
-    if photos.classes is None or len(photos.classes) < 2:
-        raise DataError(f"{photos!r} needs one subfolder of photos for each of two or more classes")
-    train, test = _held_out(photos, folds, fold)
+    train, test = _sources(folder, folds, fold, batch_size=batch_size, max_bad_records=max_bad_records)
     if frozen_stages not in range(6):
         raise SettingError(f"frozen_stages must be from 0 to 5, but is {frozen_stages!r}")
     # Batches are small, so BatchNorm keeps ImageNet's statistics.
     features = resnet18(Input("image", (3, size, size)), frozen_stages, running=True)
-    head = layers.InnerProduct(len(photos.classes), weight=Parameter(Constant(0), rate=10), name="scores")
+    head = layers.InnerProduct(len(train.classes or ()), weight=Parameter(Constant(0), rate=10), name="scores")
     backbone = Model(Net(features), device="cpu")
     backbone.load_weights(weights or pretrained_weights())  # Only the head may go without weights.
     augment = parsers.Image(size, crop="random_resized", area=(0.5, 1), mirror=True, color="rgb", **IMAGENET)
     centre = parsers.Image(size, resize=size, crop="center", color="rgb", **IMAGENET)
     return Job(
         Net(layers.SoftmaxLoss(smoothing=0.1)(head(features), Input("label"))),
-        train=train | augment | parsers.Label() | Prefetch(),
+        train=_TrainingStream(train, (augment, parsers.Label()), Prefetch(), evaluation=centre),
         test=None if test is None else test | centre | parsers.Label() | Prefetch(),
         optimizer=AdamW(rate, weight_decay=0.05, schedule=WarmUp(10, Cosine())),
         epochs=epochs,
@@ -94,6 +98,36 @@ def build(
         weights=dict(backbone.parameters),
         partial=True,
     )
+
+
+@dataclass(frozen=True, eq=False)
+class _TrainingStream(Stream):
+    """Describes the `evaluation` parser as its own, so that a model resizes alike whether or not it had a test set."""
+
+    evaluation: parsers.Image = field(kw_only=True)
+
+    def preprocessing(self) -> dict[str, Any]:
+        return Stream(self.source, (self.evaluation,)).preprocessing()
+
+
+def _sources(folder: str, folds: int, fold: int | None, **settings: Any) -> tuple[data.Source, data.Source | None]:
+    parts = image_parts(Path(folder).expanduser())
+    photos = data.Folder(parts.get("train", folder), **settings)
+    if photos.classes is None or len(photos.classes) < 2 or photos.labels()[0] == NO_LABEL:
+        raise DataError(
+            f"{photos!r} needs one subfolder of photos for each of two or more classes, or to be a list with one class "
+            "name for each photo"
+        )
+    if "train" not in parts:
+        return _held_out(photos, folds, fold)
+    test = held_out_part(parts, ("val", "test"))
+    if fold is None or not is_labelled(test):
+        _log.warning(f"training on {photos!r}; {test} is not used{'' if fold is None else ', as it has no labels'}")
+        return _held_out(photos, folds, fold)
+    if (folds, fold) != (5, 0):
+        raise SettingError(f"{folder} has its own test set, {test.name}; for folds of the rest, give {parts['train']}")
+    _log.info(f"training on {photos!r}, and testing on {test}")
+    return photos.with_settings(shuffle=True), data.Folder(test, classes=photos.classes, **settings)
 
 
 def _held_out(photos: data.Source, folds: int, fold: int | None) -> tuple[data.Source, data.Source | None]:

@@ -1,5 +1,6 @@
 """Reads a whole source and says what is in it."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -10,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from flowlayers.checks import whole
-from flowlayers.data import Lmdb, Source
+from flowlayers.data import Folder, Lmdb, Source
 from flowlayers.data.source import PLAIN_ORDER, spread
 from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
-from flowlayers.parsers.decoding import checked_header, decode_picture
-from flowlayers.parsers.turbojpeg import library
+from flowlayers.parsers.decoding import check_file
 from flowlayers.stream import Stream
 from flowlayers.stream.rows import Record
 from flowlayers.wire.images import image_format
@@ -34,23 +34,26 @@ class Inspection:
     """For each field, how many records have each type and shape."""
     classes: dict[str, int] = field(default_factory=dict)
     bad_records: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    """Pictures in a folder that are not records, because of their suffix."""
 
 
 def inspect(source: Source, limit: int | None = None, progress: Callable[[int], object] = lambda n: None) -> Inspection:
     """Decodes every record, or `limit` evenly spaced ones."""
     count = len(source) if limit is None else min(whole("limit", limit, 1), len(source))
     result = Inspection(type(source).__name__, len(source), count, source.color_order, bad_records=list(source.damage))
+    result.passed_over = list(source._passed_over) if isinstance(source, Folder) else []
     labels: Counter[int] = Counter(dict.fromkeys(range(len(source.classes or ())), 0))
-    with (_Attempts(source, count) | Map(_summarise)).run() as batches:
+    with (_Attempts(source, count) | Map(functools.partial(_summarise, len(source.classes or ())))).run() as batches:
         for batch in batches:
             for index, summary in zip(batch.records.tolist(), batch["summary"], strict=True):
                 if isinstance(summary, str):
                     result.bad_records.append(f"{source.describe(index * len(source) // count)}: {summary}")
                     continue
-                kinds, label = summary
+                kinds, record_labels = summary
                 for name, kind in kinds.items():
                     result.fields.setdefault(name, Counter())[kind] += 1
-                labels.update([] if label is None else [label])
+                labels.update(record_labels)
             progress(len(batch.records))
     names = dict(enumerate(source.classes or ()))
     result.classes = {f"{label} {names.get(label, '')}".strip(): labels[label] for label in sorted(labels)}
@@ -96,7 +99,7 @@ class _Attempts(Source):
         return {"attempt": rows.bad.get(0) or rows.record(0)}
 
 
-def _summarise(record: Record) -> Record:
+def _summarise(classes: int, record: Record) -> Record:
     attempt = record["attempt"]
     if isinstance(attempt, str):
         return {"summary": attempt}
@@ -104,16 +107,18 @@ def _summarise(record: Record) -> Record:
         kinds = {name: _kind(name, value) for name, value in attempt.items()}
     except DataError as error:
         return {"summary": str(error)}
-    return {"summary": (kinds, class_number(attempt.get("label")))}
+    label = attempt.get("label")
+    if (number := class_number(label)) is not None:
+        return {"summary": (kinds, [number])}
+    is_row_of_classes = isinstance(label, np.ndarray) and label.shape == (classes,)
+    return {"summary": (kinds, [index for index, value in enumerate(label) if value > 0] if is_row_of_classes else [])}
 
 
 def _kind(name: str, value: Any) -> str:
     if isinstance(value, bytes) and (name == "image" or image_format(value)):
-        header = checked_header(value, Image.max_pixels)
-        if header.components in (1, 3) and (strict := library()):  # it notices damage that OpenCV paints over
-            strict.decode(value, 1, True, (0, 0, header.height, header.width), header.width)
-        height, width, _ = decode_picture(value, header, grey=True).shape
-        return f"{header.format} {height}x{width}"
+        header = check_file(value, Image.max_pixels)
+        bands = "" if header.channels == 3 else f" of {header.channels} bands"
+        return f"{header.format} {header.size[0]}x{header.size[1]}{bands}"
     if isinstance(value, np.ndarray) and value.ndim:
         return f"{value.dtype} {'x'.join(map(str, value.shape))}"
     return type(value.item() if isinstance(value, np.generic | np.ndarray) else value).__name__

@@ -88,6 +88,31 @@ def test_classes_are_matched_by_name(home, photos):
     assert "the model lacks: 'mauve'; it knows 'blue', 'green', 'red'" in refusal(home / "run", photos)
 
 
+@pytest.mark.parametrize("part", ["test", "val", "val.csv"])
+def test_eval_takes_the_test_part_of_image_folders_and_lists(home, photos, tmp_path, part):
+    root = tmp_path / "split"
+    if part.endswith(".csv"):
+        shutil.copytree(photos, root / "images")
+        (root / "train.csv").write_text("file,label\nimages/blue/1.png,blue\n")
+        (root / part).write_text("file,label\n" + "".join(f"images/green/{k}.png,green\n" for k in range(10)))
+    else:
+        shutil.copytree(photos, root / "train")
+        shutil.copytree(photos / "green", root / part / "green")
+    assert figures(home / "run", root)["confusion"] == [[1, 1, 10]]
+
+
+def test_eval_says_when_bare_labels_may_be_the_models_class_names(home, photos, tmp_path):
+    model = fl.load(home / "run")
+    model.classes = ["1", "10", "2"]
+    model.save(tmp_path / "model.safetensors")
+    (photos / "list.txt").write_text("red/1.png 2\n")
+    assert "in the order '1', '10', '2'" in invoke("eval", tmp_path, "--data", photos / "list.txt").stderr
+    for color, name in zip(COLORS, model.classes, strict=True):
+        (photos / color).rename(photos / name)
+    result = invoke("eval", tmp_path, "--data", photos)
+    assert "accuracy: 96.7%" in result.stdout and "order" not in result.stderr
+
+
 def test_a_caffe_deploy_net_is_given_a_loss(home, photos, tmp_path):
     model = fl.load(home / "run")
     deploy = fl.Model(

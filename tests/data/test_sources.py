@@ -45,7 +45,7 @@ def test_list_files(tmp_path, text):
     ("data", "message"),
     [
         (b"a.jpg 1\n\na.jpg cat\n", "line 3: expected a path, a space and a whole number"),
-        (b"a.jpg,1\n", "line 1"),
+        (b"a.jpg\na.jpg 1\n", "line 2: expected a path alone"),
         ("a.jpg 1".encode("utf-16"), "UTF-8"),
         (b"\n", "holds no images"),
         (b"b.jpg 1", "root="),

@@ -1,0 +1,148 @@
+"""Which columns of a list file are paths, and which are labels."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from flowlayers.data.names import some_of
+from flowlayers.errors import DataError
+
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_IMAGE_NAME = re.compile(r"(?:image|img|photo|picture|input|file|f)?(?:file|path|name|id)*s?")
+_LABEL_NAMES = [
+    re.compile(rf"{word}{ending}")
+    for word in ("labels?", "class(?:es)?", "categor(?:y|ies)", "targets?", "tags?", "y")
+    for ending in ("", "names?", "(?:id|index|idx)s?")
+]
+"""In order of preference."""
+_PLURALS = ("labels", "classes", "categories", "tags")
+_COUNTER_NAME = re.compile(r"|index|idx|no|row|unnamed0")
+_SPLIT_NAME = re.compile(r"split|set|subset|dataset|fold|phase|usage|isvalid")
+
+
+class Row(NamedTuple):
+    """The cells of a line, and its number from 1."""
+
+    line: int
+    cells: list[str]
+
+
+def is_number(cell: str) -> bool:
+    """Whether it is a number in digits, whole or not."""
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def is_image_column(name: str) -> bool:
+    """Whether it is a usual name for the column of images, such as `filename` or `image_path`."""
+    return bool(_plain(name) and _IMAGE_NAME.fullmatch(_plain(name)))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The layout of the list at `place`.
+
+    files: the column of each field that is a file, "image" first.
+    label_columns: None where the labels are all the other cells, however many a line has.
+    label_names: the header's names for those.
+    width: the header's, which no line may exceed.
+    """
+
+    place: Path
+    files: dict[str, int]
+    label_columns: Sequence[int] | None = None
+    label_names: Sequence[str] = ()
+    width: int = 0
+
+    @classmethod
+    def of(
+        cls, place: Path, header: list[str] | None, rows: Sequence[Row], is_path: Callable[[str], bool], spaced: bool
+    ) -> "Columns":
+        """From the `header` and the first `rows`. In a list that is `spaced`, one label may take up several cells."""
+        sample = next((row for row in rows if any(map(is_path, row.cells))), rows[0]).cells
+        paths = [column for column, cell in enumerate(sample) if is_path(cell)] or [0]
+        paths = [column for column in paths if not is_number(sample[column])] or paths[:1]
+        if header and spaced:
+            header = _spaced_header(header, len(sample))
+        if header is None or len(header) <= max(paths[-1], 1):
+            return cls._unnamed(place, rows, paths, spaced)
+        image = next((column for column in paths if is_image_column(header[column])), paths[0])
+        further = [column for column in paths if column != image]
+        files = {"image": image} | {_field(header[column], number): column for number, column in enumerate(further)}
+        if len(files) < len(paths):
+            raise DataError(f"{place}: its columns of paths need different names, but the header is {some_of(header)}")
+        others = [column for column in range(len(header)) if column not in paths]
+        if others == [len(header) - 1] and (spaced or _plain(header[-1]) in _PLURALS):
+            return cls(place, files, None, header[-1:])
+        labels = _label_columns(place, header, rows, others)
+        return cls(place, files, labels, [header[column] for column in labels], len(header))
+
+    @classmethod
+    def _unnamed(cls, place: Path, rows: Sequence[Row], paths: Sequence[int], spaced: bool) -> "Columns":
+        others = [cell for column, cell in enumerate(rows[0].cells) if column not in paths]
+        is_table = not spaced and len({len(row.cells) for row in rows}) == 1
+        if len(others) > 1 and (paths[0] > 0 or (is_table and not all(map(is_number, others)))):
+            raise DataError(
+                f"{place}, line {rows[0].line}: it is not clear which of {some_of(others)} is the label; add a first "
+                "line that names the columns, with `label` for that one, or `labels` as the last name to take all"
+            )
+        return cls(place, {"image": paths[0]} | {_field("", n): column for n, column in enumerate(paths[1:])})
+
+    def paths(self, row: Row) -> list[str]:
+        """The row's path for each of `files`."""
+        paths = [row.cells[column] if column < len(row.cells) else "" for column in self.files.values()]
+        if not all(paths) or (self.width and len(row.cells) > self.width):
+            expected = f"{self.width} columns" if all(paths) else f"a path for {' and '.join(self.files)}"
+            raise DataError(f"{self.place}, line {row.line}: expected {expected}, but found {some_of(row.cells)}")
+        return paths
+
+    def labels(self, row: Row) -> tuple[str, ...]:
+        """The row's cells that hold labels."""
+        if self.label_columns is None:
+            return tuple(cell for column, cell in enumerate(row.cells) if column not in self.files.values())
+        return tuple(row.cells[column] if column < len(row.cells) else "" for column in self.label_columns)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _spaced_header(words: list[str], cells: int) -> list[str] | None:
+    """The names of a list's columns, unless the line is a title. CelebA's leave out that of the images."""
+    if len(words) == cells - 1 > 2:
+        return ["image", *words]
+    return words if len(words) == cells and any(map(is_image_column, words)) else None
+
+
+def _field(name: str, number: int) -> str:
+    """The field of a further file: its column's name less a word such as `path`, or else "mask", "mask2" and so on."""
+    name = re.sub(r"[ _-]?(?:file)?[ _-]?(?:path|file|filename)$", "", name.lower())
+    return name if name not in ("", "image", "label") else f"mask{number + 1 if number else ''}"
+
+
+def _label_columns(place: Path, header: Sequence[str], rows: Sequence[Row], others: Sequence[int]) -> list[int]:
+    """The column that is named as labels are; or else the only one; or else all, if they hold numbers."""
+    names = {column: _plain(header[column]) for column in others}
+    others = [column for column in others if not _COUNTER_NAME.fullmatch(names[column])]
+    usable = [column for column in others if not _SPLIT_NAME.fullmatch(names[column])]
+    if len(usable) > 1:  # alone, it may say who or what is in the picture
+        usable = [column for column in usable if names[column] != "id"]
+    named = [column for pattern in _LABEL_NAMES for column in usable if pattern.fullmatch(names[column])]
+    is_numeric = all(is_number(cell) for row in rows[:1] for column, cell in enumerate(row.cells) if column in usable)
+    if named and not (is_numeric and names[named[0]] == "y" and "x" in names.values()):
+        usable = named[:1]
+    elif len(usable) > 1 and not is_numeric:
+        choices = some_of([header[column] for column in usable])
+        raise DataError(
+            f"{place}: it is not clear which of the columns {choices} holds the labels; name that one `label`"
+        )
+    if unread := [header[column] for column in others if column not in usable]:
+        taken = (
+            f"the label is the column {some_of([header[column] for column in usable])}"
+            if usable
+            else "it has no labels"
+        )
+        logging.getLogger("flowlayers").warning(f"{place}: {taken}; every line is read, but not {some_of(unread)}")
+    return usable

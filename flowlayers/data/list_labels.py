@@ -1,0 +1,121 @@
+"""The labels of a list file, from text to numbers."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from flowlayers.data.list_columns import is_number
+from flowlayers.data.listing import labels_by_name
+from flowlayers.errors import DataError
+
+Cells = tuple[str, ...]
+_BETWEEN_NUMBERS = re.compile(r"[\s,;|]+")
+_BETWEEN_NAMES = re.compile(r"[;|]|,(?! )")
+_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
+_NO_VALUE = frozenset({"nan", "n/a", "#n/a", "null"})
+
+
+def read_labels(
+    labels: Sequence[Cells], places: Sequence[str], separator: str, columns: Sequence[str], classes: list[str] | None
+) -> tuple[np.ndarray, list[str] | None]:
+    """A number or a row for each of the different `labels`, or an empty array if they are all blank; and the classes.
+
+    `places` says where each first occurs, and `separator` what lies between cells. `columns` has the header's names.
+    """
+    if not any(map(any, labels)):
+        return np.zeros(0, np.int64), classes
+    rows = [[word for cell in cells for word in _BETWEEN_NUMBERS.split(cell.strip("[]() "))] for cells in labels]
+    numeric = [bool(row) and all(map(is_number, row)) for row in rows]
+    if all(numeric) and len(set(map(len, rows))) == 1:
+        numbers = _numbers(labels, rows, places)
+        names_classes = numbers.ndim == 2 and len(columns) == numbers.shape[1] and np.isin(numbers, (-1, 0, 1)).all()
+        return numbers, list(columns) if classes is None and names_classes else classes
+    if len(columns) > 1 or (any(numeric) and classes is None):
+        raise _mixed(labels, places, separator, [len(row) if ok else 0 for row, ok in zip(rows, numeric, strict=True)])
+    return _by_name([(" ".join(cells),) if separator == "a space" else cells for cells in labels], places, classes)
+
+
+def _numbers(labels: Sequence[Cells], rows: Sequence[Sequence[str]], places: Sequence[str]) -> np.ndarray:
+    """int64 if all are whole, and float32 otherwise; (N,) for one number each, and (N, K) for several."""
+    for cells, place in zip(labels, places, strict=True):
+        if odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None):
+            raise DataError(f"{place}: {odd!r} may be one number or two; write a decimal point, or a space between two")
+    try:
+        numbers = np.array([[int(word) for word in row] for row in rows], np.int64)
+    except (ValueError, OverflowError):
+        numbers = np.array(rows, np.float64)
+        if (too_large := ~(np.abs(numbers) < 2.0**63).all(axis=1)).any():
+            raise DataError(f"{places[int(too_large.argmax())]}: the label is too large a number") from None
+        numbers = numbers.astype(np.int64 if (numbers == np.rint(numbers)).all() else np.float32)
+    return numbers[:, 0] if numbers.shape[1] == 1 else numbers
+
+
+def _mixed(labels: Sequence[Cells], places: Sequence[str], separator: str, counts: Sequence[int]) -> DataError:
+    """The error for the first label that has another count of numbers than the first one; a name has none."""
+    odd = next((number for number, count in enumerate(counts) if count != counts[0]), 0)
+    if not any(labels[0]):
+        expected = "a path alone, as on the first line"
+    elif not counts[0]:
+        expected = "numbers" if odd == 0 else f"a path, {separator} and a class name, as on the first line"
+    else:
+        expected = f"a path, {separator} and {'a whole number' if counts[0] == 1 else f'{counts[0]} numbers'}"
+    return DataError(
+        f"{places[odd]}: expected {expected}, but found the label {' '.join(labels[odd])[:100]!r}; "
+        "if the labels are all names of classes, list those in classes="
+    )
+
+
+def _by_name(labels: Sequence[Cells], places: Sequence[str], classes: list[str] | None) -> tuple[np.ndarray, list[str]]:
+    """Each label's class; or, if any names several, a row with 1 for each class that it names and 0 for the others."""
+    known = set(classes or (cell for cells in labels for cell in cells))
+    named = [[name for cell in cells for name in _names_in(cell, known, classes is not None)] for cells in labels]
+    several = any(len(names) > 1 for names in named)
+    if classes is None:
+        classes = sorted({name for names in named for name in names})
+        _tell_of_doubts(classes, named, places)
+    numbers = labels_by_name(classes)
+    for names, place in zip(named, places, strict=True):
+        if not names and not several:
+            raise DataError(f"{place}: the label is missing, though other lines have one")
+        if unknown := [name for name in names if name not in numbers]:
+            raise DataError(f"{place}: {unknown[0]!r} is not one of the classes {classes}")
+    if not several:
+        return np.array([numbers[name] for (name,) in named], np.int64), classes
+    rows = np.zeros((len(named), len(classes)), np.int64)
+    for row, names in zip(rows, named, strict=True):
+        row[[numbers[name] for name in names]] = 1
+    return rows, classes
+
+
+def _names_in(cell: str, known: set[str], given: bool) -> list[str]:
+    """The classes in a cell. `known` has those that were `given`, or else all the cells.
+
+    A name may hold a space or a comma, as "tench, Tinca tinca" does, so those separate only known names.
+    """
+    if given and cell in known:
+        return [cell]
+    if cell.startswith("[") and cell.endswith("]"):
+        return [name for part in cell[1:-1].split(",") if (name := part.strip(" '\""))]
+    parts = _BETWEEN_NAMES.split(cell)
+    if len(parts) == 1 and known.intersection(cell.split(", ")).difference([cell]):
+        parts = cell.split(", ")
+    elif len(parts) == 1 and given and known.issuperset(cell.split()):
+        parts = cell.split()
+    return [name for part in parts if (name := part.strip())]
+
+
+def _tell_of_doubts(classes: Sequence[str], named: Sequence[Sequence[str]], places: Sequence[str]) -> None:
+    """Warns once of classes that may be slips: each is still taken as it is written."""
+    by_lower_case, doubts = {name.lower(): name for name in classes}, {}
+    for name in classes:
+        if (twin := by_lower_case[name.lower()]) != name:
+            doubts[name] = f"a class apart from {twin!r}"
+        elif name.lower() in _NO_VALUE:
+            doubts[name] = "a class, and not for a missing label"
+        elif " " in name and not by_lower_case.keys().isdisjoint(name.lower().split()):
+            doubts[name] = "one class; if it is several, put ; between them, or list the classes in classes="
+    found = ((place, name) for place, names in zip(places, named, strict=True) for name in names if name in doubts)
+    if first := next(found, None):
+        logging.getLogger("flowlayers").warning(f"{first[0]}: {first[1]!r} is taken for {doubts[first[1]]}")

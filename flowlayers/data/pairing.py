@@ -1,0 +1,120 @@
+"""Checks that the records which Zip joins belong together, by their names."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from flowlayers.data.folder import Folder
+from flowlayers.data.names import is_image_name
+from flowlayers.data.source import Source, Subset
+from flowlayers.errors import DataError
+
+_WORD = re.compile(r"[0-9]+|[^\W0-9_]+|/")
+_PACKED_NUMBER = re.compile(r"^[0-9]{8}_")
+_MOST_CHECKED = 50_000
+_log = logging.getLogger("flowlayers")
+
+
+def paired(source: Source, other: Source) -> Source:
+    """`other`, in the order in which its records go with those of `source`.
+
+    A folder's order is an accident of sorting, so two folders are paired by name. Any other order may be the user's
+    choice, as in a list of pairs to compare: it is kept, with a warning if the names say otherwise.
+    """
+    are_folders = all(isinstance(each, Folder) and not each._is_list for each in (source, other))
+    if len(source) != len(other):
+        lone = _without_partner(source, other, _partners(source, other)) if are_folders else ""
+        raise DataError(f"Zip needs equal lengths, but {source!r} has {len(source)} and {other!r} {len(other)}{lone}")
+    named = sum(type(_whole(each)).key is not Source.key for each in (source, other))
+    count = len(source) if are_folders else min(len(source), _MOST_CHECKED)
+    partners = _partners(source, other, count) if named else {}
+    odd = next((index for index in range(count) if partners.get(index) != index), None)
+    if odd is None:
+        return other
+    if are_folders and len(partners) == count:
+        return other.subset([partners[index] for index in range(count)])
+    most_pair = 2 * len(partners) > count
+    if are_folders and most_pair:
+        raise DataError(
+            f"Zip: the names in {source!r} and {other!r} do not all pair{_without_partner(source, other, partners)}; "
+            "to pair files whatever their names, give two list files"
+        )
+    # The rows of an array are named by their numbers, which say something only if they all pair.
+    if are_folders or len(partners) == count or (most_pair and named == 2):
+        found = f"{other.describe(partners[odd])} has its name" if odd in partners else "their names do not match"
+        _log.warning(
+            f"Zip pairs by position, so {source.describe(odd)} goes with {other.describe(odd)}, though {found}"
+        )
+    return other
+
+
+def _whole(source: Source) -> Source:
+    return _whole(source._source) if isinstance(source, Subset) else source
+
+
+def _without_partner(source: Source, other: Source, partners: dict[int, int]) -> str:
+    """The end of a message, which names the first record of each source that has no partner."""
+    sides = (source, set(partners)), (other, set(partners.values()))
+    lone = [next((side.describe(i) for i in range(len(side)) if i not in found), None) for side, found in sides]
+    return f"; nothing goes with {', nor with '.join(filter(None, lone))}" if partners else ""
+
+
+def _partners(source: Source, other: Source, count: int | None = None) -> dict[int, int]:
+    """For records of `source`, the one of `other` with the same name, under the comparison that pairs the most."""
+    stems = _stems(source, count), _stems(other, count)
+    if stems[0] == stems[1]:
+        return {index: index for index in range(len(stems[0]))}
+    best: dict[int, int] = {}
+    for compared in _COMPARISONS:
+        mine, theirs = ({name: index for index, name in enumerate(compared(each))} for each in stems)
+        if (len(mine), len(theirs)) == (len(stems[0]), len(stems[1])):  # it tells each record from the others
+            best = max(best, {index: theirs[name] for name, index in mine.items() if name in theirs}, key=len)
+        if len(best) == min(map(len, stems)):
+            break
+    return best
+
+
+def _stems(source: Source, count: int | None) -> list[str]:
+    """The first `count` names, without an image's suffix or the number that packing puts in front."""
+    keys: Iterable[str] = map(source.key, range(count or len(source)))
+    if not isinstance(_whole(source), Folder):
+        keys = (_PACKED_NUMBER.sub("", key) for key in keys)
+    return [key.rpartition(".")[0] if is_image_name(key) else key for key in keys]
+
+
+def _distinctive(stems: Sequence[str]) -> list[Hashable]:
+    """Each name's words and numbers, less those that all start or end with: `img_07` and `7_mask` are both (7,)."""
+    words = [[word.lstrip("0") for word in _WORD.findall(stem.lower())] for stem in stems]
+    start = _shared_start(words)
+    end = _shared_start([each[start:][::-1] for each in words])
+    return [tuple(each[start : len(each) - end]) for each in words]
+
+
+def _shared_start(words: Sequence[list[str]]) -> int:
+    """How many words all the lists start with, which is as many as the first and the last in order share."""
+    pairs = zip(min(words), max(words), strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _file_names(stems: Sequence[str]) -> list[str]:
+    return [stem.rpartition("/")[2] for stem in stems]
+
+
+def _in_folders(stems: Sequence[str]) -> list[Hashable]:
+    return list(zip((stem.rpartition("/")[0] for stem in stems), _distinctive(_file_names(stems)), strict=True))
+
+
+def _numbers(stems: Sequence[str]) -> list[Hashable]:
+    return [tuple(word.lstrip("0") for word in _WORD.findall(stem) if word.isdecimal()) for stem in stems]
+
+
+_COMPARISONS: tuple[Callable[[Sequence[str]], Sequence[Hashable]], ...] = (
+    list,
+    _file_names,
+    _numbers,
+    _distinctive,
+    _in_folders,
+    lambda stems: _distinctive(_file_names(stems)),
+)
+"""Ways to compare names, from the strictest."""
