@@ -30,9 +30,9 @@ _NEVER_PICTURES = frozenset({"txt", "json", "xml", "csv", "tsv", "md", "yaml", "
 
 def scan(root: Path, classes: list[str] | None) -> Listing:
     """The images under `root`, sorted, labelled by the subfolder that they lie in."""
-    walker, entries = _Walker(), _visible(root)
+    walker, probe, entries = _Walker(), _Walker(), _visible(root)  # what the probe passes over is met again
     folders = [entry.name for entry in entries if entry.is_dir()]
-    found = [name for name in folders if any(_Walker().images(root / name, name))]
+    found = [name for name in folders if any(probe.images(root / name, name))]
     if classes is None or not set(classes).issuperset(found):
         _refuse_parts(root, found)
     loose = [entry.name for entry in entries if not entry.is_dir() and walker.takes(entry, entry.name)]

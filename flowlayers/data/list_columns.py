@@ -1,5 +1,6 @@
 """Which columns of a list file are paths, and which are labels."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -90,6 +91,10 @@ class Columns:
             )
         return cls(place, {"image": paths[0]} | {_field("", n): column for n, column in enumerate(paths[1:])})
 
+    @functools.cached_property
+    def _last_first(self) -> list[int]:
+        return sorted(self.files.values(), reverse=True)
+
     def paths(self, row: Row) -> list[str]:
         """The row's path for each of `files`."""
         paths = [row.cells[column] if column < len(row.cells) else "" for column in self.files.values()]
@@ -101,7 +106,10 @@ class Columns:
     def labels(self, row: Row) -> tuple[str, ...]:
         """The row's cells that hold labels."""
         if self.label_columns is None:
-            return tuple(cell for column, cell in enumerate(row.cells) if column not in self.files.values())
+            cells = row.cells.copy()
+            for column in self._last_first:
+                del cells[column]
+            return tuple(cells)
         return tuple(row.cells[column] if column < len(row.cells) else "" for column in self.label_columns)
 
 
@@ -125,12 +133,13 @@ def _field(name: str, number: int) -> str:
 def _label_columns(place: Path, header: Sequence[str], rows: Sequence[Row], others: Sequence[int]) -> list[int]:
     """The column that is named as labels are; or else the only one; or else all, if they hold numbers."""
     names = {column: _plain(header[column]) for column in others}
-    others = [column for column in others if not _COUNTER_NAME.fullmatch(names[column])]
+    others = [column for column in others if column > 0 or not _COUNTER_NAME.fullmatch(names[column])]
     usable = [column for column in others if not _SPLIT_NAME.fullmatch(names[column])]
     if len(usable) > 1:  # alone, it may say who or what is in the picture
         usable = [column for column in usable if names[column] != "id"]
     named = [column for pattern in _LABEL_NAMES for column in usable if pattern.fullmatch(names[column])]
-    is_numeric = all(is_number(cell) for row in rows[:1] for column, cell in enumerate(row.cells) if column in usable)
+    numeric = {column for row in rows for column, cell in enumerate(row.cells) if is_number(cell)}
+    is_numeric = numeric.issuperset(usable)
     if named and not (is_numeric and names[named[0]] == "y" and "x" in names.values()):
         usable = named[:1]
     elif len(usable) > 1 and not is_numeric:
@@ -139,10 +148,7 @@ def _label_columns(place: Path, header: Sequence[str], rows: Sequence[Row], othe
             f"{place}: it is not clear which of the columns {choices} holds the labels; name that one `label`"
         )
     if unread := [header[column] for column in others if column not in usable]:
-        taken = (
-            f"the label is the column {some_of([header[column] for column in usable])}"
-            if usable
-            else "it has no labels"
-        )
+        chosen = some_of([header[column] for column in usable])
+        taken = f"the label is the column {chosen}" if usable else "it has no labels"
         logging.getLogger("flowlayers").warning(f"{place}: {taken}; every line is read, but not {some_of(unread)}")
     return usable

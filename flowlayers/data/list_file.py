@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -24,7 +25,10 @@ _SPACES, _WORDS = "spaces", " "
 _SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon", "|": "a bar", _SPACES: "a space", _WORDS: "a space"}
 """In order of preference. Under `_SPACES` paths come first and may hold spaces; under `_WORDS` every word is a cell."""
 _PATH = re.compile(rf"""\s*(?:(["'])(.+?)\1|(\S.*?\.(?:{"|".join(sorted(SUFFIXES))})))(?=\s|$)""", re.IGNORECASE)
+_PLAIN_LINE = re.compile(r"([\w/.-]+) ([0-9]+)\n")
 _PATH_AND_NUMBER = re.compile(r"(.*\S)\s+([+-]?[0-9]{1,18})")
+_QUOTED = re.compile(r"""(["'])(.*)\1""")
+_SUFFIXED = re.compile(r"\S+\.\w{1,4}")
 _ROOTED = re.compile(r"/|[A-Za-z]:/")
 
 
@@ -44,18 +48,17 @@ class _Reader:
     """A path may hold any separator, so the files on disk decide which one the list uses."""
 
     def __init__(self, path: Path, root: Path) -> None:
-        self._path, self._root = path, os.fspath(root)
+        self._path, self._root = path, root
         self._prefix = ""
 
-    def fit(self, lines: Sequence[str], separator: str) -> tuple[int, int]:
-        """How many lines name a file when they are split at `separator`, and how many at least seem to."""
+    def fit(self, lines: Sequence[str], separator: str) -> tuple[int, int, bool]:
+        """How many lines name a file when they are split at `separator`, how many seem to, and whether any has it."""
+        lines = [line for line in lines if separator == _SPACES or separator in line.strip()]
         rows = [cells for line in lines if (cells := self._split_alone(line, separator))]
-        if separator != _SPACES:
-            rows = [cells for cells in rows if len(cells) > 1]
-        if separator == "\t" and all(self._is_path(cells[0]) and sum(map(bool, cells)) == 2 for cells in rows):
+        if separator == "\t" and all(self._is_path(cells[0]) and sum(map(bool, cells)) <= 2 for cells in rows):
             rows = []  # a Caffe list, which may mix tabs and spaces
         named = sum(any(map(is_image_name, cells)) for cells in rows)
-        return sum(any(map(self._exists, cells)) for cells in rows), named
+        return sum(any(map(self._exists, cells)) for cells in rows), named, bool(rows)
 
     def read(self, lines: Iterable[str], separator: str, classes: list[str] | None) -> Listing:
         """The records, with `separator` between their cells."""
@@ -83,17 +86,17 @@ class _Reader:
 
     def _rows(self, lines: Iterable[str], separator: str) -> Iterator[Row]:
         """The lines that are neither blank nor comments, without empty cells at their ends."""
-        lines = ("" if self._is_comment(line, separator) else line for line in lines)
-        table = (
-            None if separator == _SPACES else csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        )
+        lines = ("" if "#" in line and self._is_comment(line, separator) else line for line in lines)
+        table = None
+        if separator != _SPACES:
+            table = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for number, cells in enumerate(table or map(self._split_spaces, lines), 1):
                 if table:
                     number, cells = table.line_num, [_unquoted(cell.strip()) for cell in cells]
                 while cells and not cells[-1]:
                     cells.pop()
-                if any("\0" in cell for cell in cells):
+                if "\0" in "".join(cells):
                     raise DataError(f"{self._path}, line {number}: expected text, but found {' '.join(cells)[:100]!r}")
                 if cells:
                     yield Row(number, cells)
@@ -109,12 +112,14 @@ class _Reader:
 
     def _split_spaces(self, line: str) -> list[str]:
         """The paths at the start, which end at an image's suffix or are quoted, and then each word."""
+        if plain_line := _PLAIN_LINE.fullmatch(line):  # nearly every line of a list of millions
+            return list(plain_line.groups())
         line, paths, at = line.strip(), list[str](), 0
         while (match := _PATH.match(line, at)) and (not paths or is_image_name(match[2] or match[3])):
             paths.append(match[2] or match[3])
             at = match.end()
         rest = line[at:].strip()
-        cells = paths + ([_unquoted(rest)] if _unquoted(rest) != rest else rest.split())
+        cells = paths + ([_unquoted(rest)] if _QUOTED.fullmatch(rest) else rest.split())
         if len(paths) == 1 and len(cells) <= 2:
             return cells
         # A name may have no suffix, or one in its middle.
@@ -133,11 +138,17 @@ class _Reader:
 
     def _split_off_header(self, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
         """The names of the columns, and the records. Titles above the names are dropped."""
-        first = next((number for number, row in enumerate(rows) if any(map(self._is_path, row.cells))), 0)
+        first = next((number for number, row in enumerate(rows) if any(map(self._is_path, row.cells))), None)
+        if first is None:
+            return (rows[0].cells, []) if len(rows) == 1 and _is_header(rows[0].cells) else (None, rows)
+        # A record whose file is missing must not pass for a title or a header.
+        if headers := [number for number in range(first) if _is_header(rows[number].cells)]:
+            last = max(reversed(headers), key=lambda number: len(rows[number].cells))
+            if len(rows[last].cells) == len(rows[first].cells):
+                return rows[last].cells, rows[last + 1 :]
         while first and _is_record_like(rows[first - 1].cells, rows[first].cells):
-            first -= 1  # its file is missing, which must not pass for a header
-        above = [row.cells for row in rows[:first]]
-        return max(reversed(above), key=len, default=None), rows[first:]
+            first -= 1
+        return max((row.cells for row in reversed(rows[:first])), key=len, default=None), rows[first:]
 
     def _foreign_prefix(self, paths: Sequence[str]) -> str:
         """The start of rooted paths, such as `/` or `C:/data/`, that stands for the root here."""
@@ -146,7 +157,7 @@ class _Reader:
         prefixes = ["", *(start for start in starts if all(path.startswith(start) for path in rooted))]
 
         def found(prefix: str) -> int:
-            return sum(os.path.isfile(os.path.join(self._root, path.removeprefix(prefix))) for path in rooted)
+            return sum(self._is_file(path.removeprefix(prefix)) for path in rooted)
 
         prefix = "" if found("") else max(prefixes, key=found)
         if prefix.strip("/"):
@@ -157,27 +168,40 @@ class _Reader:
 
     def _local(self, path: str) -> str:
         """The path as it is from the root on this machine."""
-        if "\\" in path and not os.path.exists(os.path.join(self._root, path)):
+        if "\\" in path and not self._is_file(path):
             path = path.replace("\\", "/")
-        return path.removeprefix(self._prefix)
+        path = path.removeprefix(self._prefix)
+        if path.isascii():
+            return path
+        # macOS writes an accent as a character of its own, in a list or in a file's name.
+        spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+        return next(filter(self._is_file, spellings), path) if len(set(spellings)) > 1 else path
 
     def _exists(self, cell: str) -> bool:
         """Whether it names a file. A rooted path may have been written on another machine, so any end of it counts."""
         parts = (path := self._local(cell)).split("/")
         ends = ["/".join(parts[start:]) for start in range(len(parts) if _ROOTED.match(path) else 1)]
-        return any(os.path.isfile(os.path.join(self._root, end)) for end in ends)
+        return any(self._is_file(end) for end in ends)
+
+    def _is_file(self, path: str) -> bool:
+        return os.path.isfile(os.path.join(os.fsencode(self._root), path.encode()))
 
     def _is_path(self, cell: str) -> bool:
         return (is_image_name(cell) and "://" not in cell) or self._exists(cell)
 
 
 def _unquoted(cell: str) -> str:
-    return (
-        cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "\"'" and cell[0] not in cell[1:-1] else cell
-    )
+    return match[2] if (match := _QUOTED.fullmatch(cell)) and match[1] not in match[2] else cell
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    return any(map(is_image_column, cells))
 
 
 def _is_record_like(cells: Sequence[str], record: Sequence[str]) -> bool:
-    """Whether a line with no image's name has its numbers just where `record` has, and so is no header."""
+    """Whether a line that names no image has its numbers, or a name with a suffix, just where `record` has."""
+    if len(cells) != len(record):
+        return False
     numbers = [is_number(cell) for cell in record]
-    return any(numbers) and [is_number(cell) for cell in cells] == numbers and not any(map(is_image_column, cells))
+    has_suffix = any(is_image_name(own) and _SUFFIXED.fullmatch(cell) for cell, own in zip(cells, record, strict=True))
+    return has_suffix or (any(numbers) and [is_number(cell) for cell in cells] == numbers)

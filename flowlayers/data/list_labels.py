@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,15 +27,32 @@ def read_labels(
     """
     if not any(map(any, labels)):
         return np.zeros(0, np.int64), classes
-    rows = [[word for cell in cells for word in _BETWEEN_NUMBERS.split(cell.strip("[]() "))] for cells in labels]
+    rows = [[word for cell in cells for word in _words(cell)] for cells in labels]
     numeric = [bool(row) and all(map(is_number, row)) for row in rows]
     if all(numeric) and len(set(map(len, rows))) == 1:
         numbers = _numbers(labels, rows, places)
-        names_classes = numbers.ndim == 2 and len(columns) == numbers.shape[1] and np.isin(numbers, (-1, 0, 1)).all()
-        return numbers, list(columns) if classes is None and names_classes else classes
+        if numbers.ndim == 1 or len(columns) != numbers.shape[1] or not np.isin(numbers, (-1, 0, 1)).all():
+            return numbers, classes
+        return (numbers, list(columns)) if classes is None else (_in_order(numbers, columns, classes), classes)
     if len(columns) > 1 or (any(numeric) and classes is None):
-        raise _mixed(labels, places, separator, [len(row) if ok else 0 for row, ok in zip(rows, numeric, strict=True)])
+        counts = [len(row) if ok else 0 for row, ok in zip(rows, numeric, strict=True)]
+        raise _mixed(labels, places, separator, counts, len(columns) if len(columns) > 1 else counts[0])
     return _by_name([(" ".join(cells),) if separator == "a space" else cells for cells in labels], places, classes)
+
+
+def _in_order(rows: np.ndarray, columns: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    """A table with a column for each class, with the columns as in `classes`, if those are their names."""
+    if not set(columns) <= set(classes):
+        return rows
+    ordered = np.zeros((len(rows), len(classes)), rows.dtype)
+    ordered[:, [classes.index(name) for name in columns]] = rows
+    return ordered
+
+
+def _words(cell: str) -> list[str]:
+    """What would be the cell's numbers, in ASCII. One number in round brackets is left so, as it may be negative."""
+    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    return _BETWEEN_NUMBERS.split(text.strip("[]() " if "," in text else "[] "))
 
 
 def _numbers(labels: Sequence[Cells], rows: Sequence[Sequence[str]], places: Sequence[str]) -> np.ndarray:
@@ -52,30 +70,31 @@ def _numbers(labels: Sequence[Cells], rows: Sequence[Sequence[str]], places: Seq
     return numbers[:, 0] if numbers.shape[1] == 1 else numbers
 
 
-def _mixed(labels: Sequence[Cells], places: Sequence[str], separator: str, counts: Sequence[int]) -> DataError:
-    """The error for the first label that has another count of numbers than the first one; a name has none."""
-    odd = next((number for number, count in enumerate(counts) if count != counts[0]), 0)
-    if not any(labels[0]):
-        expected = "a path alone, as on the first line"
-    elif not counts[0]:
-        expected = "numbers" if odd == 0 else f"a path, {separator} and a class name, as on the first line"
-    else:
-        expected = f"a path, {separator} and {'a whole number' if counts[0] == 1 else f'{counts[0]} numbers'}"
+def _mixed(
+    labels: Sequence[Cells], places: Sequence[str], separator: str, counts: Sequence[int], usual: int
+) -> DataError:
+    """The error for the first label that has not the `usual` count of numbers; a name has none."""
+    odd = next(number for number, count in enumerate(counts) if count != usual)
+    expected = {0: "a class name, as on the first line", 1: "a whole number"}.get(usual, f"{usual} numbers")
+    expected = (
+        f"a path, {separator} and {expected}" if any(labels[0]) or usual else "a path alone, as on the first line"
+    )
     return DataError(
-        f"{places[odd]}: expected {expected}, but found the label {' '.join(labels[odd])[:100]!r}; "
+        f"{places[odd]}: expected {expected}, but found the label {' '.join(labels[odd]).strip()[:100]!r}; "
         "if the labels are all names of classes, list those in classes="
     )
 
 
 def _by_name(labels: Sequence[Cells], places: Sequence[str], classes: list[str] | None) -> tuple[np.ndarray, list[str]]:
     """Each label's class; or, if any names several, a row with 1 for each class that it names and 0 for the others."""
-    known = set(classes or (cell for cells in labels for cell in cells))
+    labels = [tuple(map(_composed, cells)) for cells in labels]
+    known = set(map(_composed, classes) if classes else (cell for cells in labels for cell in cells))
     named = [[name for cell in cells for name in _names_in(cell, known, classes is not None)] for cells in labels]
     several = any(len(names) > 1 for names in named)
     if classes is None:
         classes = sorted({name for names in named for name in names})
         _tell_of_doubts(classes, named, places)
-    numbers = labels_by_name(classes)
+    numbers = labels_by_name(list(map(_composed, classes)))
     for names, place in zip(named, places, strict=True):
         if not names and not several:
             raise DataError(f"{place}: the label is missing, though other lines have one")
@@ -87,6 +106,11 @@ def _by_name(labels: Sequence[Cells], places: Sequence[str], classes: list[str] 
     for row, names in zip(rows, named, strict=True):
         row[[numbers[name] for name in names]] = 1
     return rows, classes
+
+
+def _composed(name: str) -> str:
+    """With each accent joined to its letter, however it was typed."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _names_in(cell: str, known: set[str], given: bool) -> list[str]:
@@ -108,13 +132,14 @@ def _names_in(cell: str, known: set[str], given: bool) -> list[str]:
 
 def _tell_of_doubts(classes: Sequence[str], named: Sequence[Sequence[str]], places: Sequence[str]) -> None:
     """Warns once of classes that may be slips: each is still taken as it is written."""
-    by_lower_case, doubts = {name.lower(): name for name in classes}, {}
+    plain = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in classes}
+    spelt, doubts = {plain[name]: name for name in classes}, {}
     for name in classes:
-        if (twin := by_lower_case[name.lower()]) != name:
+        if (twin := spelt[plain[name]]) != name:
             doubts[name] = f"a class apart from {twin!r}"
         elif name.lower() in _NO_VALUE:
             doubts[name] = "a class, and not for a missing label"
-        elif " " in name and not by_lower_case.keys().isdisjoint(name.lower().split()):
+        elif " " in name and not spelt.keys().isdisjoint(plain[name].split()):
             doubts[name] = "one class; if it is several, put ; between them, or list the classes in classes="
     found = ((place, name) for place, names in zip(places, named, strict=True) for name in names if name in doubts)
     if first := next(found, None):

@@ -74,7 +74,7 @@ def decode_top(data: bytes, header: Header, grey: bool, reduction: int, rows: in
 def decode_picture(data: bytes, header: Header, channels: int, value_range: ValueRange | None) -> np.ndarray:
     """Values of 0 to 255 in sRGB, with transparency laid over white. `channels` is 1, 3, or the header's."""
     samples = _samples(data, header)
-    if header.format == "png" and data[25] == _PNG_GREY:
+    if header.format == "png" and data[25] == _PNG_GREY and b"tRNS" in data:
         samples = _with_transparent_grey(data, samples)
     pixels = samples.pixels(header.profile, value_range)
     if channels != header.channels != 3:

@@ -26,7 +26,7 @@ from flowlayers.parsers.decoding import (
 from flowlayers.parsers.finishing import cut_out, finish_pixels, finish_planes
 from flowlayers.parsers.geometry import DRAWS, Geometry, Size, View, resample
 from flowlayers.parsers.headers import Header
-from flowlayers.parsers.profiles import to_srgb
+from flowlayers.parsers.profiles import Conversion, to_srgb
 from flowlayers.parsers.raw import as_bytes, as_planes
 from flowlayers.parsers.samples import ValueRange
 from flowlayers.parsers.targets import follow
@@ -104,6 +104,8 @@ class _Picture:
     """Gives the (H, W, C) pixels of the view's box, at any resolution."""
     reverse: bool
     """Whether its colours must be reversed."""
+    convert: Conversion | None = None
+    """From a JPEG's profile to sRGB. It costs more than decoding, so it waits until the picture has been shrunk."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -217,7 +219,8 @@ def _write(
     view, channels = picture.view, picture.channels
     if view.scaled[0] * view.scaled[1] > recipe.max_pixels:
         raise DataError(f"would be resized to {view.scaled}, which is over max_pixels={recipe.max_pixels}")
-    pixels = recolored(resample(picture.pixels(), view.scaled, recipe.antialias), channels)
+    pixels = resample(picture.pixels(), view.scaled, recipe.antialias)
+    pixels = recolored(picture.convert(pixels) if picture.convert else pixels, channels)
     if recipe.jitter:
         pixels = jitter(pixels, recipe.jitter, draws[_JITTER].tolist())
     if picture.reverse:
@@ -252,17 +255,17 @@ def _open(recipe: Recipe, value: Any, draws: Sequence[float], context: Context) 
         recipe.warn_once(f"some TIFF files in the field {recipe.field!r} have several pages; only the first is read")
     view = recipe.geometry.view(header.size, draws)
     channels = header.channels if recipe.color is None else 1 if recipe.color == "grey" else 3
-    return _Picture(view, channels, lambda: _decode_box(recipe, data, header, view, channels), bgr)
-
-
-def _decode_box(recipe: Recipe, data: bytes, header: Header, view: View, channels: int) -> np.ndarray:
     if not is_plain_jpeg(header):
-        whole = functools.partial(decode_picture, data, header, channels, recipe.value_range)
-        cached = recipe.cache.get(data, 1, whole)
-        return view.box.of(whole() if cached is None else cached)
-    if convert := to_srgb(header.profile, header.components):
-        return convert(_jpeg_box(recipe, data, header, view, grey=header.components == 1))
-    return _jpeg_box(recipe, data, header, view, grey=channels == 1)
+        return _Picture(view, channels, lambda: view.box.of(_whole(recipe, data, header, channels)), bgr)
+    convert = to_srgb(header.profile, header.components)
+    grey = (header.components if convert else channels) == 1
+    return _Picture(view, channels, lambda: _jpeg_box(recipe, data, header, view, grey), bgr, convert)
+
+
+def _whole(recipe: Recipe, data: bytes, header: Header, channels: int) -> np.ndarray:
+    decode = functools.partial(decode_picture, data, header, channels, recipe.value_range)
+    cached = recipe.cache.get(data, 1, decode)
+    return decode() if cached is None else cached
 
 
 def _jpeg_box(recipe: Recipe, data: bytes, header: Header, view: View, grey: bool) -> np.ndarray:

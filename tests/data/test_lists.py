@@ -100,6 +100,16 @@ def test_class_names_are_sorted_as_folders_are_or_follow_classes(listed, text):
         listed(text, classes=["owl"])
 
 
+def test_an_accent_is_the_same_joined_to_its_letter_or_apart(listed, tmp_path):
+    touch(tmp_path, "\xe9.png")
+    source = listed("\xe9.png,caf\xe9\ne\u0301.png,cafe\u0301")
+    assert source.classes == ["caf\xe9"] and source[0] == source[1]
+
+
+def test_an_empty_column_is_no_label(listed):
+    assert list(listed("file,label\np/a.png,\np/b c.JPG,")) == [{"image": name.encode()} for name in FILES]
+
+
 def test_a_class_name_may_hold_a_comma(listed):
     assert listed('p/a.png,"tench, Tinca tinca"\np/b c.JPG,owl').classes == ["owl", "tench, Tinca tinca"]
 
@@ -133,7 +143,7 @@ def test_classes_settle_what_words_and_short_rows_mean(listed, caplog):
 
 
 def test_fractions_are_float32(listed):
-    source = listed("p/a.png 0.5\np/b c.JPG -2")
+    source = listed("p/a.png 0.5\np/b c.JPG \N{MINUS SIGN}2")
     assert labels_of(source) == [0.5, -2] and source[0]["label"].dtype == np.float32
 
 
@@ -169,7 +179,8 @@ def test_a_further_path_is_a_further_field(listed, tmp_path, text, field):
         ('p/a.png,cat\np/a.png,"dog\np/b c.JPG,cat', "a quote here or above"),
         ("p/a.png m/a.png\np/b c.JPG", "line 2: expected a path for image and mask"),
         ("p/a.png 1e999", "too large"),
-        ("file,label\n", "do not exist|holds no images"),
+        ("file,label\n", "holds no images"),
+        ("file,x,y\np/a.png,1,(2)\np/b c.JPG,3,4", "line 2: expected a path, a comma and 2 numbers"),
     ],
 )
 def test_what_is_ambiguous_is_named(listed, text, message):
@@ -191,6 +202,15 @@ def test_what_may_be_a_slip_is_told(listed, caplog, text, message):
 
 def test_a_first_record_whose_file_is_missing_is_no_header(listed):
     assert listed("gone 7\np/a.png 3").labels().tolist() == [7, 3]
+    for text in ("gone.jxl,owl\np/a.png,cat", "file,label\ngone,owl\np/a.png,cat"):
+        assert listed(text).labels().tolist() == [1, 0]
+
+
+def test_a_column_for_each_class_follows_classes(listed):
+    assert labels_of(listed("file,yes,no\np/a.png,1,0\np/b c.JPG,1,1", classes=["no", "maybe", "yes"])) == [
+        [0, 0, 1],
+        [1, 0, 1],
+    ]
 
 
 def test_a_long_list_is_read_to_its_end(listed):
