@@ -19,7 +19,7 @@ _log = logging.getLogger("flowlayers")
 def relabelled(source: Source, classes: Sequence[str] | None) -> Source:
     """`source` with the labels of the training set's `classes`. Classes that those lack get the labels after them."""
     own, wanted = list(map(str, source.classes or ())), list(map(str, classes or ()))
-    if not own or not wanted or own == wanted:
+    if not own or own[: len(wanted)] == wanted:
         return source
     unknown = sorted(set(own).difference(wanted), key=own.index)
     if len(unknown) == len(set(own)):
