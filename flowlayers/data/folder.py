@@ -56,9 +56,8 @@ class Folder(BulkSource):
         try:
             listing = read_list(path, self._shown_root, classes) if self._is_list else scan(path, classes)
         except OSError as error:
-            raise DataError(
-                f"cannot {'read' if self._is_list else 'list'} {error.filename}: {error.strerror}"
-            ) from error
+            action = "read" if self._is_list else "list"
+            raise DataError(f"cannot {action} {error.filename}: {error.strerror}") from error
         self._files, self._numbers, self.classes = listing.files, listing.labels, listing.classes
         self._passed_over = listing.passed_over
         if len(self) == 0:
@@ -110,10 +109,8 @@ class Folder(BulkSource):
                 check_stopped()
                 if isinstance(data := whole_file or self._read_file(path), bytes):
                     column[row] = data
-                else:
-                    rows.bad.setdefault(
-                        row, data if field == "image" else f"its {field!r}, {os.fsdecode(path)}, {data}"
-                    )
+                elif row not in rows.bad:
+                    rows.bad[row] = data if field == "image" else f"its {field!r}, {os.fsdecode(path)}, {data}"
         if len(self._numbers):
             rows.fields["label"] = self._numbers[indices]
         return rows

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import DataError
-from flowlayers.wire.images import from_pillow
+from flowlayers.wire.images import from_pillow, in_plain_colors
 
 
 def as_numbers(value: Any, batched: bool) -> np.ndarray:
@@ -21,8 +21,8 @@ def as_numbers(value: Any, batched: bool) -> np.ndarray:
 
 
 def as_planes(value: Any, batched: bool) -> np.ndarray:
-    """As `as_numbers`, in uint8 or else float32."""
-    array = as_numbers(value, batched)
+    """As `as_numbers`, in uint8 or else float32, and with a palette's colours for its indices."""
+    array = as_numbers(in_plain_colors(value), batched)
     return array if array.dtype == np.uint8 else array.astype(np.float32, copy=False)
 
 

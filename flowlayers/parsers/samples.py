@@ -56,7 +56,7 @@ class Samples:
             alpha = self.values[..., self.alpha, None]
             opacity = self._scaled(alpha, None if alpha.dtype.kind == "u" else value_range) / np.float32(255)
             if self.premultiplied:
-                colors = colors / np.maximum(opacity, np.float32(1e-6))
+                colors = (colors / np.maximum(opacity, np.float32(1e-6))).clip(max=255)
         if self.model == "white_is_zero":
             colors = 255 - colors
         if value_range is None and (convert := to_srgb(profile, count)):

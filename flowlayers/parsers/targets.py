@@ -26,6 +26,11 @@ def follow(
         try:
             values = _read(column[row], fill is not None, limit)
             size = values.shape[0], values.shape[1]
+            if size != view.stored and size == view.stored[::-1]:
+                raise DataError(
+                    f"is {size[1]}x{size[0]}, but its image is {size[0]}x{size[1]} when upright; "
+                    "if just one of them has an EXIF orientation, save both upright"
+                )
             part = view.box.scaled(size[0] / view.stored[0], size[1] / view.stored[1], size).of(values)
             part = resample(part, view.scaled, antialias) if fill is None else resample_nearest(part, view.scaled)
             if out is None:

@@ -29,6 +29,14 @@ def from_pillow(image: Any) -> Any:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) if hasattr(image, "getbands") else image
 
 
+def in_plain_colors(image: Any) -> Any:
+    """A Pillow image of palette indices, bits or another colour space, as RGB or grey. Anything else stays as it is."""
+    mode = image.mode if hasattr(image, "getbands") else None
+    if mode == "1":
+        return image.convert("L")
+    return image.convert("RGB") if mode in ("P", "PA", "CMYK", "YCbCr", "LAB", "HSV") else image
+
+
 def reversed_colors(image: Any) -> Any:
     """A raw (3, H, W) image with red and blue swapped. Anything else stays as it is."""
     return image[::-1] if isinstance(image, np.ndarray) and image.ndim == 3 and len(image) == 3 else image

@@ -161,6 +161,17 @@ def test_a_palette_gives_colours_for_a_picture_and_indices_for_a_mask(options):
     assert np.array_equal(field(data, "masks"), GREY[..., 0] % 7)
 
 
+@pytest.mark.parametrize("mode", ["P", "1", "CMYK", "YCbCr"])
+def test_a_pillow_image_gives_its_colours_and_not_its_numbers(mode):
+    image = scene().convert(mode)
+    assert np.array_equal(decoded(image, color="rgb"), image.convert("RGB"))
+
+
+def test_a_mask_that_lies_across_its_image_is_refused_and_not_stretched():
+    with pytest.raises(DataError, match=r"is 21x19, but its image is 19x21.*EXIF"):
+        field(GREY[..., 0].T, "masks")
+
+
 def test_a_gif_needs_no_opencv_and_gives_its_first_frame_over_white(monkeypatch):
     monkeypatch.delattr(cv2, "imdecode")
     data = encoded(scene().quantize(8), "GIF", transparency=2, save_all=True, append_images=[scene(seed=1)])
@@ -271,6 +282,13 @@ def test_heic_and_avif_are_upright_and_over_white(format, tmp_path):
     assert fl.data.Tar(tmp_path / "a.tar")[0] == {"image": data}
     with pytest.raises(DataError, match="truncated or corrupt"):
         decoded(data[: len(data) * 3 // 4])
+
+
+@pytest.mark.parametrize(("mode", "values"), [("RGB;16", RGB), ("L;16", GREY)])
+def test_a_heic_of_ten_bits_is_scaled(mode, values):
+    deep = pillow_heif.from_bytes(mode, (19, 21), widened(values, "uint16").tobytes())
+    deep.save(file := io.BytesIO(), quality=-1, chroma=444)
+    np.testing.assert_allclose(decoded(file.getvalue()), np.broadcast_to(values, RGB.shape), atol=2)
 
 
 def test_heic_names_its_extra(monkeypatch):
