@@ -2,6 +2,7 @@
 
 import logging
 import re
+import statistics
 import unicodedata
 from collections.abc import Sequence
 
@@ -36,7 +37,8 @@ def read_labels(
         return (numbers, list(columns)) if classes is None else (_in_order(numbers, columns, classes), classes)
     if len(columns) > 1 or (any(numeric) and classes is None):
         counts = [len(row) if ok else 0 for row, ok in zip(rows, numeric, strict=True)]
-        raise _mixed(labels, places, separator, counts, len(columns) if len(columns) > 1 else counts[0])
+        usual = statistics.mode(counts) if any(labels[0]) else 0
+        raise _mixed(labels, places, separator, counts, len(columns) if len(columns) > 1 else usual)
     return _by_name([(" ".join(cells),) if separator == "a space" else cells for cells in labels], places, classes)
 
 
@@ -75,7 +77,7 @@ def _mixed(
 ) -> DataError:
     """The error for the first label that has not the `usual` count of numbers; a name has none."""
     odd = next(number for number, count in enumerate(counts) if count != usual)
-    expected = {0: "a class name, as on the first line", 1: "a whole number"}.get(usual, f"{usual} numbers")
+    expected = {0: "a class name, as on other lines", 1: "a whole number"}.get(usual, f"{usual} numbers")
     expected = (
         f"a path, {separator} and {expected}" if any(labels[0]) or usual else "a path alone, as on the first line"
     )

@@ -178,6 +178,7 @@ def test_a_further_path_is_a_further_field(listed, tmp_path, text, field):
         ("file,label\np/a.png,cat\np/b c.JPG,tench, Tinca", "line 3: expected 2 columns"),
         ('p/a.png,cat\np/a.png,"dog\np/b c.JPG,cat', "a quote here or above"),
         ("p/a.png m/a.png\np/b c.JPG", "line 2: expected a path for image and mask"),
+        ("p/a.png,N/A\np/a.png,1\np/a.png,2", "line 1: expected a path, a comma and a whole number"),
         ("p/a.png 1e999", "too large"),
         ("file,label\n", "holds no images"),
         ("file,x,y\np/a.png,1,(2)\np/b c.JPG,3,4", "line 2: expected a path, a comma and 2 numbers"),
