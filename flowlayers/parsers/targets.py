@@ -26,6 +26,11 @@ def follow(
         try:
             values = _read(column[row], fill is not None, limit)
             size = values.shape[0], values.shape[1]
+            if size != view.stored and size == view.stored[::-1]:
+                raise DataError(
+                    f"is {size[1]}x{size[0]}, but its image is {size[0]}x{size[1]} when upright; "
+                    "if just one of them has an EXIF orientation, save both upright"
+                )
             part = view.box.scaled(size[0] / view.stored[0], size[1] / view.stored[1], size).of(values)
             part = resample(part, view.scaled, antialias) if fill is None else resample_nearest(part, view.scaled)
             if out is None:
@@ -42,10 +47,7 @@ def follow(
 
 def _read(value: Any, is_mask: bool, limit: int) -> np.ndarray:
     if isinstance(value, bytes):
-        header = checked_header(value, limit)
-        if is_mask and header.format == "gif":
-            raise DataError("is a GIF, whose palette indices cannot be read; save masks as PNG")
-        values = decode_values(value, header, indices=is_mask)
+        values = decode_values(value, checked_header(value, limit), indices=is_mask)
     else:
         values = as_numbers(value, batched=False).transpose(1, 2, 0)
     if not is_mask:
