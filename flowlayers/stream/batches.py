@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 import trio
 
-from flowlayers.errors import DataError
+from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.assembly import Draft
 from flowlayers.stream.batch import Batch
 from flowlayers.stream.bridge import Bridge, sole_error
@@ -25,6 +26,7 @@ class _Consumer:
 
     def __init__(self, flow: Flow, identity: Callable[[], Mapping[str, Any]]) -> None:
         self._flow, self._identity = flow, identity
+        self._process = os.getpid()
         self._number = flow.first
         self._drafts: deque[Draft] = deque()
         self._bad: dict[object, str] = {}
@@ -51,6 +53,14 @@ class _Consumer:
     def diagnosis(self) -> str:
         """One sentence on which stage limits the run, and what to change."""
         return diagnose([*self._flow.meters, self._meter])
+
+    def _refuse_fork(self) -> None:
+        """A forked child has none of the run's threads, so it would wait for ever."""
+        if os.getpid() != self._process:
+            raise SettingError(
+                "this run was started before the process forked, and its threads stay in the parent; start a run in the"
+                " child with stream.run(), and pass start=batches.position to go on from here"
+            )
 
     def _come_back(self) -> None:
         if self._handed_out:
@@ -107,7 +117,7 @@ class Batches(_Consumer):
     def __init__(self, flow: Flow, identity: Callable[[], Mapping[str, Any]]) -> None:
         super().__init__(flow, identity)
         self._bridge = Bridge(flow)
-        self._release = weakref.finalize(self, self._shut, self._bridge, flow)
+        self._release = weakref.finalize(self, self._shut, self._bridge, flow, self._process)
 
     def __enter__(self) -> Self:
         return self
@@ -119,6 +129,7 @@ class Batches(_Consumer):
         return self
 
     def __next__(self) -> Batch:
+        self._refuse_fork()
         self._come_back()
         try:
             while (batch := self._hand_out()) is None:
@@ -135,11 +146,14 @@ class Batches(_Consumer):
 
     def close(self) -> None:
         """Stops every stage and ends its threads. The position and the statistics stay readable."""
-        self._end()
-        self._release()
+        if os.getpid() == self._process:
+            self._end()
+            self._release()
 
     @staticmethod
-    def _shut(bridge: Bridge, flow: Flow) -> None:
+    def _shut(bridge: Bridge, flow: Flow, process: int) -> None:
+        if os.getpid() != process:  # the threads and the trace file are the parent's
+            return
         bridge.close()
         if flow.trace:
             flow.trace.close()
@@ -157,6 +171,7 @@ class AsyncBatches(_Consumer):
         return self
 
     async def __anext__(self) -> Batch:
+        self._refuse_fork()
         self._come_back()
         await trio.lowlevel.checkpoint()
         try:

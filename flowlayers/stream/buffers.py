@@ -22,6 +22,10 @@ class Buffers:
         self.spare, self.spare_bytes = spare, 0
         self._free: deque[memoryview] = deque()
 
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """A pickled pool is an empty one."""
+        return type(self), (self.spare,)
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array. Its memory returns to the pool when it and every view or tensor of it are gone."""
         size = math.prod(shape) * np.dtype(dtype).itemsize

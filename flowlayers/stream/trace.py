@@ -13,7 +13,8 @@ class Trace:
 
     def __init__(self, path: str | os.PathLike[str], start: float) -> None:
         try:
-            self._file = open(path, "w", encoding="utf-8")  # noqa: SIM115
+            # Buffered text would be written a second time by a forked child.
+            self._file = open(path, "w", buffering=1, encoding="utf-8")  # noqa: SIM115
         except OSError as error:
             raise SettingError(f"cannot write the trace {path}: {error.strerror}") from error
         self._start = start
