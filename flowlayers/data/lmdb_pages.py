@@ -18,7 +18,7 @@ from flowlayers.errors import DataError
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _HEADER_BYTES = {1: 16, 3: 24}
 """The length of a page's header, by data version. Its last 6 bytes are the flags and the bounds of its free space."""
-_META = struct.Struct("<8x16x I44x 4xHH24xQQ 8xQ")
+_META = struct.Struct("<8x16x I44x 4xHH24xQQ QQ")
 _BRANCH_PAGE, _LEAF_PAGE = 1, 2
 _OVERFLOW_NODE, _NAMED_DATABASE_NODE = 1, 2
 _DUPLICATE_KEYS = 4
@@ -41,6 +41,7 @@ class _Meta(NamedTuple):
     depth: int
     entries: int
     root: int
+    last_page: int
     transaction: int
 
 
@@ -73,15 +74,33 @@ class _Tree:
         second = _Meta(*_META.unpack_from(memory, first.page_bytes + self._header))
         self._page_bytes = first.page_bytes
         self._meta = max(first, second, key=lambda meta: meta.transaction)
+        self._other_meta = first if self._meta is second else second
         self._found = 0
 
     def entries(self) -> Iterator[Entries]:
         if self._meta.flags & _DUPLICATE_KEYS:
             raise DataError(f"{self._name} allows several values for a key (MDB_DUPSORT), which is not supported")
         self._require(self._page_bytes in [1 << bits for bits in range(9, 17)] and self._meta.depth <= 32)
+        self._require_last_commit()
+        self._is_used = np.zeros(len(self._bytes) // self._page_bytes, bool)
         if self._meta.entries:
             yield from self._below(np.array([self._meta.root], np.int64), self._meta.depth)
         self._require(self._found == self._meta.entries)
+
+    def _require_last_commit(self) -> None:
+        """Commits write the two meta pages in turn. If the later one is lost, the other shows fewer records."""
+        has_both = data_version(self._memory[self._page_bytes : self._page_bytes + 32]) == self._version
+        last, other = self._meta, self._other_meta
+        follows = last.transaction == other.transaction + 1 and last.last_page >= other.last_page
+        if not has_both or other.last_page == 0 or (other.entries > last.entries and not follows):
+            raise DataError(f"{self._name} is damaged: its meta pages do not tell which commit was the last")
+
+    def _claim(self, pages: np.ndarray) -> None:
+        """No page is used twice. That also bounds the walk, whatever the pages say."""
+        if len(pages) and (pages.min() < 0 or pages.max() >= len(self._is_used)):
+            raise IndexError
+        self._require(not self._is_used[pages].any() and np.diff(np.sort(pages)).all())
+        self._is_used[pages] = True
 
     def _below(self, all_pages: np.ndarray, depth: int) -> Iterator[Entries]:
         for first in range(0, len(all_pages), _PAGES_AT_ONCE):
@@ -93,8 +112,7 @@ class _Tree:
 
     def _nodes(self, pages: np.ndarray, kind: int) -> np.ndarray:
         """The offsets of the nodes of `pages`, in order."""
-        if pages.min() < 0 or pages.max() >= len(self._bytes) // self._page_bytes:
-            raise IndexError
+        self._claim(pages)
         starts = pages * self._page_bytes
         if len(pages) > 1:
             for start in (starts - starts % mmap.PAGESIZE).tolist():  # lets a cold disk fetch them side by side
@@ -104,7 +122,10 @@ class _Tree:
         counts = (self._number(tables - 4, 1) + base - self._header) // 2
         self._require((self._number(starts, 3) == pages) & (self._number(tables - 6, 1) & 3 == kind))
         self._require((counts > 0) & (counts * _NODE_BYTES < self._page_bytes))
-        return np.repeat(starts + base, counts) + self._number(_ranges(tables, counts, 2), 1)
+        within = base + self._number(_ranges(tables, counts, 2), 1)
+        lowest = np.repeat(base + self._number(tables - 2, 1), counts)
+        self._require((within % 2 == 0) & (within >= lowest) & (within + _NODE_BYTES <= self._page_bytes))
+        return np.repeat(starts, counts) + within
 
     def _leaves(self, nodes: np.ndarray) -> Entries:
         self._found += len(nodes)
@@ -112,12 +133,16 @@ class _Tree:
         lengths, flags, key_lengths = self._number(nodes, 2), self._number(nodes + 4, 1), self._number(nodes + 6, 1)
         if (flags & _NAMED_DATABASE_NODE).any():
             raise DataError(f"{self._name} holds named databases, but only an unnamed one can be read")
-        self._require(nodes % self._page_bytes + _NODE_BYTES + key_lengths <= self._page_bytes)
+        self._require((key_lengths > 0) & (flags & ~_OVERFLOW_NODE == 0))
         offsets = nodes + _NODE_BYTES + key_lengths + (key_lengths % 2 if self._version == 3 else 0)
         large = flags & _OVERFLOW_NODE != 0
+        ends = offsets + np.where(large, 8, lengths)
+        self._require((ends - 1) // self._page_bytes == nodes // self._page_bytes)
+        self._require(np.sort(ends)[:-1] <= np.sort(nodes)[1:])  # no two nodes overlap
         pages = self._bytes[offsets[large, None] + np.arange(8)].view("<i8")[:, 0]
-        offsets[large] = np.clip(pages, -1, len(self._bytes)) * self._page_bytes + self._header
-        if (offsets < 0).any() or (offsets + lengths > len(self._bytes)).any():
+        self._claim(pages)
+        offsets[large] = pages * self._page_bytes + self._header
+        if (offsets + lengths > len(self._bytes)).any():
             raise IndexError
         return Entries(self._bytes[_ranges(nodes + _NODE_BYTES, key_lengths, 1)], key_lengths, offsets, lengths)
 
@@ -126,7 +151,7 @@ class _Tree:
         parts = (self._words[offsets // 2 + word].astype(np.int64) << 16 * word for word in range(words))
         return sum(parts, np.zeros(len(offsets), np.int64))
 
-    def _require(self, sound: np.ndarray | bool) -> None:
+    def _require(self, sound: np.ndarray | np.bool_ | bool) -> None:
         if not np.all(sound):
             raise DataError(f"{self._name} is damaged: its pages do not form a tree of {self._meta.entries} entries")
 
