@@ -48,7 +48,8 @@ def _png(context: click.Context, parameter: click.Parameter, path: Path | None) 
 def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str | None, **options: Any) -> None:
     """Write SOURCE to OUT as an LMDB, a SINGA shard or WebDataset tar files.
 
-    SOURCE is any of those, class folders, a list file, or IDX images. OUT appears whole or not at all.
+    SOURCE is any of those, class folders, a list file, or IDX images. Samples and class folders may also be in a
+    .tar.gz, .tar.bz2, .tar.xz or .zip, which is unpacked under TMPDIR meanwhile. OUT appears whole or not at all.
     """
     from tqdm import tqdm
 

@@ -1,19 +1,25 @@
 """Opens a data set of whichever format a path holds."""
 
+import contextlib
+import gzip
 import os
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from flowlayers.data import compression
 from flowlayers.data.files import LocalFile, expand, is_url
 from flowlayers.data.folder import Folder
 from flowlayers.data.idx import Idx
 from flowlayers.data.lmdb import Lmdb
 from flowlayers.data.lmdb_pages import data_version
-from flowlayers.data.names import is_image_name
+from flowlayers.data.names import is_image_name, is_litter
 from flowlayers.data.shard import Shard
 from flowlayers.data.source import Source
 from flowlayers.data.tar import Tar
+from flowlayers.data.tar_members import is_header
+from flowlayers.data.unpacking import Archive
 from flowlayers.errors import DataError, SettingError
 
 _MARKS = {"data.mdb": Lmdb, "CURRENT": Lmdb, "shard.dat": Shard}
@@ -22,9 +28,11 @@ _MARKS = {"data.mdb": Lmdb, "CURRENT": Lmdb, "shard.dat": Shard}
 def open_source(
     paths: Sequence[str], root: str | None = None, color_order: str | None = None, **settings: Any
 ) -> Source:
-    """The source at `paths`: LMDBs, shards or tars; one folder or list of images; or IDX images, then labels."""
+    """The source at `paths`: LMDBs, shards or archives; one folder or list of images; or IDX images, then labels."""
     found = expand(paths)
     kind = _kind(found[0])
+    if kind is Tar and Archive in map(_kind, found[1:]):
+        kind = Archive
     if root is not None and kind is not Folder:
         raise SettingError(f"a root goes with a list file, but {found[0]} is not one")
     if color_order is not None and kind in (Folder, Idx):
@@ -42,21 +50,43 @@ def open_source(
 
 def _kind(path: str) -> Any:
     if is_url(path):
-        return Tar if path.partition("?")[0].lower().endswith(".tar") else Shard
+        name = path.partition("?")[0].lower()
+        return Tar if name.endswith(".tar") else Archive if name.endswith(compression.SUFFIXES) else Shard
     if os.path.isdir(path):
-        try:
-            names = os.listdir(path)
-        except OSError as error:
-            raise DataError(f"cannot list {path}: {error.strerror}") from error
-        marked = [kind for name, kind in _MARKS.items() if os.path.isfile(os.path.join(path, name))]
-        return marked[0] if marked else Tar if any(name.lower().endswith(".tar") for name in names) else Folder
+        return _kind_of_folder(path)
     head = LocalFile(path).read(0, 512)
     if data_version(head) or path.endswith(".mdb"):
         return Lmdb
-    if head[257:262] == b"ustar" or path.lower().endswith((".tar", ".tgz", ".tar.gz")):
+    if head[257:262] == b"ustar":
         return Tar
     if path.endswith(".dat"):
         return Shard
+    if packing := compression.compression_of(head):
+        is_idx = packing == "gzip" and not path.lower().endswith(compression.SUFFIXES) and not _is_gzipped_tar(path)
+        return Idx if is_idx else Archive
+    if path.lower().endswith((".tar", *compression.SUFFIXES)):
+        return Tar
     if is_image_name(path):
         raise DataError(f"{path} is one image; give its folder, or a list of images")
-    return Idx if head.startswith((b"\0\0", b"\x1f\x8b")) else Folder
+    return Idx if head.startswith(b"\0\0") else Folder
+
+
+def _kind_of_folder(path: str) -> Any:
+    try:
+        names = [name for name in os.listdir(path) if not is_litter(name)]
+    except OSError as error:
+        raise DataError(f"cannot list {path}: {error.strerror}") from error
+    if marked := [kind for name, kind in _MARKS.items() if os.path.isfile(os.path.join(path, name))]:
+        return marked[0]
+    packed = compression.compressed_among(names)
+    if any(name.lower().endswith(".tar") for name in names):
+        return Archive if packed else Tar
+    # A zip file beside images or folders is most often the download that they came from.
+    has_images = any(is_image_name(name) or os.path.isdir(os.path.join(path, name)) for name in names)
+    return Archive if packed and not has_images else Folder
+
+
+def _is_gzipped_tar(path: str) -> bool:
+    with contextlib.suppress(OSError, EOFError, zlib.error), gzip.open(path) as file:
+        return is_header(file.read(512))
+    return False

@@ -7,7 +7,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from flowlayers.errors import DataError
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_PIECE = 1 << 16
 _HEAD = 1 << 17  # covers both meta pages of an LMDB, which change with every commit
 
 
@@ -29,6 +30,8 @@ class File(ABC):
     """Where it is, whatever the working folder."""
     stamp: list[Any]
     """Differs if the file was changed."""
+    is_versioned = True
+    """False if `stamp` rests only on the size and a few samples, and so may miss a change."""
 
     @abstractmethod
     def read_into(self, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
@@ -101,6 +104,15 @@ class LocalFile(File):
         if hasattr(os, "posix_fadvise"):
             with self.open() as file:
                 os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def first_nonzero(file: IO[bytes], offset: int) -> int | None:
+    """The offset of the first byte from `offset` on that is not zero, if there is one."""
+    file.seek(offset)
+    while piece := file.read(_PIECE):
+        if piece.count(0) < len(piece):
+            return file.tell() - len(piece.lstrip(b"\0"))
+    return None
 
 
 def too_long(size: int, limit: int) -> str:

@@ -23,10 +23,10 @@ from flowlayers.data.source import spread
 from flowlayers.errors import DataError
 from flowlayers.stream.position import digest
 
-VERSION = 1
+VERSION = 2
+"""Raise it whenever the same files would be indexed differently, so that no cached index keeps an old result."""
 FILE, OFFSET, LENGTH, FIELD = range(4)
 """The columns of a span. FIELD numbers a name in the notes' "fields", where records have several spans."""
-_SMALL = 1 << 20  # files this small are indexed again, rather than litter the cache
 _PIECE = 4096
 _SAMPLED_BYTES = 4096
 
@@ -35,8 +35,8 @@ class IndexBuilder:
     """Collects records in order, on disk."""
 
     def __init__(self, scratch: Sequence[IO[bytes]]) -> None:
-        self.notes: dict[str, Any] = {"damage": [], "fields": []}
-        """JSON-ready findings to keep with the index. "damage" holds [file number, text] pairs."""
+        self.notes: dict[str, Any] = {"damage": [], "warnings": [], "fields": []}
+        """JSON-ready findings to keep with the index. "damage" and "warnings" hold [file number, text] pairs."""
         self._bounds, self._spans, self._keys = self._scratch = scratch
         self._ends = np.zeros(2, np.int64)
         self._bounds.write(self._ends.tobytes())
@@ -110,8 +110,11 @@ class Index:
         return digest(len(self), self._sums, ends)
 
 
-def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder], None], always_cache: bool) -> Index:
-    """The index of `files`: from the cache if they have not changed, and otherwise made by `build`."""
+def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder], None], keep: bool) -> Index:
+    """The index of `files`: from the cache if they have not changed, and otherwise made by `build`.
+
+    A new one is stored in the cache if `keep` says so.
+    """
     path = cache_path("indexes", [VERSION, kind, [file.address for file in files]])
     stamp = digest([file.stamp for file in files])
     # An entry that is missing or damaged is simply made again.
@@ -124,7 +127,7 @@ def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder],
             builder = IndexBuilder(scratch)
             build(builder)
             builder.write(whole, stamp)
-            if always_cache or sum(file.size for file in files) > _SMALL:
+            if keep:
                 store(path, lambda out: builder.write(out, stamp))
             return Index(whole)
     except OSError as error:

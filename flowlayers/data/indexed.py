@@ -1,6 +1,7 @@
 """What LMDBs, shards and tars have in common: records that are spans of bytes in a few large files."""
 
 import contextlib
+import logging
 import zlib
 from abc import abstractmethod
 from collections import OrderedDict
@@ -12,8 +13,9 @@ import numpy as np
 from flowlayers.checks import whole
 from flowlayers.data.about import About
 from flowlayers.data.cache import cache_path, store
-from flowlayers.data.files import Paths, expand, too_long
+from flowlayers.data.files import File, Paths, expand, too_long
 from flowlayers.data.index import FILE, LENGTH, OFFSET, VERSION, IndexBuilder, load_index
+from flowlayers.data.per_process import PerProcess
 from flowlayers.data.remote import RemoteFile, open_files
 from flowlayers.data.source import MAX_RECORD_BYTES, BulkSource
 from flowlayers.data.values import Decoder, Values, decode_values
@@ -25,6 +27,8 @@ from flowlayers.wire.images import reversed_colors
 
 _REMOTE_READERS = 4
 _MANY_RECORDS = 10_000
+_SMALL = 1 << 20  # local files this small are indexed again, rather than litter the cache
+_log = logging.getLogger("flowlayers")
 
 
 class IndexedSource(BulkSource):
@@ -42,6 +46,8 @@ class IndexedSource(BulkSource):
     _kind: str
     """Names the way that the files are indexed, in the cache."""
     _decoder: Decoder | None = None
+    _caches = True
+    """Whether the files outlast this source, so that what is learnt about them is worth keeping."""
 
     def __init__(
         self,
@@ -59,13 +65,16 @@ class IndexedSource(BulkSource):
         super().__init__(**settings)
         stated, self._limit = About(classes, color_order), whole("max_record_bytes", max_record_bytes, 1)
         paths = [file for each in expand(path) for file in self._data_files(each)]
-        self._files = files = open_files(paths, readahead, retries, storage_options)
+        self._files = files = list(map(self._readable, open_files(paths, readahead, retries, storage_options)))
         self._name = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
         remote = any(isinstance(file, RemoteFile) for file in files)
         self._local, self._readers = not remote and self._decoder is None, _REMOTE_READERS if remote else 1
-        self._index = index = load_index(self._kind, files, self._build_index, always_cache=remote)
+        is_worth_caching = self._caches and (remote or sum(file.size for file in files) > _SMALL)
+        self._index = index = load_index(self._kind, files, self._build_index, is_worth_caching)
         self._adopt(stated)
         self.damage = tuple(f"{files[file].name}: {text}" for file, text in index.notes["damage"])
+        for file, text in index.notes["warnings"]:
+            _log.warning("%s %s", files[file].name, text)
         self._kept = None
         if key_filter is not None:
             kept = (record for record in range(len(index)) if key_filter(index.key(record)))
@@ -74,7 +83,7 @@ class IndexedSource(BulkSource):
             detail = " that key_filter accepts" if len(index) else "".join(f"; {text}" for text in self.damage[:1])
             raise DataError(f"{self!r} holds no records{detail}")
         self._buffers = Buffers(spare=4)
-        self._recent_blocks: OrderedDict[int, None] = OrderedDict()
+        self._recent_blocks: PerProcess[OrderedDict[int, None]] = PerProcess(OrderedDict)
 
     def __len__(self) -> int:
         return len(self._index if self._kept is None else self._kept)
@@ -92,8 +101,10 @@ class IndexedSource(BulkSource):
 
     def labels(self) -> np.ndarray:
         """Reading them takes a pass over the data, so those of a large source are cached beside its index."""
-        if self._labels is None and self._decoder is None and self._kept is None and len(self) >= _MANY_RECORDS:
-            path = cache_path("labels", [VERSION, self._kind, self._index.stamp, self._limit])
+        is_large = self._decoder is None and self._kept is None and len(self) >= _MANY_RECORDS
+        if self._labels is None and is_large and self._caches and all(file.is_versioned for file in self._files):
+            addresses = [file.address for file in self._files]
+            path = cache_path("labels", [VERSION, self._kind, addresses, self._index.stamp, self._limit])
             with contextlib.suppress(OSError, ValueError, EOFError):
                 self._labels = np.asarray(np.load(path, mmap_mode="r"))
             if self._labels is None:
@@ -114,6 +125,10 @@ class IndexedSource(BulkSource):
     @abstractmethod
     def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
         """Rows from the bytes of `spans`, of which record i has `counts[i]`."""
+
+    def _readable(self, file: File) -> File:
+        """Hook: the file to read in the place of one that was named."""
+        return file
 
     def _adopt(self, stated: About) -> None:
         """Takes the classes and colour order as `stated`, or else from the notes packed with the files."""
@@ -165,14 +180,14 @@ class IndexedSource(BulkSource):
 
     def _load_blocks(self, entries: np.ndarray) -> None:
         """Loads, in one long read each, the blocks that `entries` are the first to touch."""
-        size = self.settings.block_size
+        size, recent = self.settings.block_size, self._recent_blocks.get()
         most = 4 * self.settings.block_window  # two windows overlap, and a shuffled block straddles two of these
         for block in np.unique(entries // size).tolist():
-            if block in self._recent_blocks:
+            if block in recent:
                 continue
-            self._recent_blocks[block] = None
-            if len(self._recent_blocks) > most:
-                self._recent_blocks.popitem(last=False)
+            recent[block] = None
+            if len(recent) > most:
+                recent.popitem(last=False)
             first, last = self._index.bounds[[block * size, min((block + 1) * size, len(self._index))], 0]
             spans = self._index.spans[first:last]
             for number in np.unique(spans[:, FILE]):

@@ -1,66 +1,54 @@
-"""Files behind URLs, read in ranges through fsspec."""
+"""Files behind URLs, read in ranges. Every read is checked to come from the version of the file that was opened."""
 
+import errno
+import hashlib
 import io
 import posixpath
+import secrets
 import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import numpy as np
 
 from flowlayers.checks import whole
-from flowlayers.data.cache import cached_file
+from flowlayers.data.cache import cache_path, cached_file
 from flowlayers.data.files import File, LocalFile, Paths, expand, is_url
-from flowlayers.errors import DataError, SettingError
-from flowlayers.extras import extra
+from flowlayers.data.per_process import PerProcess
+from flowlayers.data.servers import Reply, Server, connect, public
+from flowlayers.errors import DataError
 from flowlayers.stream.worker import check_stopped, pause
 
 T = TypeVar("T")
 _GAP = 1 << 16  # spans closer than this share a request
 _PIECE = 4 << 20
 _HEAD = 1 << 12
+_SAMPLES = 4
 _KEPT_BYTES = 1 << 30
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
-_VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "LastModified", "last_modified", "mtime", "generation")
 
 
 def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str, Any] | None) -> list[File]:
     """The files that `paths` names, local or remote."""
     files: list[File] = []
-    blocks = Blocks()
+    blocks = PerProcess(Blocks)
     for path in expand(paths):
         if not is_url(path):
             files.append(LocalFile(path, readahead))
             continue
-        system, inner = _file_system(path, options)
-        retry = _Retry(_public(path), whole("retries", retries, 0))
-        matches = sorted(retry(system.glob, inner)) if "*" in inner else [inner]
+        server = connect(path, options)
+        inner = server.path
+        retry = _Retry(public(path), whole("retries", retries, 0))
+        matches = sorted(retry(server.system.glob, inner)) if "*" in inner.partition("?")[0] else [inner]
         if not matches:
-            raise DataError(f"nothing matches {_public(path)}")
+            raise DataError(f"nothing matches {public(path)}")
         for match in matches:
-            file = RemoteFile(system, match, retries, blocks)
+            file = RemoteFile(server, match, retries, blocks)
             files.append(file if file.has_ranges else _Download(file))
     return files
-
-
-def _file_system(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
-    fsspec = extra("fsspec", "remote", "a URL")
-    if urlsplit(url).scheme in ("http", "https"):
-        extra("fsspec.implementations.http", "remote", "a URL")
-    try:
-        return fsspec.url_to_fs(url, **(options or {}))
-    except (ImportError, ValueError) as error:  # fsspec names the package that another protocol needs
-        raise SettingError(f"cannot open {_public(url)}: {error}") from error
-
-
-def _public(url: str) -> str:
-    """The URL without the password or signature that it may carry, for messages."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 class _Retry:
@@ -76,7 +64,7 @@ class _Retry:
             except DataError:
                 raise
             except Exception as error:  # each of fsspec's back ends has error types of its own
-                # Over HTTP, fsspec reports any failure to get a file's size as a missing file.
+                # A back end may report any failure to get a file's size as a missing file.
                 cause = error.__cause__ or error
                 status = getattr(cause, "status", None)
                 if isinstance(cause, FileNotFoundError) or status in (404, 410):
@@ -85,6 +73,8 @@ class _Retry:
                     raise _Absent(f"cannot read {self._name}: access is denied") from error
                 if attempt == self._retries:
                     reason = f"status {status}" if status else f"{type(cause).__name__}: {cause}"
+                    if isinstance(error, TimeoutError):
+                        reason = "the server stalled, and the request timed out"
                     raise DataError(f"cannot read {self._name} after {attempt + 1} tries: {reason}") from error
             pause(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
             attempt += 1
@@ -118,35 +108,59 @@ class Blocks:
 class RemoteFile(File):
     """A file on a server. Failed requests are tried again after growing pauses."""
 
-    def __init__(self, system: Any, path: str, retries: int, blocks: Blocks) -> None:
-        self._system, self._path, self._retries, self._blocks = system, path, retries, blocks
-        self.address = system.unstrip_protocol(path)
-        self.name = _public(self.address)
+    def __init__(self, server: Server, path: str, retries: int, blocks: PerProcess[Blocks]) -> None:
+        self._server, self._path, self._retries, self._blocks = server, path, retries, blocks
+        self.address = server.system.unstrip_protocol(path)
+        self.name = public(self.address)
         self._retry = _Retry(self.name, retries)
-        details = self._retry(system.info, path)
-        if details.get("size") is None:
+        described = self._retry(server.describe, path)
+        # A range that does not start at 0 tells a server that ignores ranges, without fetching all that it sends.
+        stop = 1 + _HEAD if described.size is None else min(1 + _HEAD, described.size)
+        head = self._retry(server.read, path, 1, stop) if stop > 1 else Reply()
+        size = described.size if head.size is None else head.size
+        if size is None:
             raise DataError(f"{self.name}: the server does not tell its size; download it first")
-        self.size = details["size"]
-        try:
-            head = self._retry(self._read_head)
-        except _NoRanges:
-            head = None
-        self.has_ranges = head is not None
-        versions = [str(details[name]) for name in _VERSION_FIELDS if name in details]
-        self.stamp = [self.size, versions, zlib.crc32(head or b"")]
+        self.size, self._version = size, head.version or described.version
+        self.is_versioned = self._version is not None
+        self.has_ranges = head.data is not None
+        self._is_described = self.is_versioned and described.version == self._version
+        self._head_sum = zlib.crc32(head.data or b"")
+        self.stamp = [self.size, self._version, self._head_sum]
+        if self.has_ranges and not self.is_versioned:
+            starts = {max(self.size * part // _SAMPLES - _HEAD, 0) for part in range(1, _SAMPLES + 1)}
+            self.stamp += [zlib.crc32(self._fetch(at, min(at + _HEAD, self.size))) for at in sorted(starts)]
 
     def download(self) -> Path:
-        """A copy in the cache folder."""
+        """A copy in the cache folder. An earlier one is used only if the server says that it is of the same version."""
+
+        def fetch(copy: str) -> None:
+            with open(copy, "wb") as out:
+                self._refuse_other(self._server.download(self._path, out))
+                if out.tell() != self.size:
+                    raise OSError(f"{out.tell()} of its {self.size} bytes came")
+
         identity = [self.address, self.stamp]
-        return cached_file("downloads", identity, lambda copy: self._retry(self._system.get_file, self._path, copy))
+        if self.is_versioned:
+            return cached_file("downloads", identity, lambda copy: self._retry(fetch, copy))
+        fresh = cached_file("downloads", [*identity, secrets.token_hex()], lambda copy: self._retry(fetch, copy))
+        with open(fresh, "rb") as file:
+            kept = cache_path("downloads", [*identity, hashlib.file_digest(file, "blake2b").hexdigest()])
+        if not kept.exists():
+            return fresh.replace(kept)
+        fresh.unlink()  # another source may be reading the one that is there
+        return kept
 
     def read_beside(self, name: str) -> bytes | None:
         if "?" in self._path:  # a query, such as a signature, is for this file alone
             return None
         path = posixpath.join(posixpath.dirname(self._path), name)
-        retry = _Retry(_public(self._system.unstrip_protocol(path)), self._retries)
+
+        def fetch() -> bytes:
+            self._server.download(path, out := io.BytesIO())
+            return out.getvalue()
+
         try:
-            return bytes(retry(self._system.cat_file, path))
+            return _Retry(public(self._server.system.unstrip_protocol(path)), self._retries)(fetch)
         except _Absent:
             return None
 
@@ -154,42 +168,70 @@ class RemoteFile(File):
         return io.BufferedReader(_Cursor(self), _PIECE)
 
     def read_into(self, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        blocks = self._blocks.get()
         runs: list[list[tuple[int, int, int]]] = []
         for offset, length, start in sorted(zip(offsets.tolist(), lengths.tolist(), starts.tolist(), strict=True)):
             if length == 0:
                 continue
-            if (kept := self._blocks.find(self.address, offset, length)) is not None:
+            if (kept := blocks.find(self.address, offset, length)) is not None:
                 out[start : start + length] = np.frombuffer(kept, np.uint8)
             elif runs and offset - sum(runs[-1][-1][:2]) <= _GAP:
                 runs[-1].append((offset, length, start))
             else:
                 runs.append([(offset, length, start)])
-        for run in runs:
-            first = run[0][0]
-            data = np.frombuffer(self._retry(self._read_range, first, sum(run[-1][:2])), np.uint8)
+        ranges = [(run[0][0], max(offset + length for offset, length, _ in run)) for run in runs]
+        for run, data in zip(runs, self._fetch_checked(ranges), strict=True):
             for offset, length, start in run:
-                out[start : start + length] = data[offset - first : offset - first + length]
+                out[start : start + length] = np.frombuffer(data, np.uint8, length, offset - run[0][0])
 
     def expect(self, offset: int, length: int, most: int) -> None:
         if 0 < length <= _KEPT_BYTES // most:
-            self._blocks.add(self.address, offset, self._retry(self._read_range, offset, offset + length), most)
+            (data,) = self._fetch_checked([(offset, offset + length)])
+            self._blocks.get().add(self.address, offset, data, most)
 
-    def _read_head(self) -> bytes:
-        if self.size < 2:
-            return b""
+    def _fetch_checked(self, ranges: list[tuple[int, int]]) -> list[bytes]:
+        """The bytes of each range. If a reply did not name the file's version, one more request then asks for that."""
+        replies = [self._retry(self._read_range, start, stop) for start, stop in ranges]
+        if not self._server.keeps_copies and not all(self._is_same_kind(reply.version) for reply in replies):
+            self._ask_if_changed()
+        return [reply.data or b"" for reply in replies]
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        return self._retry(self._read_range, start, stop).data or b""
+
+    def _read_range(self, start: int, stop: int) -> Reply:
         try:
-            # A range that does not start at 0 tells a server that ignores ranges, without fetching all that it sends.
-            with self._system.open(self._path, "rb", cache_type="none", size=self.size) as file:
-                file.seek(1)
-                return bytes(file.read(min(_HEAD, self.size - 1)))
-        except ValueError as error:
-            raise _NoRanges from error
+            reply = self._server.read(self._path, start, stop)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # how S3 refuses a range past the end
+                raise
+            reply = Reply(offered=f"an error: {error.strerror}")
+        self._refuse_other(reply)
+        if reply.data is None or len(reply.data) != stop - start:
+            if self._is_described:
+                self._refuse_other(self._server.describe(self._path))
+            sent = reply.offered or f"{len(reply.data or b'')} bytes"
+            raise OSError(f"asked for the range of bytes {start}-{stop - 1}, but the server sent {sent}")
+        return reply
 
-    def _read_range(self, start: int, stop: int) -> bytes:
-        data = self._system.cat_file(self._path, start=start, end=stop)
-        if len(data) != stop - start:
-            raise OSError(f"asked for {stop - start} bytes at {start}, and got {len(data)}")
-        return bytes(data)
+    def _ask_if_changed(self) -> None:
+        if self._is_described:
+            self._refuse_other(self._retry(self._server.describe, self._path))
+        elif zlib.crc32(self._fetch(1, min(1 + _HEAD, self.size))) != self._head_sum:
+            raise self._changed()
+
+    def _is_same_kind(self, version: str | None) -> bool:
+        """Whether a version can be compared with the first: an ETag with an ETag, or a date with a date."""
+        return version is not None and version.partition(" ")[0] == (self._version or "").partition(" ")[0]
+
+    def _refuse_other(self, reply: Reply) -> None:
+        if reply.size not in (None, self.size) or (
+            self._is_same_kind(reply.version) and reply.version != self._version
+        ):
+            raise self._changed()
+
+    def _changed(self) -> DataError:
+        return DataError(f"{self.name} has changed or been replaced since it was opened; open it again")
 
 
 class _Download(LocalFile):
@@ -201,10 +243,6 @@ class _Download(LocalFile):
 
     def read_beside(self, name: str) -> bytes | None:
         return self._original.read_beside(name)
-
-
-class _NoRanges(DataError):
-    pass
 
 
 class _Absent(DataError):

@@ -2,9 +2,7 @@
 
 import logging
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -13,17 +11,18 @@ from flowlayers.data.contents import Contents, Writable
 from flowlayers.data.files import LocalFile, PathLike, is_url
 from flowlayers.data.index import IndexBuilder
 from flowlayers.data.indexed import KeyValueSource
+from flowlayers.data.shard_tuples import Entry, Gap, read_tuples
 from flowlayers.data.values import encode_record
 from flowlayers.data.writing import new_data_file
 from flowlayers.errors import DataError, SettingError
 
 _NAME = "shard.dat"
-_LONGEST_KEY = 1 << 16
+_PIECE = 1 << 20
 _log = logging.getLogger("flowlayers")
 
 
 class Shard(KeyValueSource):
-    """The records of one or several SINGA shards, in file order. A torn tail counts as one bad record.
+    """The records of one or several SINGA shards, in file order. A damaged stretch counts as one bad record.
 
     path: a folder with a shard.dat, the file itself, its URL, a glob or brace pattern, or a list of those.
 
@@ -38,31 +37,26 @@ class Shard(KeyValueSource):
 
     def _build_index(self, builder: IndexBuilder) -> None:
         for number, file in enumerate(self._files):
-            end, place = 0, "at its start"
+            last = None
             with file.open() as opened:
-                for key, offset, length in _whole_tuples(opened, file.size):
-                    builder.add(key, [(number, offset, length, 0)])
-                    end, place = offset + length, f"after key {key.decode(errors='backslashreplace')!r}"
-                if _has_data_after(opened, end):
-                    text = f"is torn {place}: its last {file.size - end} bytes are no whole record"
-                    builder.notes["damage"].append([number, text])
+                for part in read_tuples(opened, file.size):
+                    if isinstance(part, Entry):
+                        builder.add(part.key, [(number, part.offset, part.end - part.offset, 0)])
+                        last = part
+                    elif not part.blank:
+                        builder.notes["damage"].append([number, _describe(part, last, file.size)])
+                    elif last is not None and part.end - part.start >= last.end - last.start:
+                        text = f"ends in {part.end - part.start} bytes of zeros; any records that lay there are lost"
+                        builder.notes["warnings"].append([number, text])
+            if last is None and len(self._files) > 1:
+                builder.notes["warnings"].append([number, "holds no records"])
 
 
-def _whole_tuples(file: IO[bytes], size: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each key, with its value's offset and length, up to the first tuple that is empty or incomplete."""
-    while 0 < (key_length := int.from_bytes(file.read(8), "little")) <= _LONGEST_KEY:
-        key, counted = file.read(key_length), file.read(8)
-        offset, length = file.tell(), int.from_bytes(counted, "little")
-        if len(counted) < 8 or not 0 < length <= size - offset:
-            return
-        yield key, offset, length
-        file.seek(offset + length)
-
-
-def _has_data_after(file: IO[bytes], offset: int) -> bool:
-    """Zeros are not data: a zero length is how a shard may end."""
-    file.seek(offset)
-    return any(piece.strip(b"\0") for piece in iter(lambda: file.read(1 << 20), b""))
+def _describe(gap: Gap, last: Entry | None, size: int) -> str:
+    place = "at its start" if last is None else f"after key {last.key.decode(errors='backslashreplace')!r}"
+    if gap.end == size:
+        return f"is torn {place}: its last {size - gap.start} bytes are no whole record"
+    return f"is damaged {place}: the {gap.end - gap.start} bytes from byte {gap.start} are no whole record"
 
 
 def write_shard(
@@ -70,7 +64,7 @@ def write_shard(
 ) -> int:
     """Writes a source, or any iterable of records, to `path/shard.dat` as SINGA Records, and returns their number.
 
-    With `append`, the shard's whole records stay and the new ones follow. A torn tail is moved to a file of its own.
+    With `append`, the shard's whole records stay and the new ones follow. A damaged stretch gets a file of its own.
     Either way the new shard replaces the old in one step, so appending needs room for a copy.
     """
     if append and overwrite:
@@ -80,12 +74,12 @@ def write_shard(
     with new_data_file(path, _NAME, lambda: note, overwrite or append) as new, open(new, "wb") as out:
         if append and old.exists():
             note = _merged(About.beside(LocalFile(old)), note, old)
-            first, end = _copy_whole_tuples(old, out)
+            first, gaps = _copy_whole_tuples(old, out)
         for key, value in contents.encoded(encode_record, note.color_order, first):
             out.write(len(key).to_bytes(8, "little") + key + len(value).to_bytes(8, "little") + value)
             count += 1
         if append and old.exists():
-            _save_tail(old, end)
+            _save_gaps(old, gaps)
     return count
 
 
@@ -97,25 +91,32 @@ def _merged(old: About, new: About, path: Path) -> About:
     return About(old.classes or new.classes, old.color_order or ("bgr" if new.color_order == "bgr" else None))
 
 
-def _copy_whole_tuples(old: Path, out: IO[bytes]) -> tuple[int, int]:
-    """Returns a number that no key starts with yet, and where the whole tuples end."""
-    following = end = 0
+def _copy_whole_tuples(old: Path, out: IO[bytes]) -> tuple[int, list[Gap]]:
+    """Returns a number that no key starts with yet, and the damaged stretches that were not copied."""
+    following, gaps = 0, []
     with open(old, "rb") as file:
-        for key, offset, length in _whole_tuples(file, old.stat().st_size):
-            number = key.partition(b"_")[0]
+        for part in read_tuples(file, size := old.stat().st_size):
+            if isinstance(part, Gap):
+                gaps.append(part)
+                continue
+            number = part.key.partition(b"_")[0]
             following = max(following + 1, int(number) + 1 if number.isdigit() and len(number) < 15 else 0)
-            end = offset + length
-        file.seek(0)
-        shutil.copyfileobj(file, out)
-    out.seek(end)
-    out.truncate()
-    return following, end
+        for start, end in zip([0, *(gap.end for gap in gaps)], [*(gap.start for gap in gaps), size], strict=True):
+            _copy(file, start, end, out)
+    return following, [gap for gap in gaps if not gap.blank]
 
 
-def _save_tail(old: Path, end: int) -> None:
-    with open(old, "rb") as file:
-        if _has_data_after(file, end):
-            file.seek(end)
-            with tempfile.NamedTemporaryFile(dir=old.parent, prefix=f"{_NAME}.torn-", delete=False) as tail:
-                shutil.copyfileobj(file, tail)
-            _log.warning("%s had a torn tail, which is now in %s", old, tail.name)
+def _save_gaps(old: Path, gaps: list[Gap]) -> None:
+    for gap in gaps:
+        with (
+            open(old, "rb") as file,
+            tempfile.NamedTemporaryFile(dir=old.parent, prefix=f"{_NAME}.torn-", delete=False) as saved,
+        ):
+            _copy(file, gap.start, gap.end, saved)
+        _log.warning("%s was torn or damaged from byte %d; those bytes are now in %s", old, gap.start, saved.name)
+
+
+def _copy(file: IO[bytes], start: int, end: int, out: IO[bytes]) -> None:
+    file.seek(start)
+    for at in range(start, end, _PIECE):
+        out.write(file.read(min(_PIECE, end - at)))

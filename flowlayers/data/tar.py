@@ -1,41 +1,48 @@
 """WebDataset shards: plain tar files, in which members with the same key are one sample."""
 
+import functools
 import io
 import itertools
+import logging
 import os
-import posixpath
+import pickle
 import tarfile
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from flowlayers.checks import one_of, whole
-from flowlayers.data import about
 from flowlayers.data.about import About
+from flowlayers.data.compression import compressed_among
 from flowlayers.data.contents import Contents, Writable
 from flowlayers.data.files import File, PathLike, Paths
 from flowlayers.data.index import FIELD, IndexBuilder
 from flowlayers.data.indexed import IndexedSource
-from flowlayers.data.names import is_litter
-from flowlayers.data.tar_samples import decode_member, encode_members, field_names, split_names
+from flowlayers.data.names import is_image_name, is_litter
+from flowlayers.data.source import NO_LABEL, Source
+from flowlayers.data.tar_classes import FolderLabels, FolderSurvey, Levels, folder_warnings, has_classes
+from flowlayers.data.tar_members import Listing, Span, list_tar
+from flowlayers.data.tar_samples import NOTE, decode_member, encode_members, field_names, split_names
 from flowlayers.data.values import Values
 from flowlayers.data.writing import staging
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
 from flowlayers.stream.rows import Rows
 
-_NOTE = f"__flowlayers__/{about.NAME}"  # WebDataset passes over names like this one
-_COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_LONGEST_HEADER = 1 << 20
+_MANY_MEMBERS = 16
+_log = logging.getLogger("flowlayers")
 
 
 class Tar(IndexedSource):
     """The samples of one or several tar files, each in the order of its first member.
 
     `7.jpg`, `7.cls`, `7.seg.png` and `7.json` give the fields "image", "label", "seg" and "json". Labels, .npy, .json
-    and .txt are decoded; other members stay bytes. A truncated archive counts as one bad record.
+    and .txt are decoded; other members stay bytes. Images in class folders, with no label members, are labelled by
+    their folders. Each damaged stretch counts as one bad record, and the samples behind it stay readable.
 
     path: a file, a folder of .tar files, a URL, a glob or brace pattern such as `train-{000..146}.tar`, or a list.
     key_ends: where a member's key ends if its name has several dots: "first_dot", "last_dot", or "auto" to tell by
@@ -44,45 +51,112 @@ class Tar(IndexedSource):
     The other keyword arguments are those of `IndexedSource` and `Settings`; docs/data.md lists them.
     """
 
+    _unpacks = False
+    """Whether it reads compressed archives too."""
+
     def __init__(self, path: Paths, *, key_ends: str = "auto", **options: Any) -> None:
         one_of("key_ends", key_ends, ("auto", "first_dot", "last_dot"))
         self._key_ends, self._kind = key_ends, f"tar {key_ends}"
         super().__init__(path, **options)
+        levels, stated = self._index.notes["folders"], self.classes
+        self._folder_labels = FolderLabels.of(levels, stated, repr(self))
+        if self._folder_labels is not None:
+            self.classes = self._folder_labels.classes
+        for text in folder_warnings(levels, self._folder_labels, stated is not None, self._kept is not None):
+            _log.warning("%r %s", self, text)
+
+    def labels(self) -> np.ndarray:
+        """Those of class folders come from the keys, and no record is read."""
+        if self._labels is None and self._folder_labels is not None:
+            labels = map(self._folder_labels, self._names(np.arange(len(self))))
+            self._labels = np.fromiter((NO_LABEL if label is None else label for label in labels), np.int64)
+        return super().labels()
+
+    def _for_packing(self) -> Source:
+        """Class folders as `Folder` would give them: sorted by name, and one part of a data set at a time."""
+        if self._folder_labels is None:
+            return self
+        if self._folder_labels.parts and self._kept is None:
+            raise DataError(
+                f"{self!r} holds the parts {', '.join(self._folder_labels.parts)}, and packing them as one would mix"
+                " training and test data; unpack it, and pack each part"
+            )
+        paths = [name.split("/") for name in self._names(np.arange(len(self)))]
+        return self.subset(sorted(range(len(self)), key=lambda index: [*paths[index][:-1], f"{paths[index][-1]}."]))
+
+    def _names(self, indices: np.ndarray) -> Iterator[str]:
+        return (os.fsdecode(self._index.key(entry)) for entry in self._entries(indices).tolist())
 
     def _data_files(self, path: str) -> list[str]:
         if not os.path.isdir(path):
             return [path]
-        names = sorted(name for name in os.listdir(path) if name.lower().endswith(".tar") and not is_litter(name))
-        if not names:
+        names = [name for name in os.listdir(path) if not is_litter(name)]
+        chosen, packed = [name for name in names if name.lower().endswith(".tar")], compressed_among(names)
+        if self._unpacks:
+            chosen += packed
+        elif packed:
+            text = f"{len(packed)} compressed archives such as {packed[0]}; unzip them, or use `flowlayers pack`"
+            if not chosen:
+                raise DataError(f"{path} holds no .tar files, but {text}")
+            _log.warning("%s: passed over %s", path, text)
+        if not chosen:
             raise DataError(f"{path} holds no .tar files")
-        return [os.path.join(path, name) for name in names]
+        return [os.path.join(path, name) for name in sorted(chosen)]
 
     def _packed_notes(self) -> list[About]:
         return [About.from_bytes(text, self._files[number].name) for number, text in self._index.notes.get("about", [])]
 
+    def _list(self, file: File) -> list[Listing]:
+        return list_tar(file)
+
+    def _is_tree_of_images(self, levels: Levels) -> bool:
+        """Whether each image is a record and other members are passed over, given that most samples are one image."""
+        return has_classes(levels)
+
     def _build_index(self, builder: IndexBuilder) -> None:
-        fields: dict[tuple[str, str], int] = {}
-        for number, file in enumerate(self._files):
-            members, fault = _list_members(file)
-            if note := members.pop(_NOTE, None):
-                text = file.read(note[0], min(note[1], self._limit)).decode(errors="replace")
-                if text not in (known for _, known in builder.notes.setdefault("about", [])):
-                    builder.notes["about"].append([number, text])
-            samples: dict[str, dict[str, tuple[int, int]]] = {}
-            key_ends = "first_dot" if note and self._key_ends == "auto" else self._key_ends  # our own keys have no dots
-            for name, (key, ending) in split_names(members, key_ends).items():
-                samples.setdefault(key, {})[ending] = members[name]
-            for key, sample in samples.items():
-                if any(offset + length > file.size for offset, length in sample.values()):
-                    fault = f"is truncated inside the sample with key {key!r}"
-                    continue
-                kinds = zip(field_names(list(sample)), (e.rpartition(".")[2].lower() for e in sample), strict=True)
-                ids = [fields.setdefault(kind, len(fields)) for kind in kinds]
-                spans = [(number, *span, field) for span, field in zip(sample.values(), ids, strict=True)]
-                builder.add(os.fsencode(key), spans)
-            if fault:
-                builder.notes["damage"].append([number, fault])
+        """What a name means depends on all the archives, so their listings wait on disk for a second pass."""
+        survey, known = FolderSurvey(), set[str]()
+        with tempfile.TemporaryFile() as waiting:
+            count = 0
+            for number, file in enumerate(self._files):
+                for listing in self._list(file):
+                    key_ends = self._key_ends
+                    if note := listing.members.pop(NOTE, None):
+                        self._keep_note(builder, number, note, listing)
+                        key_ends = "first_dot" if key_ends == "auto" else key_ends  # our own keys have no dots
+                    if not listing.members and not listing.faults and len(self._files) > 1:
+                        listing.warnings.append("holds no samples")
+                    survey.add(_samples(listing, split_names(listing.members, key_ends, known)))
+                    pickle.dump((number, key_ends, listing), waiting)
+                    count += 1
+            levels = survey.levels()
+            builder.notes["folders"] = levels or []
+            is_tree = levels is not None and self._is_tree_of_images(levels)
+            fields: dict[tuple[str, str], int] = {}
+            waiting.seek(0)
+            for _ in range(count):
+                number, key_ends, listing = pickle.load(waiting)
+                records = _images(listing) if is_tree else _whole_samples(listing, key_ends, known)
+                for key, sample in records:
+                    ids = [fields.setdefault(kind, len(fields)) for kind in _kinds(tuple(sample))]
+                    spans = [(number, *span, field) for span, field in zip(sample.values(), ids, strict=True)]
+                    builder.add(os.fsencode(key), spans)
+                builder.notes["damage"] += [[number, fault.text] for fault in listing.faults if fault.is_certain]
+                builder.notes["warnings"] += [[number, text] for text in listing.warnings]
         builder.notes["fields"] = list(fields)
+
+    def _keep_note(self, builder: IndexBuilder, number: int, span: Span, listing: Listing) -> None:
+        if any(fault.spoilt == NOTE for fault in listing.faults):
+            return
+        text = self._files[number].read(span[0], min(span[1], self._limit)).decode(errors="replace")
+        if text not in (known for _, known in builder.notes.setdefault("about", [])):
+            builder.notes["about"].append([number, text])
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        rows = super()._read(indices)
+        if self._folder_labels is not None:
+            rows.fields["label"] = list(map(self._folder_labels, self._names(indices)))
+        return rows
 
     def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
         kinds = self._index.notes["fields"]
@@ -97,51 +171,59 @@ class Tar(IndexedSource):
         return Rows.from_records(records)
 
 
-class _Bounded:
-    """A file that refuses long reads, since tarfile would allocate whatever length a damaged header states."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.seek, self.tell = file, file.seek, file.tell
-
-    def read(self, length: int) -> bytes:
-        if not 0 <= length <= _LONGEST_HEADER:
-            raise tarfile.ReadError(f"a header of {length} bytes")
-        return self._file.read(length)
+@functools.lru_cache(maxsize=64)
+def _kinds(endings: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The field and the suffix of each member of a sample."""
+    return list(zip(field_names(list(endings)), (e.rpartition(".")[2].lower() for e in endings), strict=True))
 
 
-def _list_members(file: File) -> tuple[dict[str, tuple[int, int]], str | None]:
-    """The offset and length of each data member by name, and what is wrong with the archive's end, if anything."""
-    members: dict[str, tuple[int, int]] = {}
-    last, end = None, 0
-    with file.open() as opened:
-        try:
-            with tarfile.open(fileobj=_Bounded(opened), mode="r:") as archive:  # type: ignore[call-overload]
-                for member in archive:
-                    last, end = posixpath.normpath(member.name), archive.offset
-                    if not _is_data(last) or member.isdir():
-                        continue
-                    if member.isfile() and not member.issparse():
-                        if last in members and last != _NOTE:
-                            raise DataError(f"{file.name} has two members named {last!r}, so their samples would merge")
-                        members[last] = member.offset_data, member.size
-                    elif member.islnk() and (target := posixpath.normpath(member.linkname)) in members:
-                        members[last] = members[target]
-                    else:
-                        raise DataError(f"{file.name}: {last!r} is a link or a special file; pack with --dereference")
-        except tarfile.TarError as error:
-            if last is None and file.read(0, 8).startswith(_COMPRESSED):
-                raise DataError(f"{file.name} is compressed, so it cannot be read in any order; unzip it") from error
-            if last is None:
-                raise DataError(f"{file.name} is not a tar file ({error})") from error
-    if file.read(end, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        return members, f"is truncated or damaged after the member {last!r}"
-    return members, None
+def _samples(listing: Listing, split: Mapping[str, tuple[str, str]]) -> dict[str, dict[str, Span]]:
+    """The spans of each sample's members by their endings, by its key."""
+    samples: dict[str, dict[str, Span]] = {}
+    for name, (key, ending) in split.items():
+        samples.setdefault(key, {})[ending] = listing.members[name]
+    return samples
 
 
-def _is_data(name: str) -> bool:
-    parts = [part for part in name.split("/") if part != ".."]
-    is_metadata = len(parts) > 0 and parts[0].startswith("__") and parts[0].endswith("__")
-    return name == _NOTE or not (is_metadata or any(map(is_litter, parts)))
+def _whole_samples(listing: Listing, key_ends: str, known: set[str]) -> Iterable[tuple[str, dict[str, Span]]]:
+    """The samples, less those that a fault reaches into. The text of that fault then names them."""
+    split = split_names(listing.members, key_ends, known)
+    samples = _samples(listing, split)
+    forms = Counter(map(frozenset, samples.values()))
+    usual = max(forms, key=lambda form: (forms[form], len(form)), default=frozenset())
+    if key_ends == "auto" and max(map(len, forms), default=0) > max(_MANY_MEMBERS, len(samples)):
+        key = max(samples, key=lambda key: len(samples[key]))
+        listing.warnings.append(
+            f"is read with {len(samples[key])} members as the one sample {key!r}; if each is a sample, give"
+            ' key_ends="last_dot", and if not, "first_dot"'
+        )
+    lost: set[str] = set()
+    for fault in listing.faults:
+        beside = (split[name][0] for name in fault.neighbours if name in split)
+        keys = {key for key in beside if samples[key].keys() < usual}
+        if not fault.is_certain and forms[usual] + len(keys) < len(samples):
+            continue  # other samples lack members too
+        keys |= {split[fault.spoilt][0]} if fault.spoilt in split else set()
+        if keys:
+            fault.is_certain = True
+            fault.text += f" inside the sample with key {' and '.join(map(repr, sorted(keys)))}"
+        lost |= keys
+    return (item for item in samples.items() if item[0] not in lost)
+
+
+def _images(listing: Listing) -> Iterable[tuple[str, dict[str, Span]]]:
+    """Each image as a sample of its own, as in a folder on disk. A warning counts the other members."""
+    if others := [name for name in listing.members if not is_image_name(name)]:
+        listing.warnings.append(
+            f"has {len(others)} members that are no images and are passed over, such as {others[0]}"
+        )
+    spoilt = {fault.spoilt for fault in listing.faults}
+    for fault in listing.faults:
+        fault.text += f" inside the image {fault.spoilt!r}" if fault.spoilt else ""
+    for name, span in listing.members.items():
+        if is_image_name(name) and name not in spoilt:
+            key, _, suffix = name.rpartition(".")
+            yield key, {suffix: span}
 
 
 def write_tar(
@@ -196,6 +278,6 @@ def _write_archive(path: Path, note: About, samples: Iterator[tuple[bytes, dict[
             for ending, data in members.items():
                 add(f"{plain}.{ending}", data)
             count += 1
-        add(_NOTE, note.to_bytes())
+        add(NOTE, note.to_bytes())
     flush(path)
     return count

@@ -1,47 +1,136 @@
 """How the members of a WebDataset tar make up samples and fields, in both directions."""
 
 import io
+import itertools
 import json
 import math
 import posixpath
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from flowlayers.data import about
+from flowlayers.data.names import is_image_name
 from flowlayers.errors import DataError
 from flowlayers.wire.images import SUFFIXES, image_format
 from flowlayers.wire.labels import class_number
 
+NOTE = f"__flowlayers__/{about.NAME}"  # WebDataset passes over names like this one
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
 
 
-def split_names(names: Collection[str], key_ends: str) -> dict[str, tuple[str, str]]:
+def is_label_name(name: str) -> bool:
+    """Whether a member's name, or the ending of one, is that of a label."""
+    return name.rpartition(".")[2].lower() in _LABEL_SUFFIXES
+
+
+def split_names(names: Collection[str], key_ends: str, known: set[str] | None = None) -> dict[str, tuple[str, str]]:
     """Each member's sample key and the rest of its name: `a/1.seg.png` is ("a/1", "seg.png").
 
-    WebDataset ends the key at the first dot, which would merge `cat.1.jpg` with `cat.2.jpg`. So by default a key is the
-    longest start of the name that has a label; or else the shortest that is another member's name but for its suffix;
-    or else all but the last suffix, unless a word before that recurs in other samples, as in `1.left.jpg`.
+    WebDataset ends the key at the first dot, which would merge `cat.1.jpg` with `cat.2.jpg`; so "auto" looks at the
+    other names. `known` holds the endings, such as "left.png", that are fields in other tars, and gains those of this.
     """
     starts = {name: _starts(name) for name in names}
-    stems = {each[-1] for each in starts.values()}
-    labelled = {each[-1] for name, each in starts.items() if name.rpartition(".")[2].lower() in _LABEL_SUFFIXES}
-    endings = Counter(name[len(each[-2]) :] for name, each in starts.items() if len(each) > 1)
-    siblings = Counter(stem.rpartition(".")[0] for stem in stems if "." in posixpath.basename(stem))
-
-    def key_of(name: str, options: list[str]) -> str:
-        if key_ends != "auto" or len(options) == 1:
-            return options[0 if key_ends == "first_dot" else -1]
-        own = [option for option in options[::-1] if option in labelled] or [o for o in options[:-1] if o in stems]
-        if own:
-            return own[0]
-        ending = name[len(options[-2]) :]
-        recurs = ending[1:2].isalpha() and endings[ending] > 1 and siblings[options[-2]] > 1
-        return options[-2 if recurs else -1]
-
-    keys = {name: key_of(name, options) for name, options in starts.items()}
+    if key_ends == "auto" and any(len(options) > 1 for options in starts.values()):
+        guess = _KeyGuess(starts, set() if known is None else known)
+        keys = {name: guess.key(options) for name, options in starts.items()}
+    else:
+        keys = {name: options[0 if key_ends == "first_dot" else -1] for name, options in starts.items()}
     return {name: (key, name[len(key) + 1 :]) for name, key in keys.items()}
+
+
+class _KeyGuess:
+    """Tells from all the names in an archive which start of a name is its key. A stem is a name without its suffix."""
+
+    def __init__(self, starts: Mapping[str, list[str]], known: set[str]) -> None:
+        self._suffixes: dict[str, set[str]] = defaultdict(set)  # by stem
+        longer: dict[str, list[str]] = defaultdict(list)  # the endings of several words that follow each start
+        for name, options in starts.items():
+            self._suffixes[options[-1]].add(name[len(options[-1]) + 1 :].lower())
+            for start in options[:-1]:
+                longer[start].append(name[len(start) + 1 :])
+        self._labelled = {
+            stem
+            for stem, suffixes in self._suffixes.items()
+            if any(map(is_label_name, suffixes)) and (len(suffixes) > 1 or stem in longer)
+        }
+        forks = {start: endings for start, endings in longer.items() if len(set(map(_first_word, endings))) > 1}
+        known |= self._recurring(forks)
+        self._with_fields = {
+            start
+            for start, endings in longer.items()
+            if self._are_fields(start, endings, known) or (start in forks and self._belong_together(start, endings))
+        }
+
+    def key(self, options: list[str]) -> str:
+        """The longest start that has a label and data; or else the shortest that has fields; or else the stem."""
+        for start in reversed(options):
+            if start in self._labelled and start.rpartition(".")[0] not in self._with_fields:
+                return start
+        for start, following in itertools.pairwise(options):
+            if start in self._with_fields or (start in self._suffixes and not self._is_copy(start, following)):
+                return start
+        return options[-1]
+
+    def _recurring(self, forks: Mapping[str, list[str]]) -> set[str]:
+        """The endings that follow many starts, as "left.jpg" does in `1.left.jpg 1.right.jpg 2.left.jpg ...`."""
+        samples = {stem.rpartition(".")[2] for stem in self._labelled}
+        counts = Counter(
+            ending
+            for start, endings in forks.items()
+            for ending in endings
+            if _is_worded(ending)
+            and _first_word(ending) not in samples
+            and not (len(endings) > len(forks) and _counts_samples(start, _first_word(ending)))
+        )
+        return {ending for ending, count in counts.items() if count > 1 and 4 * count >= len(forks)}
+
+    def _are_fields(self, start: str, endings: list[str], known: set[str]) -> bool:
+        """Whether most of the endings are known fields. Half is enough if the start is numbered, as most keys are."""
+        labelled = {_stem(ending) for ending in endings if f"{start}.{_stem(ending)}" in self._labelled}
+        if len(labelled) > 1 or any(_first_word(ending).isdecimal() for ending in endings):
+            return False
+        others = [ending for ending in endings if _stem(ending) not in labelled]
+        twice_known = 2 * sum(ending in known for ending in others)
+        return twice_known > len(others) or (twice_known == len(others) > 0 and _is_numbered(start))
+
+    def _belong_together(self, start: str, endings: list[str]) -> bool:
+        """Whether members make sense only as one sample, as `1.input.png` and `1.output.cls` do."""
+        if any(_first_word(ending).isdecimal() or f"{start}.{_stem(ending)}" in self._labelled for ending in endings):
+            return False
+        labels = [ending for ending in endings if is_label_name(ending)]
+        kinds = {"image" if is_image_name(ending) else ending.rpartition(".")[2].lower() for ending in endings}
+        return len(kinds) == len(endings) or (0 < len(labels) < len(endings) and all(e.count(".") == 1 for e in labels))
+
+    def _is_copy(self, stem: str, longer: str) -> bool:
+        """Whether `longer` is a sample of its own, as `cat.1.jpg` is beside `cat.jpg`."""
+        word = longer[len(stem) + 1 :]
+        alike = not self._suffixes[stem].isdisjoint(self._suffixes.get(longer, ()))
+        return alike and word.isdecimal() and _counts_samples(stem, word)
+
+
+def _is_worded(ending: str) -> bool:
+    """Whether each part before the suffix is a word, and not a number."""
+    return all(part[:1].isalpha() or part.isidentifier() for part in _stem(ending).split("."))
+
+
+def _counts_samples(start: str, word: str) -> bool:
+    """Whether the only number in a name comes after `start`, as in `cat.img12`."""
+    return word[-1:].isdecimal() and not _is_numbered(start)
+
+
+def _is_numbered(start: str) -> bool:
+    return any(map(str.isdecimal, posixpath.basename(start)))
+
+
+def _first_word(ending: str) -> str:
+    return ending.partition(".")[0]
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _starts(name: str) -> list[str]:
@@ -57,8 +146,11 @@ def field_names(endings: list[str]) -> list[str]:
     images = sorted((ending for ending in lowered if ending in SUFFIXES), key=lambda e: (not e.startswith("j"), e))
     if images and "image" not in names:
         names[lowered.index(images[0])] = "image"
-    names = ["label" if ending in _LABEL_SUFFIXES else name for name, ending in zip(names, lowered, strict=True)]
-    return [name if names.count(name) == 1 else ending for name, ending in zip(names, endings, strict=True)]
+    labels = {*_LABEL_SUFFIXES, *(f"{image}.{label}" for image in images for label in _LABEL_SUFFIXES)}  # 7.jpg.cls
+    names = ["label" if ending in labels else name for name, ending in zip(names, lowered, strict=True)]
+    counts = Counter(names)
+    names = [name if counts[name] == 1 else ending for name, ending in zip(names, endings, strict=True)]
+    return names if len(set(names)) == len(names) else endings
 
 
 def decode_member(suffix: str, data: bytes) -> Any:
@@ -66,6 +158,8 @@ def decode_member(suffix: str, data: bytes) -> Any:
     try:
         if suffix in _LABEL_SUFFIXES:
             text = data.decode("utf-8-sig").strip()
+            if "\0" in text:
+                raise ValueError("it holds zero bytes")
             return text if (number := class_number(text)) is None else number
         if suffix == "npy":
             return _load_array(data)

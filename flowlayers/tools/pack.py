@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 
 from flowlayers.checks import one_of
-from flowlayers.data import Source, write_lmdb, write_shard, write_tar
+from flowlayers.data import Source, Tar, write_lmdb, write_shard, write_tar
 from flowlayers.data.contents import Contents
 from flowlayers.data.files import PathLike
-from flowlayers.data.source import PLAIN_ORDER
+from flowlayers.data.source import PLAIN_ORDER, spread
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import refuse_existing, replacing
 from flowlayers.parsers import Image, Map
@@ -24,6 +24,7 @@ from flowlayers.wire.means import mean_bytes
 FORMATS = ("lmdb", "shard", "tar")
 ENCODINGS = ("keep", "raw", "jpg", "png")
 _JPEG_QUALITY = 95
+_SAMPLED = 16
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,12 @@ def pack(
         if append:
             raise SettingError("a mean file would cover only the appended records; pack the whole shard to get one")
 
+    if isinstance(source, Tar):
+        source = source._for_packing()
+    needs_label = format != "tar" and _has_labels(source)
     parser = Image(resize=resize, antialias=True, color="grey" if color == "grey" else None)
-    convert = _Converter(parser, dataclasses.replace(parser, dtype="uint8"), encoding, mean_file is not None)
+    to_bytes = dataclasses.replace(parser, dtype="uint8")
+    convert = _Converter(parser, to_bytes, encoding, mean_file is not None, needs_label)
     settings = PLAIN_ORDER | {"shuffle": source.settings.shuffle, "batch_size": 16, "rank": 0, "world_size": 1}
     mean = _Mean()
     with (source.with_settings(**settings) | Map(convert)).run() as batches:
@@ -98,6 +103,12 @@ def pack(
     return Packed(count, batches.bad_records)
 
 
+def _has_labels(source: Source) -> bool:
+    """Whether any of some evenly spaced records has a label."""
+    rows = source._read(np.array(spread(len(source), _SAMPLED)))
+    return any("label" in rows.record(row) for row in range(rows.count) if row not in rows.bad)
+
+
 @dataclass(frozen=True)
 class _Converter:
     """Gives the record to store, and its pixels if wanted. Every file is decoded, so that no bad one gets in."""
@@ -106,8 +117,11 @@ class _Converter:
     to_bytes: Image
     encoding: str
     wants_pixels: bool
+    needs_label: bool
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        if self.needs_label and "label" not in record:
+            raise DataError("has no label, though other records have, and this format would give it label 0")
         image: Any = record.get("image")
         pixels, encoding = image, self.encoding
         changes = self.to_bytes.resize is not None or self.to_bytes.color is not None

@@ -1,12 +1,8 @@
-"""Shards and tars, on disk and over HTTP, and what all writers promise."""
+"""Shards and tars on disk, and what all writers promise."""
 
-import contextlib
-import http.server
 import io
 import os
-import re
 import tarfile
-import threading
 
 import numpy as np
 import pytest
@@ -102,11 +98,58 @@ def test_members_may_be_scattered_and_oddly_named(tmp_path):
         ("cat.1.jpg cat.2.jpg dog.1.jpg dog.2.jpg", "cat.1 cat.2 dog.1 dog.2"),
         ("a.jpg a.cls a.b.jpg a.b.cls", "a a a.b a.b"),
         ("1.left.jpg 1.right.jpg 2.left.jpg 2.right.jpg", "1 1 2 2"),
+        ("1.input.png 1.output.cls 2.input.png 2.output.cls", "1 1 2 2"),
+        ("s.input.png s.output.cls", "s s"),
+        ("s.left.png s.right.png s.output.cls", "s s s"),
+        ("a.v2.input.png a.v2.output.cls a.v3.input.png a.v3.output.cls", "a.v2 a.v2 a.v3 a.v3"),
+        ("1.jpg 1.fine.cls 1.coarse.cls 2.jpg 2.fine.cls 2.coarse.cls", "1 1 1 2 2 2"),
+        ("1.input.png 1.input.cls 1.output.png 2.input.png 2.input.cls 2.output.png", "1 1 1 2 2 2"),
+        (
+            "1.left.jpg 1.left.cls 1.right.jpg 1.right.cls 2.left.jpg 2.left.cls",
+            "1.left 1.left 1.right 1.right 2.left 2.left",
+        ),
+        ("1.in.png 1.out.png 2.in.png 2.out.png 2.extra.png 3.in.png", "1 1 2 2 2 3"),
+        ("1.rgb.left.png 1.rgb.right.png 1.depth.png 2.rgb.left.png 2.rgb.right.png 2.depth.png", "1 1 1 2 2 2"),
+        ("1.img.nii.gz 1.seg.nii.gz 2.img.nii.gz 2.seg.nii.gz", "1 1 2 2"),
+        ("1.2d.png 1.3d.npy 2.2d.png 2.3d.npy", "1 1 2 2"),
+        ("1.0.jpg 1.1.jpg 1.cls 2.0.jpg 2.1.jpg 2.cls", "1 1 1 2 2 2"),
+        ("a.jpg a.jpg.cls b.jpg b.jpg.cls", "a a b b"),
+        ("cat.jpg cat.1.jpg cat.2.jpg", "cat cat.1 cat.2"),
+        ("cat.1.jpg cat.2.png", "cat.1 cat.2"),
+        ("c.i1.jpg c.i2.jpg c.i3.jpg d.i1.jpg d.i2.jpg d.i3.jpg", "c.i1 c.i2 c.i3 d.i1 d.i2 d.i3"),
+        ("cat.tom.jpg cat.max.jpg dog.max.jpg dog.rex.jpg", "cat.tom cat.max dog.max dog.rex"),
+        ("x1.rf.ab.jpg x1.rf.ab.txt x1.rf.cd.jpg x1.rf.cd.txt", "x1.rf.ab x1.rf.ab x1.rf.cd x1.rf.cd"),
         ("v1.0/a.small.jpg v1.0/b.small.jpg", "v1.0/a.small v1.0/b.small"),
     ],
 )
 def test_names_with_several_dots(names, keys):
     assert [key for key, _ in split_names(names.split(), "auto").values()] == keys.split()
+
+
+def test_a_shard_of_one_sample_is_read_as_the_others_are(tmp_path):
+    for name, numbers in (("a.tar", [1]), ("b.tar", [2, 3]), ("c.tar", [4])):
+        tar(tmp_path / name, {f"{n}.{side}.png": b"%d" % n for n in numbers for side in ("left", "right")})
+    assert list(fl.data.Tar(tmp_path)) == [{"left": b"%d" % n, "right": b"%d" % n} for n in (1, 2, 3, 4)]
+
+
+def test_a_label_may_be_named_after_its_image(tmp_path):
+    assert fl.data.Tar(tar(tmp_path / "a.tar", {"a.jpg": b"A", "a.jpg.cls": b"3"}))[0] == {"image": b"A", "label": 3}
+
+
+def test_a_guess_that_makes_one_huge_sample_is_told(tmp_path, caplog):
+    path = tar(tmp_path / "a.tar", {"cat.txt": b"notes"} | {f"cat.{n}.jpg": b"A" for n in range(30)})
+    assert (len(fl.data.Tar(path)), len(fl.data.Tar(path, key_ends="last_dot"))) == (1, 31)
+    assert caplog.text.count("31 members as the one sample 'cat'") == 1
+
+
+def test_compressed_shards_in_a_folder_are_not_passed_over_in_silence(tmp_path, caplog):
+    tar(tmp_path / "a.tar.gz", {"1.cls": b"1"}, "w:gz")
+    with pytest.raises(DataError, match=r"1 compressed archives such as a\.tar\.gz"):
+        fl.data.Tar(tmp_path)
+    tar(tmp_path / "a.tar", {"1.cls": b"1"})
+    assert (len(fl.data.Tar(tmp_path)), caplog.text) == (1, "")
+    tar(tmp_path / "b.tgz", {"2.cls": b"2"}, "w:gz")
+    assert len(fl.data.Tar(tmp_path)) == 1 and "passed over 1 compressed archives such as b.tgz" in caplog.text
 
 
 def test_bad_tars_are_named(tmp_path):
@@ -128,76 +171,6 @@ def test_bad_tars_are_named(tmp_path):
         fl.data.Tar(tar(tmp_path / "npy.tar", {"x.npy": pickled.getvalue()}))[0]
 
 
-@contextlib.contextmanager
-def serving(folder, ranges=True):
-    """A loopback server. Its `faults` say how to spoil the next GET requests."""
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def __init__(self, *arguments):
-            super().__init__(*arguments, directory=folder)
-
-        def do_GET(self):
-            server.requests += 1
-            wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            fault = server.faults.pop() if server.faults else None
-            if fault == "busy":
-                return self.send_error(503)
-            if not (ranges and wanted):
-                return super().do_GET()
-            whole = (folder / self.path[1:]).read_bytes()
-            data = whole[int(wanted[1]) : int(wanted[2]) + 1]
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {wanted[1]}-{wanted[2]}/{len(whole)}")
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.faults, server.requests, server.url = [], 0, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-@pytest.mark.parametrize("ranges", [True, False])
-@pytest.mark.parametrize(("read", "path"), [(fl.data.Tar, "t/{000000..000002}.tar"), (fl.data.Shard, "s")])
-def test_urls_give_the_same_batches_despite_faults(tmp_path, ranges, read, path):
-    fl.data.write_tar(tmp_path / "t", digits(30), shard_size=10)
-    fl.data.write_shard(tmp_path / "s", digits(30))
-    local = read(tmp_path / path, batch_size=8, shuffle=True)
-    with serving(tmp_path, ranges) as server:
-        server.faults += ["busy"]
-        remote = read(f"{server.url}/{path}", batch_size=8, shuffle=True)
-        server.faults += ["busy", "cut", "busy"]
-        assert np.array_equal(gather(remote, "image"), gather(local, "image"))
-        assert remote.fingerprint() == local.fingerprint()
-
-
-def test_a_block_shuffle_asks_a_server_for_whole_blocks(tmp_path):
-    fl.data.write_shard(tmp_path, digits(200))
-    with serving(tmp_path) as server:
-        source = fl.data.Shard(f"{server.url}/shard.dat", shuffle="block", block_size=50, block_window=2, readers=1)
-        server.requests = 0
-        assert np.array_equal(np.sort(gather(source, "label")), np.sort(digits(200).labels()))
-        assert server.requests == 4
-
-
-def test_a_failing_server_is_an_error_and_not_a_bad_record(tmp_path):
-    fl.data.write_tar(tmp_path / "a.tar", digits(3))
-    with serving(tmp_path) as server:
-        with pytest.raises(DataError, match=r"b\.tar does not exist"):
-            fl.data.Tar(f"{server.url}/b.tar")
-        source = fl.data.Tar(f"{server.url}/a.tar", retries=1, max_bad_records=9)
-        server.faults += ["busy"] * 99
-        with pytest.raises(DataError, match=r"a\.tar after 2 tries: status 503"):
-            gather(source, "label")
-
-
 @pytest.mark.parametrize("fields", [["image"], ["x", "y"], ["left.eye"]])
 def test_a_tar_of_records_without_labels_gives_their_fields_back(tmp_path, fields):
     records = [dict.fromkeys(fields, each["image"]) for each in digits(3)]
@@ -211,26 +184,6 @@ def test_what_is_no_record_is_not_written(tmp_path, write, record):
     with pytest.raises(DataError, match="record 1 must be a dict of one or more fields"):
         write(tmp_path / "out", [digits()[0], record])
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_shard_behind_a_url_keeps_its_classes_and_colour_order(tmp_path, ranges):
-    source = digits(4)
-    source.classes = list("abcd")
-    fl.data.write_shard(tmp_path / "s", source, color_order="bgr")
-    with serving(tmp_path, ranges) as server:
-        remote = fl.data.Shard(f"{server.url}/s")
-        assert (plain(remote), remote.classes) == (plain(source), source.classes)
-        (tmp_path / "s" / "flowlayers.json").unlink()
-        assert fl.data.Shard(f"{server.url}/s").classes is None
-
-
-def test_downloads_that_differ_only_in_their_query_are_kept_apart(tmp_path):
-    with serving(tmp_path, ranges=False) as server:
-        for label in (1, 2):
-            fl.data.write_tar(tmp_path / "a.tar", [{"label": label}], overwrite=True)
-            os.utime(tmp_path / "a.tar", (0, 0))
-            assert fl.data.Tar(f"{server.url}/a.tar?part={label}")[0] == {"label": label}
 
 
 @pytest.mark.parametrize("note", ['"classes": "ab", "color_order": null', '"classes": null, "color_order": "BGR"'])

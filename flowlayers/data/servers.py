@@ -1,0 +1,229 @@
+"""Single requests for remote files, with what each reply says about the version of the file that it came from."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import re
+import selectors
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+from urllib.parse import urlsplit
+
+from flowlayers.data.per_process import PerProcess
+from flowlayers.errors import SettingError
+from flowlayers.extras import extra
+from flowlayers.stream.worker import check_stopped
+
+T = TypeVar("T")
+STALL_SECONDS = 30.0
+"""A request fails once the server has been silent for this long. One that makes progress has no time limit."""
+_PIECE = 1 << 20
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.IGNORECASE)
+_VERSION_FIELDS = (
+    *("ETag", "etag", "generation", "blob_id"),
+    *("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created"),
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a server says of a whole file, where it says so, and the bytes that were asked for.
+
+    `data` is None if the server offered any others. `offered` then says which.
+    """
+
+    size: int | None = None
+    version: str | None = None
+    data: bytes | None = None
+    offered: str = ""
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    """fsspec's own loop uses epoll, which a forked child shares: on exit, it would unhook its parent's connections."""
+    loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+    threading.Thread(target=loop.run_forever, name="HTTP requests", daemon=True).start()
+    return loop
+
+
+_loop = PerProcess(_start_loop)
+
+
+def public(url: str) -> str:
+    """The URL without the password or signature that it may carry, for messages."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def connect(url: str, options: Mapping[str, Any] | None) -> "Server":
+    """The server of a URL."""
+    kinds = {"http": HttpServer, "https": HttpServer, "s3": S3Server}
+    return kinds.get(urlsplit(url).scheme, Server)(url, dict(options or {}))
+
+
+class Server:
+    """Any file system of fsspec's. Each process makes its own, as connections survive neither a fork nor pickling."""
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self.keeps_copies = url.startswith(("simplecache::", "filecache::"))
+        """Whether fsspec reads a whole local copy, which does not change with the original."""
+        self._opened = PerProcess(self._open, url, options)
+        self.path: str = self._opened.get()[1]
+        """The URL as the file system names it."""
+
+    @classmethod
+    def _open(cls, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        fsspec = extra("fsspec", "remote", "a URL")
+        try:
+            return fsspec.url_to_fs(url, **options)
+        except (ImportError, ValueError) as error:  # fsspec names the package that another protocol needs
+            raise SettingError(f"cannot open {public(url)}: {error}") from error
+
+    @property
+    def system(self) -> Any:
+        """The file system of this process."""
+        return self._opened.get()[0]
+
+    def describe(self, path: str) -> Reply:
+        """The file's size and version as they are now."""
+        self.system.invalidate_cache(path)
+        details = self.system.info(path)
+        version = next((f"{name} {details[name]}" for name in _VERSION_FIELDS if details.get(name) is not None), None)
+        return Reply(details.get("size"), version)
+
+    def read(self, path: str, start: int, stop: int) -> Reply:
+        """The bytes from `start` to `stop`, or to the end of the file."""
+        data = bytes(self.system.cat_file(path, start=start, end=stop))
+        return Reply(data=data) if len(data) <= stop - start else Reply(offered=f"{len(data)} bytes")
+
+    def download(self, path: str, out: IO[bytes]) -> Reply:
+        """Writes the whole file to `out`."""
+        with self.system.open(path, "rb") as file:
+            while piece := file.read(_PIECE):
+                check_stopped()
+                out.write(piece)
+        return Reply()
+
+
+class S3Server(Server):
+    """Reads with S3's own call, whose reply names the range and the version. That spares a request for each read."""
+
+    def read(self, path: str, start: int, stop: int) -> Reply:
+        bucket, key, version = self.system.split_path(path)
+        request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **self.system.req_kw}
+        response = self.system.call_s3("get_object", **request, **({"VersionId": version} if version else {}))
+        stated = response.get("ContentRange", "")
+        size, length = _check_range(stated, start, stop)
+
+        async def receive() -> bytes | None:
+            with contextlib.closing(response["Body"]) as body:
+                return await body.read() if length is not None else None
+
+        tag = response.get("ETag")
+        return Reply(size, tag and f"ETag {tag}", _run(receive(), self.system.loop), "" if length else stated)
+
+
+class HttpServer(Server):
+    """Makes its requests on fsspec's session, because fsspec's own calls do not show a reply's headers."""
+
+    @classmethod
+    def _open(cls, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        extra("fsspec.implementations.http", "remote", "a URL")
+        aiohttp = extra("aiohttp", "remote", "a URL")
+        defaults: dict[str, Any] = {"loop": _loop.get()}
+        if "timeout" not in (options.get("client_kwargs") or {}) and "get_client" not in options:
+            defaults["timeout"] = aiohttp.ClientTimeout(total=None, connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+        return super()._open(url, {**defaults, **options})
+
+    def describe(self, path: str) -> Reply:
+        async def receive(response: Any) -> Reply:
+            if response.method == "HEAD" and not response.ok:  # a signed URL allows only GET
+                return Reply()
+            response.raise_for_status()
+            return Reply(_whole_size(response), _version(response))
+
+        with contextlib.suppress(extra("aiohttp", "remote").ServerDisconnectedError):
+            if (reply := self._request("HEAD", path, {}, receive)).size is not None:
+                return reply
+        return self._request("GET", path, {}, receive)
+
+    def read(self, path: str, start: int, stop: int) -> Reply:
+        async def receive(response: Any) -> Reply:
+            stated = response.headers.get("Content-Range", "")
+            if response.status == 416:
+                total = stated.rpartition("/")[2]
+                return Reply(int(total) if total.isdecimal() else None, offered="none, as the file is shorter")
+            response.raise_for_status()
+            version = _version(response)
+            if not stated and response.status != 206:
+                return Reply(_whole_size(response), version, offered="the whole file")
+            size, length = _check_range(stated, start, stop)
+            if length is None:
+                return Reply(size, version, offered=stated or "a range that it did not name")
+            if _is_encoded(response):
+                return Reply(size, version, offered=f"{stated}, compressed")
+            data = await response.content.readexactly(length)
+            if await response.content.read(1):
+                return Reply(size, version, offered=f"more than the {stated} that it named")
+            return Reply(size, version, data)
+
+        return self._request("GET", path, {"Range": f"bytes={start}-{stop - 1}"}, receive)
+
+    def download(self, path: str, out: IO[bytes]) -> Reply:
+        async def receive(response: Any) -> Reply:
+            response.raise_for_status()
+            async for piece in response.content.iter_chunked(_PIECE):
+                out.write(piece)
+            return Reply(_whole_size(response), _version(response))
+
+        return self._request("GET", path, {}, receive)
+
+    def _request(self, method: str, url: str, headers: dict[str, str], receive: Callable[[Any], Awaitable[T]]) -> T:
+        system = self.system
+        options = dict(system.kwargs)
+        options["headers"] = {**(options.get("headers") or {}), "Accept-Encoding": "identity", **headers}
+
+        async def request() -> T:
+            session = await system.set_session()
+            async with session.request(method, system.encode_url(url), **options) as response:
+                return await receive(response)
+
+        return _run(request(), system.loop)
+
+
+def _run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    """Runs a request on the loop's thread. Closing the stream, or Ctrl-C, ends it at once."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        while not future.done():
+            check_stopped()
+            with contextlib.suppress(concurrent.futures.TimeoutError):
+                future.exception(timeout=0.1)
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def _check_range(stated: str, start: int, stop: int) -> tuple[int | None, int | None]:
+    """From a Content-Range: the size of the file, and the length of the range if it is the one that was asked for."""
+    if not (match := _CONTENT_RANGE.fullmatch(stated.strip())):
+        return None, None
+    first, end, size = int(match[1]), int(match[2]) + 1, None if match[3] == "*" else int(match[3])
+    end = min(end, size or end)  # some servers repeat the range that was asked for, past the end of the file
+    is_right = first == start and (end == stop or (start < end < stop and size in (end, None)))
+    return size, end - first if is_right else None
+
+
+def _is_encoded(response: Any) -> bool:
+    return response.headers.get("Content-Encoding", "identity") not in ("identity", "")
+
+
+def _whole_size(response: Any) -> int | None:
+    return None if _is_encoded(response) else response.content_length
+
+
+def _version(response: Any) -> str | None:
+    """The ETag, or else the date. A proxy may mark the same ETag as weak in one reply and not in the next."""
+    name = next((name for name in ("ETag", "Last-Modified") if response.headers.get(name)), None)
+    return name and f"{name} {response.headers[name].removeprefix('W/')}"

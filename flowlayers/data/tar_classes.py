@@ -1,0 +1,112 @@
+"""Class folders in a tar: images that have no label member, and lie in a folder for each class."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from flowlayers.data.tar_samples import is_label_name
+from flowlayers.errors import DataError, SettingError
+from flowlayers.wire.images import SUFFIXES
+
+_PARTS = frozenset({"train", "training", "val", "valid", "validation", "dev", "test", "testing"})
+_FEW_FILES = 10  # a README, a licence and the like
+Levels = list[list[str]]
+"""For each depth from the top of the archive down to the classes, the sorted names of the folders there."""
+
+
+class FolderSurvey:
+    """Counts, folder by folder, the samples that are one image and those that are anything else."""
+
+    def __init__(self) -> None:
+        self._images: Counter[str] = Counter()
+        self._others: Counter[str] = Counter()
+        self._has_labels = False
+
+    def add(self, samples: Mapping[str, Collection[str]]) -> None:
+        """Takes the endings of each sample's members, by its key."""
+        for key, endings in samples.items():
+            if self._has_labels or any(map(is_label_name, endings)):
+                self._has_labels = True
+                return
+            is_image = len(endings) == 1 and next(iter(endings)).lower() in SUFFIXES
+            (self._images if is_image else self._others)[posixpath.dirname(key)] += 1
+
+    def levels(self) -> Levels | None:
+        """The folders that lead to the images; or None, if the samples are not plain images for the most part.
+
+        The list ends at the first depth with several folders, unless those are parts such as `train` and `val`.
+        """
+        others = sum(self._others[folder] for folder in self._images)
+        if self._has_labels or self._images.total() <= others:
+            return None
+        paths = [(folder.split("/") if folder else [], count) for folder, count in self._images.items()]
+        levels: Levels = []
+        while not levels or len(levels[-1]) == 1 or are_parts(levels[-1]):
+            deeper = [(path, count) for path, count in paths if len(path) > len(levels)]
+            is_below_parts = bool(levels) and are_parts(levels[-1])  # a test part often has no classes
+            if not deeper or (2 * sum(count for _, count in deeper) <= self._images.total() and not is_below_parts):
+                break
+            levels.append(sorted({path[len(levels)] for path, _ in deeper}))
+        # Other members may lie beside the images' tree, but if they are the bulk of the data, it is no tree of images.
+        return levels if self._others.total() <= max(self._images.total(), _FEW_FILES) else None
+
+
+def are_parts(names: Sequence[str]) -> bool:
+    """Whether folders are the parts of a data set, such as `train` and `val`."""
+    return len(names) > 1 and all(name.lower() in _PARTS for name in names)
+
+
+def has_classes(levels: Levels) -> bool:
+    """Whether the deepest folders are classes."""
+    return bool(levels) and len(levels[-1]) > 1 and not are_parts(levels[-1])
+
+
+@dataclass(frozen=True)
+class FolderLabels:
+    """Gives a key the label of its folder at `depth`. `parts` are the folders such as `train` above the classes."""
+
+    classes: list[str]
+    depth: int
+    labels: Mapping[str, int]
+    parts: Sequence[str]
+
+    @classmethod
+    def of(cls, levels: Levels, stated: Sequence[str] | None, place: str) -> "FolderLabels | None":
+        """The labels of an archive with these folders, if it has any. Stated classes decide which depth is meant."""
+        if stated is None and not has_classes(levels):
+            return None
+        classes = list(levels[-1] if stated is None else stated)
+        known = {name: label for label, name in enumerate(classes)}
+        for depth in reversed(range(len(levels))):
+            # A folder such as `007` is also the class "7".
+            names = {name: name if name in known or not name.isdecimal() else str(int(name)) for name in levels[depth]}
+            if known.keys().isdisjoint(names.values()):
+                continue
+            if len(known) < len(classes):
+                raise SettingError(f"classes must name each folder once, but is {classes}")
+            if unknown := [folder for folder, name in names.items() if name not in known]:
+                raise DataError(f"{place}: its class folder {unknown[0]!r} is not one of the classes {classes}")
+            parts = next(filter(are_parts, levels[:depth]), [])
+            return cls(classes, depth, {folder: known[name] for folder, name in names.items()}, parts)
+        return None
+
+    def __call__(self, key: str) -> int | None:
+        folders = key.split("/")[:-1]
+        return self.labels.get(folders[self.depth]) if len(folders) > self.depth else None
+
+
+def folder_warnings(levels: Levels, labels: FolderLabels | None, stated: bool, is_filtered: bool) -> Iterator[str]:
+    """What a user may not expect of the labels that come from these folders."""
+    if labels is None:
+        if has_classes(levels):
+            yield f"has no labels: its class folders, such as {levels[-1][0]!r}, are not among the classes given"
+        return
+    if labels.parts and not is_filtered:
+        yield f"holds the parts {', '.join(labels.parts)}, which are read as one; choose with key_filter=, or unpack it"
+    names = labels.classes
+    if not stated and all(map(str.isdecimal, names)) and list(map(int, names)) != list(range(len(names))):
+        yield (
+            f"has numbered class folders, which are labelled in the order of their names, sorted as text; for each"
+            f" folder's own number, give classes=range({max(map(int, names)) + 1})"
+        )
