@@ -20,6 +20,12 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
+def _classes(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
+    if text is not None and (match := re.fullmatch(r"(\d{1,7})\.\.(\d{1,7})", text)):
+        return [str(number) for number in range(int(match[1]), int(match[2]) + 1)]
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
 def _png(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
     """Refuses a bad name before a whole data set is read."""
     if path is not None:
@@ -37,6 +43,7 @@ def _png(context: click.Context, parameter: click.Parameter, path: Path | None) 
 @click.option("--encoding", type=click.Choice(["keep", "raw", "jpg", "png"]), default="keep", show_default=True)
 @click.option("--color", type=click.Choice(["grey", "bgr"]), help="Store grey images, or raw ones in Caffe's order.")
 @click.option("--source-color", type=click.Choice(["rgb", "bgr"]), help="The order of SOURCE's raw images.")
+@click.option("--classes", metavar="A,B,C|0..N", callback=_classes, help="The classes in the order of their labels.")
 @click.option("--mean-file", metavar="FILE", help="Also write the mean image, as .binaryproto or .npy.")
 @click.option("--shuffle", is_flag=True, help="Store the records in a random order.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
@@ -53,11 +60,14 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
     """
     from tqdm import tqdm
 
+    from flowlayers.data import Folder
     from flowlayers.data.detect import open_source
     from flowlayers.tools import pack as tool
 
-    settings = {name: options.pop(name) for name in ("shuffle", "seed", "max_bad_records")}
+    settings = {name: options.pop(name) for name in ("shuffle", "seed", "max_bad_records", "classes")}
     source = open_source(sources, root, source_color, **settings)
+    if settings["classes"] and not (isinstance(source, Folder) or getattr(source, "_folder_labels", None)):
+        raise click.UsageError(f"--classes goes with class folders or a list file, but {source!r} stores its labels")
     with tqdm(total=len(source), unit=" records", disable=None, leave=False) as bar:
         packed = tool.pack(source, out, progress=bar.update, **options)
     left_out = f", and left out {len(packed.skipped):,} bad" if packed.skipped else ""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from flowlayers.data.about import About
 from flowlayers.data.source import Source
 from flowlayers.errors import DataError
-from flowlayers.wire.images import from_pillow, reversed_colors
+from flowlayers.wire.images import from_pillow, in_plain_colors, reversed_colors
 
 T = TypeVar("T")
 _KEY_BYTES = 511  # LMDB's limit
@@ -49,6 +49,8 @@ class Contents:
             try:
                 if not isinstance(record, Mapping) or not record:
                     raise DataError(f"must be a dict of one or more fields, but is {record!r:.60}")
+                if "image" in record:
+                    record = {**record, "image": in_plain_colors(record["image"])}
                 record = {field: from_pillow(value) for field, value in record.items()}
                 if color_order == "bgr" and "image" in record:
                     record["image"] = reversed_colors(record["image"])

@@ -19,6 +19,7 @@ class Records(Source):
         if not (hasattr(records, "__len__") and hasattr(records, "__getitem__")):
             raise SettingError(f"Records needs len() and [i] to shuffle and resume, and {records!r} lacks them")
         self._records, self._name = records, type(records).__name__
+        self._local = type(records) in (list, tuple)  # reading them runs none of the user's code
         self.classes = class_names(getattr(records, "classes", None) if classes is None else classes)
 
     def __len__(self) -> int:

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from flowlayers.data.names import split_parts
 from flowlayers.data.tar_samples import is_label_name
 from flowlayers.errors import DataError, SettingError
 from flowlayers.wire.images import SUFFIXES
 
-_PARTS = frozenset({"train", "training", "val", "valid", "validation", "dev", "test", "testing"})
 _FEW_FILES = 10  # a README, a licence and the like
 Levels = list[list[str]]
 """For each depth from the top of the archive down to the classes, the sorted names of the folders there."""
@@ -54,7 +54,7 @@ class FolderSurvey:
 
 def are_parts(names: Sequence[str]) -> bool:
     """Whether folders are the parts of a data set, such as `train` and `val`."""
-    return len(names) > 1 and all(name.lower() in _PARTS for name in names)
+    return bool(split_parts(names))
 
 
 def has_classes(levels: Levels) -> bool:
@@ -106,7 +106,8 @@ def folder_warnings(levels: Levels, labels: FolderLabels | None, stated: bool, i
         yield f"holds the parts {', '.join(labels.parts)}, which are read as one; choose with key_filter=, or unpack it"
     names = labels.classes
     if not stated and all(map(str.isdecimal, names)) and list(map(int, names)) != list(range(len(names))):
+        last = max(map(int, names))
         yield (
-            f"has numbered class folders, which are labelled in the order of their names, sorted as text; for each"
-            f" folder's own number, give classes=range({max(map(int, names)) + 1})"
+            "has numbered class folders, which are labelled in the order of their names, sorted as text; for each"
+            f" folder's own number, give Tar classes=range({last + 1}), or pack --classes 0..{last}"
         )

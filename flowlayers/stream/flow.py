@@ -65,7 +65,7 @@ class Flow:
 
         async def measure_and_deliver(packet: Packet) -> None:
             if self._may_group and (batch := packet[0].batch) is not None and len(batch.records):
-                size = packet[0].read_bytes + sum(array.nbytes for array in batch.values())
+                size = packet[0].read_bytes + sum(array.nbytes for array in batch._unchecked.values())
                 size = size * self.order.settings.batch_size // (len(batch.records) * self.order.settings.world_size)
                 self._packet_size = min(max(_PACKET_BYTES // max(size, 1), 1), _PACKET_BATCHES)
             await deliver(packet)

@@ -18,6 +18,7 @@ from flowlayers.data.source import PLAIN_ORDER, spread
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import refuse_existing, replacing
 from flowlayers.parsers import Image, Map
+from flowlayers.parsers.decoding import check_file
 from flowlayers.wire.images import image_format
 from flowlayers.wire.means import mean_bytes
 
@@ -125,7 +126,9 @@ class _Converter:
         image: Any = record.get("image")
         pixels, encoding = image, self.encoding
         changes = self.to_bytes.resize is not None or self.to_bytes.color is not None
-        if isinstance(image, bytes) or changes or encoding in ("jpg", "png"):
+        if isinstance(image, bytes) and encoding == "keep" and not (changes or self.wants_pixels):
+            check_file(image, Image.max_pixels)  # it is stored untouched, so the range of its values does not matter
+        elif isinstance(image, bytes) or changes or encoding in ("jpg", "png"):
             is_bytes = isinstance(image, bytes) or np.asarray(image).dtype == np.uint8
             pixels = (self.to_bytes if is_bytes else self.to_floats).apply(image)
             if encoding == "keep" and changes:

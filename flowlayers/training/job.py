@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from flowlayers.checks import whole
+from flowlayers.data.relabelling import relabelled
+from flowlayers.data.source import Source
 from flowlayers.errors import NetError, SettingError
 from flowlayers.kernels.device import Device
 from flowlayers.layers.loss.loss import Loss
@@ -85,6 +87,12 @@ class Job:
         for name, stream in {"train": self.train, **self._evaluated}.items():
             if not isinstance(stream, Stream):
                 raise SettingError(f"Job: {name} must be a stream, such as fl.data.Lmdb(...) | fl.parsers.Image()")
+        for name in ("validation", "test"):
+            if (stream := getattr(self, name)) is not None:
+                object.__setattr__(self, name, self._labelled_as_train(stream))
+        if self.evaluations:
+            streams = {name: self._labelled_as_train(stream) for name, stream in self.evaluations.items()}
+            object.__setattr__(self, "evaluations", streams)
         if unknown := set(self.evaluate_at or ()) - set(self._evaluated):
             raise SettingError(f"Job: evaluate_at names {', '.join(sorted(unknown))}, for which there is no stream")
         for name, kind in (("plateau", Plateau), ("early_stopping", EarlyStopping), ("average", Polyak)):
@@ -134,6 +142,13 @@ class Job:
     @property
     def _steps(self) -> int:
         return self.steps or max(1, (self.epochs or 0) * self.train.steps_per_epoch // self.accumulate)
+
+    def _labelled_as_train(self, stream: Stream) -> Stream:
+        """A test set that lacks a class, or lists them in another order, must still give each its training label."""
+        if stream is None or not isinstance(stream.source, Source):
+            return stream
+        source = relabelled(stream.source, self.train.classes)
+        return stream if source is stream.source else replace(stream, source=source)
 
     def _due(self, step: int) -> list[str]:
         """The phases to evaluate after `step`, if it is not the last."""

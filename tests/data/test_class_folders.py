@@ -73,6 +73,13 @@ def test_parts_are_no_classes(tmp_path, caplog):
     assert "the parts test, train, val, which are read as one" in caplog.text
 
 
+def test_parts_may_have_longer_names(tmp_path):
+    assert tar_of(tmp_path, "seg_train/sea/1.jpg seg_train/street/2.jpg seg_test/sea/3.jpg").classes == [
+        "sea",
+        "street",
+    ]
+
+
 def test_an_image_beside_the_class_folders_has_no_label(tmp_path):
     with pytest.raises(DataError, match=r"key 'cover'.*no field 'label'"):
         gather(tar_of(tmp_path, "cover.jpg p/a/1.jpg p/b/2.jpg p/b/3.jpg") | fl.parsers.Label(), "label")

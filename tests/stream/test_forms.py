@@ -89,3 +89,15 @@ def test_sizes_that_no_map_evens_out_are_still_bad_records():
         gather(photos(8, 9, 8, batch_size=3) | Image() | halved, "image")
     source = photos(8, 9, 8, 8, 8, 8, batch_size=6, max_bad_records=1)
     assert gather(source | Image() | halved, "image").shape == (5, 3, 8, 12)
+
+
+def test_a_list_of_records_is_sampled_too():
+    source = fl.data.Records([{"boxes": np.ones((count, 4))} for count in (2, 2, 1, 3)], batch_size=2)
+    assert [each.dtype for each in columns(source, "boxes")] == [object, object]
+
+
+def test_a_field_that_nobody_reads_ends_no_run():
+    """One record of many lacks it, which the sample misses."""
+    records = [{"n": n} if n == 18 else {"n": n, "rare": 1} for n in range(1000)]
+    for start in range(2):
+        assert gather(fl.data.Records(records[start:], batch_size=17), "n").tolist() == list(range(start, 1000))
