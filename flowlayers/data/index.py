@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from flowlayers.data.cache import cache_path, store
+from flowlayers.cache import cache_path, store
 from flowlayers.data.files import File
 from flowlayers.data.source import spread
 from flowlayers.errors import DataError

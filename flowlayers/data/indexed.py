@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.cache import cache_path, store
 from flowlayers.checks import whole
 from flowlayers.data.about import About
-from flowlayers.data.cache import cache_path, store
 from flowlayers.data.files import File, Paths, expand, too_long
 from flowlayers.data.index import FILE, LENGTH, OFFSET, VERSION, IndexBuilder, load_index
 from flowlayers.data.per_process import PerProcess

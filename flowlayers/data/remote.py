@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flowlayers.cache import cache_path, cached_file
 from flowlayers.checks import whole
-from flowlayers.data.cache import cache_path, cached_file
 from flowlayers.data.files import File, LocalFile, Paths, expand, is_url
 from flowlayers.data.per_process import PerProcess
 from flowlayers.data.servers import Reply, Server, connect, public

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -123,7 +124,7 @@ def test_numbas_own_launches_run():
 TRAINING = """
 import numpy as np, flowlayers as fl
 images = np.ones((40, 3, 3), np.uint8)
-stream = fl.data.Arrays({"image": images, "label": np.zeros(40, int)}, batch_size=2)
+stream = fl.data.Arrays({"image": images, "label": np.zeros(40, int)}, batch_size=2) | fl.Prefetch()
 net = fl.Net(fl.layers.SoftmaxLoss()(fl.layers.InnerProduct(3)(fl.Input("image", (3, 3))), fl.Input("label")))
 fl.Job(net, train=stream, optimizer=fl.optim.SGD(0.1), steps=20).run(device="cuda", quiet=True)
 """
@@ -177,8 +178,9 @@ extern "C" __global__ void multiply(const tfloat32_t* a, const tfloat32_t* b, fl
 """
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA driver version is older")
 @pytest.mark.skipif(os.environ.get("NUMBA_ENABLE_CUDASIM") == "1", reason="the simulator runs no PTX")
-def test_tensor_cores_agree_with_a_kernel_from_nvidias_headers():
+def test_tensor_cores_agree_with_a_kernel_from_nvidias_headers(tmp_path):
     if (cutlass := importlib.util.find_spec("cutlass_library")) is None:
         pytest.skip("needs CUTLASS's headers, which `make test` installs")
     from cuda.core import Linker, LinkerOptions, Program, ProgramOptions
@@ -186,7 +188,14 @@ def test_tensor_cores_agree_with_a_kernel_from_nvidias_headers():
 
     from flowlayers.kernels.cuda import driver
 
-    folders = [str(Path(cutlass.origin).with_name("source") / "include")]
+    headers = Path(cutlass.origin).with_name("source") / "include"
+    for path in headers.glob("cute/**/*.hpp"):
+        # A few headers declare two templates of the standard library, and CUDA 13 now declares them differently.
+        text, changes = re.subn(r"template <[^>]*\.\.\. _Tp>\nstruct tuple_\w+;", "", path.read_text("utf-8"))
+        if changes:
+            (copy := tmp_path / path.relative_to(headers)).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text, "utf-8")
+    folders = [str(tmp_path), str(headers)]
     folders += [find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
     random = np.random.default_rng(0)
     a, b, c = (random.integers(-99, 99, shape).astype(np.float32) for shape in ((16, 8), (8, 8), (16, 8)))

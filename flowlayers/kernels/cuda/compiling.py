@@ -20,7 +20,7 @@ from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda
 from numba.cuda import types
 
-from flowlayers.data.cache import cache_path, store
+from flowlayers.cache import cache_path, store
 from flowlayers.kernels.cuda.driver import Array, Card, Function, load_function
 
 _TOOLS = ("numba", "numba-cuda", "llvmlite", "cuda-core", "nvidia-nvvm", "nvidia-nvjitlink")

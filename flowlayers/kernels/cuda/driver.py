@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -85,7 +86,13 @@ class Array:
 
     @staticmethod
     def empty(card: Card, size: int, dtype: Any) -> Array:
-        array = Array(int(call(driver.cuMemAlloc, max(size, 1) * np.dtype(dtype).itemsize)), size, dtype)
+        allocate = functools.partial(call, driver.cuMemAlloc, max(size, 1) * np.dtype(dtype).itemsize)
+        try:
+            address = allocate()
+        except OutOfMemory:
+            gc.collect()  # Python does not know how much of a card its dead models and plans still hold.
+            address = allocate()
+        array = Array(int(address), size, dtype)
         card.free_with(array, driver.cuMemFree, array.address)
         return array
 

@@ -29,7 +29,7 @@ class Simulator(HostMemory):
         return np.full(size, fill, np.float32)
 
     def uploader(self, fields: Collection[str], depth: int) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
-        return dict
+        return lambda batch: batch
 
     def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
         return 1

@@ -90,17 +90,14 @@ class Uploader:
         with card:
             self._stream = Stream(card)
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: Any) -> Mapping[str, Any]:
+        """The other fields are not read, since reading one checks its form."""
         with self._card:
-            return {name: self._upload(name, values) for name, values in batch.items()}
+            uploaded = {name: self._upload(name, batch[name]) for name in self._fields if name in batch}
+        return collections.ChainMap(uploaded, batch)
 
     def _upload(self, name: str, values: Any) -> Any:
-        if (
-            name not in self._fields
-            or not isinstance(values, np.ndarray)
-            or values.dtype.kind not in "fiub"
-            or not values.size
-        ):
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiub" or not values.size:
             return values
         dtype = values.dtype if values.dtype == np.uint8 else np.dtype(np.float32)
         free = self._free[key := (name, values.size, dtype)]

@@ -1,4 +1,7 @@
-"""The folder for what can be made again: indexes, labels and downloads. Nothing is ever written beside the data."""
+"""The folder for what can be made again: indexes, labels, downloads and CUDA kernels.
+
+Nothing is ever written beside the data.
+"""
 
 import logging
 import os
