@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/flowlayers demo
 
-test: .venv/installed-dev
+test: .venv/installed-dev build/headers
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
@@ -31,11 +31,9 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# Only CUTLASS's headers are wanted, to check the emulator's tensor cores against.
-.venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
-	touch $@
+# The emulator's tensor cores are checked against CUTLASS, which needs the C++ library of its own time.
+build/headers: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ nvidia-cutlass==4.2.0.0 nvidia-cuda-cccl==13.0.85
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"

@@ -371,6 +371,9 @@ API(cuGraphInstantiateWithFlags, (CUgraphExec* ready, CUgraph graph, unsigned lo
 API(cuGraphExecDestroy, (CUgraphExec ready), delete (Sequence*)ready)
 API(cuGraphLaunch, (CUgraphExec ready, CUstream stream), start(*(Sequence*)ready, stream))
 
+// NVRTC asks for the driver's private interfaces, to cache its work there, and does without them.
+API(cuGetExportTable, (const void** table, const CUuuid*), *table = nullptr, require(false, CUDA_ERROR_NOT_SUPPORTED))
+
 static CUresult unsupported() { return CUDA_ERROR_NOT_SUPPORTED; }
 static CUresult describe(CUresult, const char** text) { return *text = "an error in the emulator", CUDA_SUCCESS; }
 

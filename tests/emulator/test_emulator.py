@@ -1,8 +1,6 @@
 """The emulator must notice what a GPU would get wrong, or the tests that pass on it would show nothing."""
 
-import importlib.util
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowlayers
-from tests.emulator.running import FAULT_STATUS, emulated_python, read_log, succeeded
+from tests.emulator.running import FAULT_STATUS, ROOT, emulated_python, read_log, succeeded
 
 # One warp runs the given PTX. %rd1 points to 1,024 words and %rd2 to the lane's own; %r1 is the lane.
 # %r8 is the start of shared memory, and %r9 is stored as the result.
@@ -137,7 +135,7 @@ fl.Job(net, train=stream, optimizer=fl.optim.SGD(0.1), steps=20).run(device="cud
         ("elementwise.py", "cuda.syncthreads()", "pass", "a race in shared memory"),
         ("uploading.py", "stream.wait_for(self.filled)", "pass", "a race between streams"),
         ("uploading.py", "self.emptied.synchronize()", "pass", "a race between streams"),
-        ("elementwise.py", "if slot < value_at", "if slot <= value_at", "out of bounds"),
+        ("elementwise.py", "min(width, int32(value_at(table, job + COLUMNS) - column))", "width", "out of bounds"),
     ],
     ids=["product barrier", "reduce barrier", "event after upload", "event before reuse", "overrun"],
 )
@@ -155,6 +153,8 @@ def test_the_same_job_passes_with_no_fault_planted():
     succeeded(emulated_python(TRAINING))
 
 
+HEADERS = ROOT / "build" / "headers"
+
 # CuTe, which is part of CUTLASS, decides here which lane holds which entry. Nothing of ours does.
 CUTE_KERNEL = """
 #include <cute/tensor.hpp>
@@ -169,34 +169,27 @@ extern "C" __global__ void multiply(const tfloat32_t* a, const tfloat32_t* b, fl
   auto x = lane.partition_fragment_A(left);
   auto y = lane.partition_fragment_B(right);
   auto sums = lane.partition_fragment_C(result);
-  copy(DefaultCopy{}, lane.partition_A(left), x);
-  copy(DefaultCopy{}, lane.partition_B(right), y);
-  copy(DefaultCopy{}, lane.partition_C(result), sums);
+  copy(lane.partition_A(left), x);
+  copy(lane.partition_B(right), y);
+  copy(lane.partition_C(result), sums);
   gemm(mma, x, y, sums);
-  copy(DefaultCopy{}, sums, lane.partition_C(result));
+  copy(sums, lane.partition_C(result));
 }
 """
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA driver version is older")
 @pytest.mark.skipif(os.environ.get("NUMBA_ENABLE_CUDASIM") == "1", reason="the simulator runs no PTX")
-def test_tensor_cores_agree_with_a_kernel_from_nvidias_headers(tmp_path):
-    if (cutlass := importlib.util.find_spec("cutlass_library")) is None:
+def test_tensor_cores_agree_with_a_kernel_from_nvidias_headers():
+    if not HEADERS.is_dir():
         pytest.skip("needs CUTLASS's headers, which `make test` installs")
     from cuda.core import Linker, LinkerOptions, Program, ProgramOptions
     from cuda.pathfinder import find_nvidia_header_directory
 
     from flowlayers.kernels.cuda import driver
 
-    headers = Path(cutlass.origin).with_name("source") / "include"
-    for path in headers.glob("cute/**/*.hpp"):
-        # A few headers declare two templates of the standard library, and CUDA 13 now declares them differently.
-        text, changes = re.subn(r"template <[^>]*\.\.\. _Tp>\nstruct tuple_\w+;", "", path.read_text("utf-8"))
-        if changes:
-            (copy := tmp_path / path.relative_to(headers)).parent.mkdir(parents=True, exist_ok=True)
-            copy.write_text(text, "utf-8")
-    folders = [str(tmp_path), str(headers)]
-    folders += [find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+    folders = [str(HEADERS / name) for name in ("cutlass_library/source/include", "nvidia/cu13/include")]
+    folders += [f"{folders[-1]}/cccl", find_nvidia_header_directory("cudart")]
     random = np.random.default_rng(0)
     a, b, c = (random.integers(-99, 99, shape).astype(np.float32) for shape in ((16, 8), (8, 8), (16, 8)))
     with (card := driver.Card(0)):
