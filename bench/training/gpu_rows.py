@@ -18,16 +18,16 @@ from contenders import DECAY, MOMENTUM, RATE, our_net
 from nets import CASES, Case, chain
 
 import flowlayers as fl
+from flowlayers.kernels.cuda.driver import Array, Stream
 from flowlayers.kernels.device import open_device
 from flowlayers.tools.jobs import load_job
 from flowlayers.training.runs.evaluating import feeding
 from flowlayers.training.runs.journal import read_metrics
 
-TOY = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+TOY = "EMULATOR_DRY" in os.environ
 OPTIMIZER = fl.optim.SGD(RATE, momentum=MOMENTUM, weight_decay=DECAY)
 RANDOM = np.random.default_rng(0)
 L = fl.layers
-TOY_SOLVER = str(Path(__file__).resolve().with_name("toy_solver.prototxt"))
 
 
 def toy_torch() -> Any:
@@ -102,19 +102,9 @@ def recorded(folder: str, solver: str) -> str:
     return compared(solver, losses, expected)
 
 
-def toy_solver() -> str:
-    """One step of the recorded net takes the simulator many minutes, so a tiny solver is held against the CPU."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        fl.data.write_lmdb("lmdb", fl.data.Arrays(records(case_for(""), 4)))
-        return compared(
-            "a stand-in, against the CPU:", *(solver_losses(TOY_SOLVER, each, 3) for each in ("cuda", "cpu"))
-        )
-
-
 def short_run() -> str:
     """A job that uses each kind of kernel, and uploads."""
-    side, filters = (4, 2) if TOY else (15, 70)
+    side, filters = 15, 70
     case = replace(case_for("lenet"), image=(3, side, side))
     stream = fl.data.Arrays(records(case, 5), batch_size=3) | fl.parsers.Image(dtype="uint8") | fl.parsers.Label()
     x = chain(fl.Input("image", case.image), L.Power(scale=1 / 256), L.Convolution(filters, 1), L.ReLU())
@@ -124,12 +114,12 @@ def short_run() -> str:
     return compared("they differ by", [on_gpu], [on_cpu])
 
 
-def step(name: str) -> str:
+def step(name: str, precision: str) -> str:
     import torch
 
     case, place = case_for(name), "cpu" if TOY else "cuda"
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # We compute in float32.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     batch = records(case, case.batch)
     batch["image"] = batch["image"] / np.float32(256)
     net = case.theirs().to(place, memory_format=torch.channels_last)
@@ -142,7 +132,7 @@ def step(name: str) -> str:
         torch.nn.functional.cross_entropy(net(images), labels).backward()
         optimizer.step()
 
-    model = fl.Model(our_net(case), device="cuda")
+    model = fl.Model(our_net(case), device="cuda", precision=precision)
     steps = {"ours": trainer(model, resident(model, batch)), "eager": eager}
     if not TOY:
         with torch.cuda.stream(torch.cuda.Stream()):  # A capture must be warmed up off the default stream.
@@ -167,8 +157,9 @@ def bandwidth() -> str:
     x, device = fl.Input("x", shape[1:]), open_device("cuda")
     layers = {"ReLU": (L.ReLU()(x), 2), "Pooling": (L.Pooling("max", 2)(x), 1.25), "BatchNorm": (L.BatchNorm()(x), 3)}
     layers["SoftmaxLoss"] = (L.SoftmaxLoss()(x, fl.Input("label", shape[2:])), 1)
-    source, target = (device.allocate(batch["x"].size, 0) for _ in range(2))
-    copy = medians({"copy": lambda: target.copy_to_device(source)}, 10, device.wait)["copy"] / 2
+    with device.card:
+        stream, arrays = Stream(device.card), [Array.empty(device.card, batch["x"].size, np.float32) for _ in range(2)]
+        copy = medians({"copy": lambda: stream.copy(*arrays)}, 10, stream.synchronize)["copy"] / 2
     shares = []
     for title, (output, passes) in layers.items():
         net = fl.Net(L.SumLoss()(output))  # Only what a loss needs is run.
@@ -195,6 +186,4 @@ def streaming() -> str:
 
 
 if __name__ == "__main__":
-    if TOY:
-        sys.setswitchinterval(1e-5)
     print(globals()[sys.argv[1]](*sys.argv[2:]))

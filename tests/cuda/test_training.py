@@ -19,7 +19,7 @@ from tests.training import job_file
 from tests.training.comparing import CPU, assert_close
 
 L = fl.layers
-SOLVER = str(ROOT / "bench" / "training" / "toy_solver.prototxt")
+SOLVER = str(Path(__file__).with_name("toy_solver.prototxt"))
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 
 
