@@ -62,7 +62,7 @@ class ImportedJob(Job):
         if self.saving.at_end and model.step not in self.saving.at:
             self.saving.save(model, folder)
 
-    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str, int], Device]) -> Device:
+    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str], Device]) -> Device:
         tell = _log.warning if ranks.leads else _log.debug
         if self.workers not in (1, ranks.size):
             tell(
@@ -71,10 +71,12 @@ class ImportedJob(Job):
             )
         if asked == "auto" and self.mode == "CPU":
             asked = "cpu"
-        device = opener(asked, self.gpu if asked == "auto" and self.mode else 0)
+        device = opener(asked)
         if self.mode == "GPU" and isinstance(device, Cpu):
             reason = "the CPU was asked for" if asked == "cpu" else "no GPU can be used"
             tell(f"solver_mode is GPU, but {reason}; training on the CPU")
+        elif self.mode == "GPU" and asked == "auto" and self.gpu:
+            return opener(f"cuda:{self.gpu}")
         return device
 
 

@@ -70,7 +70,7 @@ class Windows:
     def input_gradient(self, dy: Tensor, weight: Tensor, size: Shape) -> Tensor:
         """The gradient for images of (height, width) `size`. Call this first: it may choose where `dy` is stored."""
         margin = (self.reach[0] - 1 - self.pad[0], self.reach[1] - 1 - self.pad[1])
-        shrinks = size[0] * size[1] > dy.program.device.most_padding * dy.shape[2] * dy.shape[3]
+        shrinks = size[0] * size[1] > dy.program.device.max_padding_overhead * dy.shape[2] * dy.shape[3]
         if shrinks and self._winograd_pays(dy, weight.shape[1], dy.shape[2:]):
             return winograd.input_gradient(dy, weight, self.pad, size)
         # At stride 1 it is a convolution of dy with the flipped kernel, which writes each result once.

@@ -27,13 +27,13 @@ class Device(ABC):
     """Whether a call returns before its work is done, so that reading a result makes the host wait."""
 
     weights_channels_last = False
-    """Whether arrays of four axes, such as a convolution's weights, lie as images do and not row-major."""
+    """Whether arrays of four axes, such as a convolution's weights, are stored channels-last and not row-major."""
 
     splits_biased_sums = False
     """Whether a Product may have both `splits` and a bias."""
 
-    most_padding = 1.2
-    """How many times the work a convolution's input gradient may do on zeros, to write each of its results once."""
+    max_padding_overhead = 1.2
+    """A convolution's input gradient pads dy instead of scattering it, while that is at most this times the work."""
 
     @abstractmethod
     def allocate(self, size: int, fill: float) -> Any:
@@ -59,9 +59,12 @@ class Device(ABC):
         """How many of `length` rows one Reduce combines. The next combines the results."""
         return min(256, max(32, 8192 // columns))
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
+    def batched_launches(self) -> contextlib.AbstractContextManager[None]:
         """A block in which bound operations may be held back, to be started as one. Their order is kept."""
         return contextlib.nullcontext()
+
+    def flush(self) -> None:  # noqa: B027  A CPU holds nothing back.
+        """Starts what `batched_launches` has held back so far."""
 
     def part(self, storage: Any, start: int, size: int) -> Any:
         """A stretch of what `allocate` gave."""
@@ -111,11 +114,9 @@ def open_device(
     if kind != "cpu":
         from flowlayers.kernels import cuda
 
-        if (
-            gpu := cuda.usable_gpu(turn, precision)
-            if kind == "auto"
-            else cuda.open_gpu(int(number or 0), turn, precision)
-        ):
+        if kind == "cuda":
+            return cuda.open_gpu(int(number or 0), turn, precision)
+        if gpu := cuda.usable_gpu(turn, precision):
             return gpu
     from flowlayers.kernels.cpu.device import Cpu
 

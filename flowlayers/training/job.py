@@ -155,12 +155,12 @@ class Job:
         own, regular = self.evaluate_at or {}, step > 0 and self.test_every and step % self.test_every == 0
         return [phase for phase in self._evaluated if (step in own[phase] if phase in own else regular)]
 
-    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str, int], Device]) -> Device:
+    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str], Device]) -> Device:
         """Hook: an imported Caffe or SINGA job overrides this and the next two, to do what its file says.
 
-        `opener(name, first)` opens a device for this rank, with the host's ranks taking GPUs from number `first` on.
+        `opener(name)` opens this rank's device.
         """
-        return opener(asked, 0)
+        return opener(asked)
 
     def _callbacks(self, folder: Path | None) -> Sequence[Callback]:
         return self.callbacks

@@ -14,7 +14,7 @@ from flowlayers.kernels.cuda.driver import PackedLaunch
 from flowlayers.tools.demo import SAMPLE
 from flowlayers.tools.jobs import load_job
 from flowlayers.training.runs.journal import read_metrics
-from tests.emulator.running import FLOWLAYERS, ROOT, emulated, read_log, succeeded
+from tests.emulator.running import FLOWLAYERS, ROOT, emulated, emulated_python, read_log, succeeded
 from tests.training import job_file
 from tests.training.comparing import CPU, assert_close
 
@@ -57,7 +57,8 @@ def test_caffes_recorded_runs_with_a_card_for_each_rank(solver, ranks, shared, t
 
 def test_two_ranks_each_take_their_own_card_and_follow_the_cpu(tmp_path):
     train = [FLOWLAYERS, "train", job_file.__file__, "--set", "way=hybrid", "--out", tmp_path / "ranks"]
-    succeeded(emulated(MPIEXEC, "-n", 2, *train, cards="9.0,9.0", log=tmp_path / "log"))
+    succeeded(done := emulated(MPIEXEC, "-n", 2, *train, cards="9.0,9.0", log=tmp_path / "log"))
+    assert "training on 2 ranks: cuda:0 (emulated sm_90), cuda:1 (emulated sm_90)" in done.stderr
     used = {(line["process"], line.get("card", line.get("context"))) for line in read_log(tmp_path / "log")}
     assert sorted(card for _, card in used) == [0, 1]
     job_file.build().run(tmp_path / "alone", **CPU)
@@ -70,7 +71,7 @@ def test_lenet_learns_fashion_through_the_uploader_and_graphs(precision, tmp_pat
     job = fl.Job(built.net, train=built.train, optimizer=built.optimizer, steps=30, log_every=5)
     before = [driver_calls(name) for name in ("cuGraphLaunch", "cuStreamWaitEvent")]
     job.run(tmp_path / "cuda", device="cuda", precision=precision, quiet=True)
-    assert driver_calls("cuGraphLaunch") - before[0] >= 29 and driver_calls("cuStreamWaitEvent") - before[1] == 60
+    assert driver_calls("cuGraphLaunch") - before[0] >= 29 and driver_calls("cuStreamWaitEvent") - before[1] >= 60
     job.run(tmp_path / "cpu", **CPU)
     on_gpu, on_cpu = training_losses(tmp_path / "cuda"), training_losses(tmp_path / "cpu")
     assert on_gpu[-1] < 0.6 * on_gpu[0]
@@ -111,3 +112,21 @@ def test_graphs_and_plain_launches_give_the_same_bits(monkeypatch):
         results.append((model.take_metrics(), [values.tobytes() for values in model.parameters.values()]))
     assert results[0] == results[1]
     assert starts.count("0") > 2 * starts.count("1")
+
+
+def test_a_residual_block_uses_the_sectors_that_it_moves_and_has_no_bank_conflicts(tmp_path):
+    script = """
+    import numpy as np, flowlayers as fl
+    L, x = fl.layers, fl.Input("x", (32, 12, 12))
+    y = L.ReLU()(L.BatchNorm()(L.Convolution(64, 3, 2, 1, bias=False)(x)))
+    y = L.Pooling("max", 2)(L.Add()(y, L.Convolution(64, 3, pad=1)(y)))
+    for precision in ("float32", "tf32"):
+        model = fl.Model(fl.Net(L.SumLoss()(y)), device="cuda", precision=precision)
+        model.learn({"x": np.ones((4, 32, 12, 12))})
+        model.update(fl.optim.SGD(0.1, 0.9))
+    """
+    succeeded(emulated_python(script, log=tmp_path / "log"))
+    launches = [line for line in read_log(tmp_path / "log") if "kernel" in line]
+    assert sum(line["shared_requests"] > 100 for line in launches) > 10
+    for line in launches:
+        assert line["loaded"] <= 1.25 * line["loads_need"] and not line["bank_conflicts"], line

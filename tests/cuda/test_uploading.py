@@ -37,6 +37,26 @@ def test_the_ring_is_reused_while_the_gpu_is_behind(gpu):
     assert len(slots) <= 4
 
 
+def test_two_devices_may_read_one_batch(gpu):
+    upload, devices = gpu.uploader({"x"}, depth=1), (gpu, open_device("cuda"))
+    views = [[device.array((2, 3, 3)) for _ in PIXELS] for device in devices]
+    for number, image in enumerate(PIXELS):
+        batch = upload({"x": image})
+        for device, own in zip(devices, views, strict=True):
+            device.write(own[number], batch["x"])
+    for device, own in zip(devices, views, strict=True):
+        np.testing.assert_array_equal([device.read(view) for view in own], PIXELS)
+
+
+def test_the_host_may_change_an_array_as_soon_as_it_is_written(gpu):
+    sizes = [3, 7, 100, 7, 2**22 + 1, 50, 9, 8, 200, 5]
+    views, values = [gpu.array((size,)) for size in sizes], np.empty(max(sizes), np.float32)
+    for number, view in enumerate(views):
+        values[:] = number
+        gpu.write(view, values[: view.shape[0]])
+    assert [set(np.unique(gpu.read(view))) for view in views] == [{number} for number in range(len(sizes))]
+
+
 def job(images=PIXELS, **settings):
     source = fl.data.Arrays({"image": images, "label": np.arange(10) % 2}, batch_size=4)
     stream = source | fl.parsers.Image(dtype=images.dtype.name) | fl.parsers.Label()

@@ -92,9 +92,10 @@ def test_streams_run_late_so_pinned_memory_must_be_left_alone():
     from flowlayers.kernels.cuda import driver
     with (card := driver.Card(0)):
         stream, target = driver.Stream(card), driver.Array.empty(card, 1, np.int32)
-        for source in (driver.pinned_array(card, 1, np.dtype(np.int32)), np.empty(1, np.int32)):
+        source = driver.pinned_array(card, 1, np.dtype(np.int32))
+        for upload in (stream.start_upload, stream.upload):
             source[0] = 1
-            stream.upload(target, source)
+            upload(target, source)
             source[0] = 2
             print(stream.download(target)[0])
     """
@@ -135,7 +136,7 @@ fl.Job(net, train=stream, optimizer=fl.optim.SGD(0.1), steps=20).run(device="cud
         ("elementwise.py", "cuda.syncthreads()", "pass", "a race in shared memory"),
         ("uploading.py", "stream.wait_for(self.filled)", "pass", "a race between streams"),
         ("uploading.py", "self.emptied.synchronize()", "pass", "a race between streams"),
-        ("elementwise.py", "min(width, int32(value_at(table, job + COLUMNS) - column))", "width", "out of bounds"),
+        ("elementwise.py", "min(width, int32(value_at(table, task + COLUMNS) - column))", "width", "out of bounds"),
     ],
     ids=["product barrier", "reduce barrier", "event after upload", "event before reuse", "overrun"],
 )

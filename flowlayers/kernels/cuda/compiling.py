@@ -25,6 +25,9 @@ from flowlayers.kernels.cuda.driver import Array, Card, Function, load_function
 
 _TOOLS = ("numba", "numba-cuda", "llvmlite", "cuda-core", "nvidia-nvvm", "nvidia-nvjitlink")
 _SHARED_SOURCE = ("compiling.py", "intrinsics.py", "tiling.py", "../lowering.py", "../formula.py")
+_OPTIONS = {"device": False, "abi": "numba", "output": "ltoir", "debug": False, "opt": True}
+"""The last two override Numba's environment variables, so that one run with those set cannot spoil the cache."""
+
 _log = logging.getLogger("flowlayers")
 
 
@@ -92,9 +95,7 @@ def _compile(kernel: Kernel, signature: tuple[Any, ...], capability: tuple[int, 
     function, bounds = kernel.make(*kernel.settings), (kernel.threads, kernel.resident)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Numba's notes on its own passes are of no use to a user.
-        code, _ = cuda.compile(
-            function, signature, device=False, abi="numba", cc=capability, output="ltoir", launch_bounds=bounds
-        )
+        code, _ = cuda.compile(function, signature, cc=capability, launch_bounds=bounds, **_OPTIONS)
     options = LinkerOptions(arch="sm_{}{}".format(*capability), link_time_optimization=True)
     return bytes(Linker(ObjectCode.from_ltoir(code), options=options).link("cubin").code)
 

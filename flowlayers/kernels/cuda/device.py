@@ -16,34 +16,34 @@ from flowlayers.kernels.cuda.compiling import Launch, function_for
 from flowlayers.kernels.cuda.driver import Array, Card, Graph, PackedLaunch, Stream, allocating
 from flowlayers.kernels.cuda.launches import launches
 from flowlayers.kernels.cuda.tiling import Sizes
-from flowlayers.kernels.cuda.uploading import Uploaded, Uploader
+from flowlayers.kernels.cuda.uploading import Staging, Uploaded, Uploader
 from flowlayers.kernels.device import Device, open_device
 from flowlayers.kernels.operations import Operation
 from flowlayers.kernels.views import View, channels_last
 
-MOST_FILLED = 4
-"""Up to this many floats are written by fills, whose values travel with the call. A copy may wait for the GPU."""
+MAX_MEMSET_VALUES = 4
+"""Up to this many floats are written by memsets, whose values travel with the call."""
 
 
-class Stretch:
+class LaunchSequence:
     """The launches between two calls to the host. It keeps alive the memory that they use."""
 
     def __init__(self, launches: list[PackedLaunch], operations: Sequence[Operation]) -> None:
         self.launches = launches
         self._memory = [buffer.storage for each in operations for buffer in (*each.reads, *each.writes)]
-        self.graphs: dict[tuple[Stretch, ...], Graph | None] = {}
-        """By the stretches that were started together with it. None stands for a sequence that has run once."""
+        self.graphs: dict[tuple[LaunchSequence, ...], Graph | None] = {}
+        """By the sequences that were started together with it. None stands for those that have run once."""
 
 
 class _Held(threading.local):
-    stretches: list[Stretch] | None = None
+    sequences: list[LaunchSequence] | None = None
 
 
 class Gpu(Device):
     queues_work = True
     weights_channels_last = True
     splits_biased_sums = True
-    most_padding = 4.0  # The other way takes a launch for each tap.
+    max_padding_overhead = 4.0  # The other way takes a launch for each tap.
 
     def __init__(self, card: Card, precision: str) -> None:
         self.card, self.precision = card, precision
@@ -53,6 +53,7 @@ class Gpu(Device):
         self._held = _Held()
         with allocating(card, "a CUDA context"):
             self._stream = Stream(card)
+            self._staging = Staging(card, self._stream)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_device, (f"cuda:{self.card.number}", None, 0, self.precision)
@@ -71,26 +72,24 @@ class Gpu(Device):
     def write(self, view: View, values: Any) -> None:
         storage, size = view.buffer.storage, view.buffer.size
         with self.card:
-            self._start_held()
+            self.flush()
             if isinstance(values, Uploaded) and values.slot.card is self.card and _takes_uploads(view, values):
                 values.slot.empty_into(storage, self._stream)
-                return
-            staged = np.empty(size, np.float32)
-            view.over(staged)[...] = values
-            if size > MOST_FILLED:
-                self._stream.upload(storage, staged)
+            elif size > MAX_MEMSET_VALUES:
+                self._staging.write(view, values)
             else:
+                view.over(staged := np.empty(size, np.float32))[...] = values
                 for index, value in enumerate(staged.tolist()):
                     self._stream.fill(storage[index : index + 1], value)
 
     def read(self, view: View) -> np.ndarray:
         with self.card:
-            self._start_held()
+            self.flush()
             return view.over(self._stream.download(view.buffer.storage[: view.buffer.size])).copy()
 
     def wait(self) -> None:
         with self.card:
-            self._start_held()
+            self.flush()
             self._stream.synchronize()
 
     def uploader(self, fields: Collection[str], depth: int) -> Uploader:
@@ -107,48 +106,49 @@ class Gpu(Device):
     def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
         with allocating(self.card, "its kernels and their tables"):
             planned = launches(operations, self.card.multiprocessors, self.uses_tensor_cores)
-            stretch = Stretch([self._pack(launch) for launch in planned if launch.blocks], operations)
+            sequence = LaunchSequence([self._pack(launch) for launch in planned if launch.blocks], operations)
 
         def run() -> None:
-            if self._held.stretches is not None:
-                self._held.stretches.append(stretch)
+            if self._held.sequences is not None:
+                self._held.sequences.append(sequence)
             else:
                 with self.card:
-                    self._start([stretch])
+                    self._start([sequence])
 
         return run
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        self._held.stretches = []
+    def batched_launches(self) -> Iterator[None]:
+        self.flush()
+        outer, self._held.sequences = self._held.sequences, []
         try:
             yield
         finally:
+            try:
+                self.flush()
+            finally:
+                self._held.sequences = outer
+
+    def flush(self) -> None:
+        if sequences := self._held.sequences:
+            self._held.sequences = []
             with self.card:
-                stretches, self._held.stretches = self._held.stretches, None
-                self._start(stretches)
+                self._start(sequences)
 
-    def _start_held(self) -> None:
-        if stretches := self._held.stretches:
-            self._held.stretches = []
-            self._start(stretches)
-
-    def _start(self, stretches: Sequence[Stretch]) -> None:
-        """A sequence runs as plain launches the first time, since many run only once, and as a graph from then on."""
-        if not stretches:
-            return
-        graphs, rest = stretches[0].graphs, tuple(stretches[1:])
+    def _start(self, sequences: Sequence[LaunchSequence]) -> None:
+        """They run as plain launches the first time, since many run only once, and as one graph from then on."""
+        graphs, rest = sequences[0].graphs, tuple(sequences[1:])
         if graph := graphs.get(rest):
             graph.start(self._stream)
             return
-        sequence = [launch for stretch in stretches for launch in stretch.launches]
-        if rest in graphs and len(sequence) > 1 and self._uses_graphs:
+        packed = [launch for sequence in sequences for launch in sequence.launches]
+        if rest in graphs and len(packed) > 1 and self._uses_graphs:
             with allocating(self.card, "a CUDA graph"):
-                graph = graphs[rest] = Graph(self.card, sequence)
+                graph = graphs[rest] = Graph(self.card, packed)
             graph.start(self._stream)
         else:
             graphs[rest] = None
-            for launch in sequence:
+            for launch in packed:
                 launch.start(self._stream)
 
     def _pack(self, launch: Launch) -> PackedLaunch:

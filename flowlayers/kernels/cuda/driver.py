@@ -63,11 +63,12 @@ class Card:
         driver.cuCtxPopCurrent()
 
     def free_with(self, owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
-        """Destroys a handle once `owner` is gone. The driver itself waits for any work that still uses it."""
+        """Destroys a handle once `owner` is gone, and all work that may use it has finished."""
 
         def free() -> None:
             # Errors are ignored: after a fault or a fork every call fails, and there is nobody to tell.
             if driver.cuCtxPushCurrent(self._context)[0] == _SUCCESS:
+                driver.cuCtxSynchronize()
                 destroy(handle)
                 driver.cuCtxPopCurrent()
 
@@ -143,9 +144,13 @@ class Stream:
     def copy(self, target: Array, source: Array) -> None:
         call(driver.cuMemcpyDtoDAsync, target.address, source.address, source.size * source.dtype.itemsize, self.handle)
 
-    def upload(self, target: Array, source: np.ndarray) -> None:
-        """A contiguous array that is not pinned has been read when this returns. A pinned one is read later."""
+    def start_upload(self, target: Array, source: np.ndarray) -> None:
+        """The source must be contiguous, and be left as it is until the stream has got this far."""
         call(driver.cuMemcpyHtoDAsync, target.address, source.ctypes.data, source.nbytes, self.handle)
+
+    def upload(self, target: Array, source: np.ndarray) -> None:
+        self.start_upload(target, source)
+        self.synchronize()
 
     def download(self, source: Array) -> np.ndarray:
         values = np.empty(source.size, source.dtype)

@@ -1,8 +1,8 @@
 """Map and Reduce.
 
-A launch takes a table of jobs, one for each operation, so operations that share a formula can share a launch. A job
+A launch takes a table of tasks, one for each operation, so operations that share a formula can share a launch. A task
 is a header, then a record for each array, then the formula's constants. A thread takes four neighbouring values with
-16-byte accesses if the job's arrays allow that, and otherwise one. Either way a warp's accesses are neighbours.
+16-byte accesses if the task's arrays allow that, and otherwise one. Either way a warp's accesses are neighbours.
 """
 
 from __future__ import annotations
@@ -35,17 +35,17 @@ THREADS = 256
 
 
 class Header(NamedTuple):
-    """The start of a job. A slot is one thread's share of a Map's results, or one team's share of a Reduce's."""
+    """The start of a task. An item is one thread's share of a Map's results, or one team's share of a Reduce's."""
 
     first_block: int
-    slots: int
+    items: int
     planes: int
     rows: int
     """For a Reduce, the number of runs."""
     groups: int
-    """The slots in a row."""
+    """The items in a row."""
     width: int
-    """The columns of a slot: 4 or 1."""
+    """The columns of an item: 4 or 1."""
     columns: int
     length: int = 0
     """This and the rest are for a Reduce: the size of the axis that it reduces, and the length of a run."""
@@ -55,11 +55,11 @@ class Header(NamedTuple):
     lanes: int = 1
     """The threads of the team that shares a run."""
     across: int = 1
-    """How many teams are interleaved, so that neighbouring threads take neighbouring slots."""
+    """How many teams are interleaved, so that neighbouring threads take neighbouring items."""
 
 
 HEADER = len(Header._fields)
-FIRST_BLOCK, SLOTS, PLANES, ROWS, GROUPS, WIDTH, COLUMNS, LENGTH, CHUNK, ROWS_AT_ONCE, LANES, ACROSS = range(HEADER)
+FIRST_BLOCK, ITEMS, PLANES, ROWS, GROUPS, WIDTH, COLUMNS, LENGTH, CHUNK, ROWS_AT_ONCE, LANES, ACROSS = range(HEADER)
 
 RECORD = 8
 STRIDES, ADDRESS, BROADCAST = 0, 4, 6
@@ -69,15 +69,15 @@ STRIDES, ADDRESS, BROADCAST = 0, 4, 6
 def elementwise_launch(operations: Sequence[Map]) -> Launch:
     """One launch for operations of one kind and formula, none of which depends on another."""
     first = operations[0]
-    table, blocks = np.zeros((len(operations), _job_size(first.formula)), np.int32), 0
-    for job, operation in zip(table, operations, strict=True):
+    table, blocks = np.zeros((len(operations), _task_size(first.formula)), np.int32), 0
+    for task, operation in zip(table, operations, strict=True):
         header, axis = _reduce_header(operation) if isinstance(operation, Reduce) else (_map_header(operation), 3)
         words = [*header._replace(first_block=blocks)]
         for view in (*operation.inputs, *operation.outputs):
             words += [*view.strides, *np.array([_address(view)], np.int64).view(np.int32), view.strides[axis] == 0, 0]
         words += [*np.array(operation.constants, np.float32).view(np.int32)]
-        job[: len(words)] = words
-        blocks += -(-header.slots * header.lanes // THREADS)
+        task[: len(words)] = words
+        blocks += -(-header.items * header.lanes // THREADS)
     if isinstance(first, Reduce):
         kernel = Kernel(reduce_kernel, (first.formula, first.combine), THREADS)
     else:
@@ -85,7 +85,7 @@ def elementwise_launch(operations: Sequence[Map]) -> Launch:
     return Launch(kernel, blocks, (table.ravel(), len(operations)))
 
 
-def _job_size(formula: Formula) -> int:
+def _task_size(formula: Formula) -> int:
     return _constants_start(formula) + -(-formula.constants // 4) * 4
 
 
@@ -131,8 +131,8 @@ def _reduce_header(operation: Reduce) -> tuple[Header, int]:
         lanes = min(THREADS * width // 8, _power_of_two(chunk // 8))
         across = min(WARP, THREADS // lanes)
     groups = -(-columns // width)
-    slots = first * planes * runs * groups
-    return Header(0, slots, planes, runs, groups, width, columns, length, chunk, rows_at_once, lanes, across), axis
+    items = first * planes * runs * groups
+    return Header(0, items, planes, runs, groups, width, columns, length, chunk, rows_at_once, lanes, across), axis
 
 
 def _power_of_two(limit: int) -> int:
@@ -141,18 +141,18 @@ def _power_of_two(limit: int) -> int:
 
 
 def map_kernel(formula: Formula) -> Callable[..., None]:
-    compute, job_size = _computer(formula), _job_size(formula)
+    compute, task_size = _make_compute(formula), _task_size(formula)
     inputs, outputs, result_count = formula.inputs, len(formula.results), 4 * len(formula.results)
 
-    def apply(table: Any, jobs: Any) -> None:
-        job, block = _find_job(table, jobs, job_size)
-        slot = int32(block * THREADS + cuda.threadIdx.x)
-        if slot < value_at(table, job + SLOTS):
-            at, count = _locate(table, job, slot)
+    def apply(table: Any, tasks: Any) -> None:
+        task, block = _find_task(table, tasks, task_size)
+        item = int32(block * THREADS + cuda.threadIdx.x)
+        if item < value_at(table, task + ITEMS):
+            at, count = _locate(table, task, item)
             results = cuda.local.array(result_count, float32, alignment=16)
-            compute(results, table, job, at, count)
+            compute(results, table, task, at, count)
             for k in range(outputs):
-                record = job + HEADER + RECORD * (inputs + k)
+                record = task + HEADER + RECORD * (inputs + k)
                 store_values(pointer_in(table, record + ADDRESS), _offset(table, record, at), results, 4 * k, count)
 
     return apply
@@ -160,31 +160,31 @@ def map_kernel(formula: Formula) -> Callable[..., None]:
 
 def reduce_kernel(formula: Formula, combine: str) -> Callable[..., None]:
     """Each thread of a team combines its rows of a run. Shuffles then join a warp's, and shared memory the warps'."""
-    compute, job_size = _computer(formula), _job_size(formula)
+    compute, task_size = _make_compute(formula), _task_size(formula)
     inputs, outputs, result_count = formula.inputs, len(formula.results), 4 * len(formula.results)
     merge, start = (_add, float32(0)) if combine == "add" else (_larger, float32(-math.inf))
     shared_size = 4 * THREADS
 
-    def reduce(table: Any, jobs: Any) -> None:
-        job, block = _find_job(table, jobs, job_size)
-        lanes, across = value_at(table, job + LANES), value_at(table, job + ACROSS)
-        chunk, rows_at_once = value_at(table, job + CHUNK), value_at(table, job + ROWS_AT_ONCE)
+    def reduce(table: Any, tasks: Any) -> None:
+        task, block = _find_task(table, tasks, task_size)
+        lanes, across = value_at(table, task + LANES), value_at(table, task + ACROSS)
+        chunk, rows_at_once = value_at(table, task + CHUNK), value_at(table, task + ROWS_AT_ONCE)
         thread, span = cuda.threadIdx.x, int32(lanes * across)
         group, member = divide(thread, span)
         lane, neighbour = divide(member, across)
-        slot = int32((block * divide(THREADS, span)[0] + group) * across + neighbour)
-        at, count = _locate(table, job, slot)
-        active = slot < value_at(table, job + SLOTS)
+        item = int32((block * divide(THREADS, span)[0] + group) * across + neighbour)
+        at, count = _locate(table, task, item)
+        active = item < value_at(table, task + ITEMS)
         results = cuda.local.array(result_count, float32, alignment=16)
         totals = cuda.local.array(result_count, float32, alignment=16)
         for k in range(result_count):
             totals[k] = results[k] = start
 
-        rows = min(chunk, int32(value_at(table, job + LENGTH) - at[2] * chunk)) if active else int32(0)
+        rows = min(chunk, int32(value_at(table, task + LENGTH) - at[2] * chunk)) if active else int32(0)
         row = int32(lane * rows_at_once)
         while row < rows:
             taken = min(rows_at_once, int32(rows - row)) if rows_at_once > 1 else count
-            compute(results, table, job, (at[0], at[1], int32(at[2] * chunk + row), at[3]), taken)
+            compute(results, table, task, (at[0], at[1], int32(at[2] * chunk + row), at[3]), taken)
             for k in range(result_count):
                 totals[k] = merge(totals[k], results[k] if k % 4 < taken else start)
             row = int32(row + lanes * rows_at_once)
@@ -208,56 +208,56 @@ def reduce_kernel(formula: Formula, combine: str) -> Callable[..., None]:
                         totals[4 * k + j] = merge(totals[4 * k + j], results[j])
                 cuda.syncthreads()
             if active and lane == 0:
-                record = job + HEADER + RECORD * (inputs + k)
+                record = task + HEADER + RECORD * (inputs + k)
                 store_values(pointer_in(table, record + ADDRESS), _offset(table, record, at), totals, 4 * k, count)
 
     return reduce
 
 
-def _computer(formula: Formula) -> Any:
-    """compute(results, table, job, at, count) applies the formula to `count` neighbours, from index `at` on."""
+def _make_compute(formula: Formula) -> Any:
+    """compute(results, table, task, at, count) applies the formula to `count` neighbours, from index `at` on."""
     evaluate, inputs, constants = formula_function(formula), formula.inputs, _constants_start(formula)
     value_count = 4 * max(1, inputs)
 
     @inlined
-    def compute(results: Any, table: Any, job: Any, at: Any, count: Any) -> None:
+    def compute(results: Any, table: Any, task: Any, at: Any, count: Any) -> None:
         values = cuda.local.array(value_count, float32, alignment=16)
         for k in range(inputs):
-            record = job + HEADER + RECORD * k
+            record = task + HEADER + RECORD * k
             distinct = int32(1) if value_at(table, record + BROADCAST) else count
             load_values(values, 4 * k, pointer_in(table, record + ADDRESS), _offset(table, record, at), distinct)
-        evaluate(results, values, table, job + constants, 0)
+        evaluate(results, values, table, task + constants, 0)
         if count > 1:
-            evaluate(results, values, table, job + constants, 1)
-            evaluate(results, values, table, job + constants, 2)
-            evaluate(results, values, table, job + constants, 3)
+            evaluate(results, values, table, task + constants, 1)
+            evaluate(results, values, table, task + constants, 2)
+            evaluate(results, values, table, task + constants, 3)
 
     return compute
 
 
 @inlined
-def _find_job(table: Any, jobs: Any, job_size: int) -> tuple[Any, Any]:
-    """Where this block's job starts in the table, and which of the job's blocks it is."""
-    low, high = int32(0), jobs
+def _find_task(table: Any, tasks: Any, task_size: int) -> tuple[Any, Any]:
+    """Where this block's task starts in the table, and which of the task's blocks it is."""
+    low, high = int32(0), tasks
     while high - low > 1:
         middle = int32((low + high) >> 1)
-        if value_at(table, middle * job_size + FIRST_BLOCK) <= cuda.blockIdx.x:
+        if value_at(table, middle * task_size + FIRST_BLOCK) <= cuda.blockIdx.x:
             low = middle
         else:
             high = middle
-    job = int32(low * job_size)
-    return job, int32(cuda.blockIdx.x - value_at(table, job + FIRST_BLOCK))
+    task = int32(low * task_size)
+    return task, int32(cuda.blockIdx.x - value_at(table, task + FIRST_BLOCK))
 
 
 @inlined
-def _locate(table: Any, job: Any, slot: Any) -> tuple[Any, Any]:
-    """A slot's index along the four axes, and how many columns it has."""
-    rest, group = divide(slot, value_at(table, job + GROUPS))
-    rest, row = divide(rest, value_at(table, job + ROWS))
-    first, plane = divide(rest, value_at(table, job + PLANES))
-    width = value_at(table, job + WIDTH)
+def _locate(table: Any, task: Any, item: Any) -> tuple[Any, Any]:
+    """An item's index along the four axes, and how many columns it has."""
+    rest, group = divide(item, value_at(table, task + GROUPS))
+    rest, row = divide(rest, value_at(table, task + ROWS))
+    first, plane = divide(rest, value_at(table, task + PLANES))
+    width = value_at(table, task + WIDTH)
     column = int32(group * width)
-    return (first, plane, row, column), min(width, int32(value_at(table, job + COLUMNS) - column))
+    return (first, plane, row, column), min(width, int32(value_at(table, task + COLUMNS) - column))
 
 
 @inlined

@@ -21,9 +21,9 @@ def gather_launch(operation: Gather) -> Launch:
     arrays = [view.buffer.storage[view.offset :] for view in (operation.x, operation.out, operation.choices)]
     width = 4 if channels % 4 == 0 and all(array.address % 16 == 0 for array in arrays) else 1
     links = operation.starts, operation.sources, operation.weights
-    slots = images * targets * channels // width
-    sizes = slots, operation.x.shape[1], targets, channels, width
-    return Launch(Kernel(gather_kernel, (operation.rule,), THREADS), -(-slots // THREADS), (*arrays, *links, sizes))
+    items = images * targets * channels // width
+    sizes = items, operation.x.shape[1], targets, channels, width
+    return Launch(Kernel(gather_kernel, (operation.rule,), THREADS), -(-items // THREADS), (*arrays, *links, sizes))
 
 
 def gather_kernel(rule: str) -> Callable[..., None]:
@@ -31,11 +31,11 @@ def gather_kernel(rule: str) -> Callable[..., None]:
     start = float32(-math.inf if takes_largest else 0)
 
     def gather(x: Any, out: Any, choices: Any, starts: Any, sources: Any, weights: Any, sizes: Any) -> None:
-        slots, source_count, targets, channels, width = sizes
-        slot = cuda.grid(1)
-        if slot >= slots:
+        items, source_count, targets, channels, width = sizes
+        item = cuda.grid(1)
+        if item >= items:
             return
-        rest, channel = divide(slot * width, channels)
+        rest, channel = divide(item * width, channels)
         image, pixel = divide(rest, targets)
         totals = cuda.local.array(4, float32, alignment=16)
         chosen = cuda.local.array(4, float32, alignment=16)
@@ -57,8 +57,8 @@ def gather_kernel(rule: str) -> Callable[..., None]:
                     totals[k], chosen[k] = values[k], float32(source)
                 elif values[k] != values[k]:
                     totals[k] = values[k]
-        store_values(out, int32(slot * width), totals, 0, width)
+        store_values(out, int32(item * width), totals, 0, width)
         if takes_largest:
-            store_values(choices, int32(slot * width), chosen, 0, width)
+            store_values(choices, int32(item * width), chosen, 0, width)
 
     return gather

@@ -20,7 +20,7 @@ from flowlayers.kernels.lowering import FLOAT, INT, Lowering
 WARP = 32
 GLOBAL_SPACE = 1
 
-inlined = cuda.jit(device=True, forceinline=True)
+inlined = cuda.jit(device=True, forceinline=True, debug=False, opt=True)
 """Marks a function that kernels call. Once it is inlined, the local arrays that it is handed can be registers."""
 
 

@@ -38,9 +38,15 @@ class Simulator(HostMemory):
         def run() -> None:
             for operation in operations:
                 kernel: Any = {Map: _map, Reduce: _reduce, Product: _product, Gather: _gather}[type(operation)]
-                cuda.jit(np.errstate(all="ignore")(kernel))[1, THREADS](operation)
+                cuda.jit(_quietly)[1, THREADS](kernel, operation)
 
         return run
+
+
+def _quietly(kernel: Callable[[Operation], None], operation: Operation) -> None:
+    """A GPU does not warn of an overflow or a NaN."""
+    with np.errstate(all="ignore"):
+        kernel(operation)
 
 
 def _share(*shape: int) -> list[tuple[int, ...]]:

@@ -14,7 +14,7 @@ from numpy import float32, int32
 from flowlayers.kernels.cuda.compiling import Kernel, Launch, function_for
 from flowlayers.kernels.cuda.driver import Array, Card, Event, PackedLaunch, Stream, allocating, pinned_array
 from flowlayers.kernels.cuda.intrinsics import store_values
-from flowlayers.kernels.views import channels_last
+from flowlayers.kernels.views import View, channels_last
 
 THREADS = 256
 
@@ -40,13 +40,14 @@ class Slot:
         self.card, self.pinned = card, pinned_array(card, size, dtype)
         self.device = Array.empty(card, -(-self.pinned.nbytes // 4), np.int32)
         self.filled, self.emptied = Event(card), Event(card)
+        self._reader: Stream | None = None
         self._widening: tuple[int, PackedLaunch] | None = None
 
     def fill(self, values: np.ndarray, stream: Stream) -> None:
         self.filled.synchronize()  # For a batch that was dropped unread.
         self.emptied.synchronize()
         self.pinned.reshape(values.shape)[...] = values
-        stream.upload(self.device, self.pinned)
+        stream.start_upload(self.device, self.pinned)
         stream.record(self.filled)
 
     def empty_into(self, target: Array, stream: Stream) -> None:
@@ -55,6 +56,9 @@ class Slot:
             self._widening_into(target).start(stream)
         else:
             stream.copy(target, self.device)
+        if self._reader is not stream:
+            stream.wait_for(self.emptied)  # Several models may read one batch, and the event must follow them all.
+            self._reader = stream
         stream.record(self.emptied)
 
     def _widening_into(self, target: Array) -> PackedLaunch:
@@ -64,6 +68,32 @@ class Slot:
             launch = Launch(Kernel(widen_kernel, (), THREADS), -(-self.device.size // THREADS), arguments)
             self._widening = target.address, PackedLaunch(function_for(self.card, launch), launch.blocks, arguments)
         return self._widening[1]
+
+
+class Staging:
+    """Pinned memory through which the host's own writes reach a stream, so that they do not wait for its work."""
+
+    RING, MOST_VALUES = 4, 2**22
+
+    def __init__(self, card: Card, stream: Stream) -> None:
+        self._card, self._stream = card, stream
+        self._ring = collections.deque((np.empty(0, np.float32), Event(card)) for _ in range(self.RING))
+
+    def write(self, view: View, values: Any) -> None:
+        size, (memory, copied) = view.buffer.size, self._ring[0]
+        if size > self.MOST_VALUES:
+            view.over(staged := np.empty(size, np.float32))[...] = values
+            self._stream.upload(view.buffer.storage, staged)
+            return
+        copied.synchronize()
+        if len(memory) < size:
+            with allocating(self._card, "a copy from the host"):
+                memory = pinned_array(self._card, size, memory.dtype)
+            self._ring[0] = memory, copied
+        view.over(memory)[...] = values
+        self._stream.start_upload(view.buffer.storage, memory[:size])
+        self._stream.record(copied)
+        self._ring.rotate()
 
 
 class Uploaded:

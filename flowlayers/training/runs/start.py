@@ -54,9 +54,7 @@ def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
             stack.enter_context(claimed(own, resume=resume, overwrite=options.overwrite))
         turn, share = ranks.host()
         threads = share if options.threads is None else options.threads
-        device = job._device(
-            options.device, ranks, lambda name, first: open_device(name, threads, first + turn, options.precision)
-        )
+        device = job._device(options.device, ranks, lambda name: open_device(name, threads, turn, options.precision))
         model = _new_model(job, ranks, device)
         standing = Standing(job, model)
         opening = _begin(job, standing, folder if resume else None)
@@ -68,8 +66,8 @@ def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
         sinks = [stack.enter_context(file(own, standing.history.lines)) for file in files if own]
         display = Display(model.step, job._steps, stream.batch_size * job.accumulate, options.quiet or not ranks.leads)
         stack.callback(display.close)
-        place = f"{ranks.size} ranks, each " * (ranks.size > 1) + str(model.device) + f", into {folder}" * bool(folder)
-        display.say(f"training on {place}{opening}")
+        destination = f", into {folder}" if folder else ""
+        display.say(f"training on {_hardware(ranks, model)}{destination}{opening}")
         for notice in _notices(job, ranks.size) if ranks.size > 1 and ranks.leads else ():
             display.say(notice)
         saver = folder and Saver(folder, ranks, job.checkpoint_every, job.keep_checkpoints)
@@ -85,6 +83,15 @@ def run_on(ranks: Ranks, job: Job, options: Options) -> Model:
             whole.save(own / MODEL_FILE)
     ranks.from_lead(lambda: job._finished(whole, own))
     return whole
+
+
+def _hardware(ranks: Ranks, model: Model) -> str:
+    devices = list(dict.fromkeys(ranks.gather(str(model.device))))
+    if ranks.size == 1:
+        return devices[0]
+    return (
+        f"{ranks.size} ranks, each {devices[0]}" if len(devices) == 1 else f"{ranks.size} ranks: {', '.join(devices)}"
+    )
 
 
 def _new_model(job: Job, ranks: Ranks, device: Any) -> Model:
