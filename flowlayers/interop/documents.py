@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,11 @@ from typing import Any
 from google.protobuf.text_format import ParseError
 
 from flowlayers.errors import Error, SettingError
+from flowlayers.interop.wiring import refuse
 from flowlayers.wire.text import Stray, TextSchema, given, walk
+
+MOST_CHARACTERS = 2**23
+"""The longest text that is read. That of a net with a thousand convolutions has about a million."""
 
 _log = logging.getLogger("flowlayers")
 
@@ -57,8 +61,11 @@ class Document:
         """Whether the top level has one of these fields, which tells a file of another kind."""
         return any(stray.owner is self.message and stray.entry.name in names for stray in self.strays)
 
-    def report_strays(self, notices: Notices, taken: Collection[Stray] = ()) -> None:
-        """A near miss of a known field is an error. Any other is taken for a fork's, and skipped with a warning."""
+    def report_strays(
+        self, notices: Notices, may_change_result: Callable[[Stray], bool], taken: Collection[Stray] = ()
+    ) -> None:
+        """Refuses unknown fields that are near misses or `may_change_result`, and skips the rest with a warning."""
+        problems = []
         for stray in sorted(self.strays, key=lambda each: (each.entry.line, each.entry.column)):
             if any(stray is other for other in taken):
                 continue
@@ -69,7 +76,14 @@ class Document:
                 raise SettingError(f"{place}: {owner.name} has no field {entry.name}; did you mean {near[0]}?")
             inside = dict.fromkeys(each.name for each in walk(entry.value)) if isinstance(entry.value, list) else {}
             held = f" (with {', '.join(inside)})" if inside else ""
-            notices.say(f"{place}: ignoring {entry.name}{held}, which is not a known field of {owner.name}")
+            if may_change_result(stray):
+                problems.append(
+                    f"line {entry.line}: {entry.name}{held} is not a known field of {owner.name}, and may change the "
+                    "result; delete it if you know that it does not"
+                )
+            else:
+                notices.say(f"{place}: ignoring {entry.name}{held}, which is not a known field of {owner.name}")
+        refuse(self.path, problems)
 
     def override(self, settings: Mapping[str, Any]) -> None:
         """Replaces fields. A dot reaches into a block, as in `updater.momentum`."""
@@ -89,12 +103,15 @@ class Document:
 
 def read_text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig", "replace")  # Old files have comments in all kinds of encodings.
+        with path.open(encoding="utf-8-sig", errors="replace") as file:  # Old comments come in all encodings.
+            text = file.read(MOST_CHARACTERS + 1)
     except OSError as error:
         hint = "" if path.is_absolute() else f" (relative paths start from the working folder, {Path.cwd()})"
         raise SettingError(f"{path}: {error.strerror}{hint}") from None
     if "\0" in text:
         raise SettingError(f"{path}: is not UTF-8 text; if it is a net or a job, save it as UTF-8")
+    if len(text) > MOST_CHARACTERS:
+        raise SettingError(f"{path}: is longer than {MOST_CHARACTERS:,} characters, the limit for a net or a job")
     return text
 
 
@@ -106,4 +123,5 @@ def read_document(path: Path, schema: TextSchema, root: str) -> Document:
         line, column = error.GetLine() or 1, error.GetColumn() or 1
         quoted = "'{}': ".format(text.split("\n")[line - 1])
         reason = str(error).split(" : ", 1)[-1].removeprefix(quoted).replace('"text.', '"').replace(".Value", "")
-        raise SettingError(f"{path}:{line}:{column}: {reason}") from None
+        hint = " Write the value's name." if "no value with number" in reason else ""
+        raise SettingError(f"{path}:{line}:{column}: {reason}{hint}") from None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -80,20 +82,27 @@ class Wiring:
     def build(self, translate: Callable[..., Sequence[Value]], judges: Callable[[Step], bool]) -> Net:
         """`translate(step, *bottoms)` calls `add`, and returns the tops. `judges` tells losses and accuracies."""
         self._reserve(judges)
+        silenced: dict[Value, str] = {}
         for step in self._steps:
             self._step, groups = step, self._groups(step)
             for bottoms, phases in groups.items():
                 self._group = tuple(phases)
-                for value in bottoms:
-                    self._unread.pop(value, None)
+                consumed = {value: self._unread.pop(value) for value in bottoms if value in self._unread}
+                if not step.tops and not judges(step):
+                    silenced |= consumed
                 scores = [self._named(value, step.bottoms[0]) for value in bottoms[:1] if judges(step)]
                 tops = translate(step, *scores, *bottoms[len(scores) :])
                 self._write(step, bottoms, tops, kept=len(groups) == 1)
         self._group = self._phases
-        outputs = [*self._outputs, *(self._named(value, top) for value, top in self._unread.items())]
+        # A net all of whose ends are silenced would give nothing, so it gives those ends.
+        ends = self._unread if self._unread or self._outputs else silenced
+        outputs = [*self._outputs, *(self._named(value, top) for value, top in ends.items())]
         if not outputs:
-            raise NetError("the net has no layer that gives an output")
-        return Net(*(value.symbol for value in outputs))  # type: ignore[arg-type]
+            raise NetError("the net has no layer that computes an output; it has only inputs, or Silence after them")
+        symbols = [value.symbol for value in outputs]
+        net = Net(*(Identity()(symbol) if isinstance(symbol, Input) else symbol for symbol in symbols))
+        _check_memory(net)
+        return net
 
     def add(self, layer: Layer, *inputs: Value, role: str = "", name: str | None = None) -> Any:
         """Wires in a layer for the current step, and returns its output or a list of them. A helper has a `role`."""
@@ -117,14 +126,16 @@ class Wiring:
         """Keeps the names of the values that a user will see for the steps that last write them."""
         writers: dict[str, Step] = {}
         unread: dict[str, Step] = {}
+        silenced: dict[str, Step] = {}
         for step in self._steps:
             if judges(step) and step.bottoms and step.bottoms[0] in writers:
                 self._reserved[step.bottoms[0]] = writers[step.bottoms[0]]
-            for bottom in step.bottoms:
-                unread.pop(bottom, None)
+            consumed = {bottom: unread.pop(bottom) for bottom in step.bottoms if bottom in unread}
+            if not step.tops:
+                silenced |= consumed
             writers |= dict.fromkeys(step.tops, step)
             unread |= dict.fromkeys(step.tops[judges(step) :], step)
-        self._reserved |= unread
+        self._reserved |= unread if unread or any(map(judges, self._steps)) else silenced
 
     def _groups(self, step: Step) -> dict[tuple[Value, ...], list[str]]:
         groups: dict[tuple[Value, ...], list[str]] = {}
@@ -170,6 +181,18 @@ class Wiring:
             name = f"{wanted}~{number}"
         self._taken.add(name)
         return name
+
+
+def _check_memory(net: Net) -> None:
+    """A few lines of text can ask for more parameters than this machine could hold."""
+    sizes = {name: 4 * math.prod(variable.slot.shape) for name, variable in net.variables.items()}
+    needed, memory = sum(sizes.values()), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise NetError(
+            f"the parameters would take {needed / 2**30:,.1f} GiB, but this machine has {memory / 2**30:,.1f} GiB of "
+            f"memory; the largest is {largest}, {net.variables[largest].slot.shape}"
+        )
 
 
 def _passes_through(top: Value, bottom: Value) -> bool:

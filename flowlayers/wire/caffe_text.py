@@ -1,4 +1,4 @@
-"""Caffe's nets and solvers, as .prototxt files hold them."""
+"""Caffe's nets and solvers, as .prototxt files hold them, with the fields of its forks that we act on."""
 
 from flowlayers.wire.text import TextSchema
 
@@ -39,20 +39,34 @@ _BLOCKS = {
     "threshold_param": "threshold:double",
     "transform_param": f"{_OLD_TRANSFORM} mean_value:double* force_color:bool force_gray:bool",
 }
+_FORK_FIELDS = {
+    "batch_norm_param": "scale_bias:bool use_weight_bias:bool",
+    "convolution_param": "hole:uint32=1 hole_h:uint32=1 hole_w:uint32=1 relu:bool",
+    "data_param": "shuffle:bool",
+    "dropout_param": "scale_train:bool=true sample_weights_test:bool",
+    "image_data_param": "images_in_color:bool=true",
+    "pooling_param": "ceil_mode:bool=true torch_pooling:bool",
+    "transform_param": "crop_h:uint32 crop_w:uint32 bgr2rgb:bool",
+}
 _LAYER = "name:string bottom:string* top:string* loss_weight:double* include:Rule* exclude:Rule* " + " ".join(
     f"{block}:{block}" for block in _BLOCKS
 )
+_V1_TYPES = """NONE=0 ACCURACY=1 BNLL=2 CONCAT=3 CONVOLUTION=4 DATA=5 DROPOUT=6 EUCLIDEAN_LOSS=7 FLATTEN=8 HDF5_DATA=9
+    HDF5_OUTPUT=10 IM2COL=11 IMAGE_DATA=12 INFOGAIN_LOSS=13 INNER_PRODUCT=14 LRN=15 MULTINOMIAL_LOGISTIC_LOSS=16
+    POOLING=17 RELU=18 SIGMOID=19 SOFTMAX=20 SOFTMAX_LOSS=21 SPLIT=22 TANH=23 WINDOW_DATA=24 ELTWISE=25 POWER=26
+    SIGMOID_CROSS_ENTROPY_LOSS=27 HINGE_LOSS=28 MEMORY_DATA=29 ARGMAX=30 THRESHOLD=31 DUMMY_DATA=32 SLICE=33 MVN=34
+    ABSVAL=35 SILENCE=36 CONTRASTIVE_LOSS=37 EXP=38 DECONVOLUTION=39"""
 
 SCHEMA = TextSchema(
     {
-        **_BLOCKS,
+        **{block: f"{fields} {_FORK_FIELDS.get(block, '')}" for block, fields in _BLOCKS.items()},
         "Shape": "dim:int64*",
         "Filler": """type:string=constant value:double min:double max:double=1 mean:double std:double=1 sparse:int32=-1
             variance_norm:Fan""",
         "param": "name:string lr_mult:double=1 decay_mult:double=1 share_mode:Sharing",
         "Rule": "phase:Phase min_level:int32 max_level:int32 stage:string* not_stage:string*",
         "State": "phase:Phase level:int32 stage:string*",
-        "layer": f"{_LAYER} type:string param:param* propagate_down:bool*",
+        "layer": f"{_LAYER} type:string param:param* propagate_down:bool* phase:Phase",
         "layers": f"{_LAYER} type:Word param:string* blobs_lr:double* weight_decay:double*",
         "net": """name:string layer:layer* layers:layers* input:string* input_shape:Shape* input_dim:int32* state:State
             force_backward:bool debug_info:bool""",
@@ -67,18 +81,19 @@ SCHEMA = TextSchema(
             layer_wise_reduce:bool""",
     },
     {
-        "Backend": "LEVELDB LMDB",
-        "Engine": "DEFAULT CAFFE CUDNN",
-        "Fan": "FAN_IN FAN_OUT AVERAGE",
-        "Format": "BINARYPROTO HDF5",
-        "Mode": "CPU GPU",
-        "Normalization": "FULL VALID BATCH_SIZE NONE",
-        "Operation": "SUM PROD MAX",
-        "Phase": "TRAIN TEST",
-        "Pool": "MAX AVE STOCHASTIC",
-        "Region": "ACROSS_CHANNELS WITHIN_CHANNEL",
-        "Rounding": "CEIL FLOOR",
-        "Sharing": "STRICT PERMISSIVE",
-        "SolverType": "SGD NESTEROV ADAGRAD RMSPROP ADADELTA ADAM",
+        "Backend": "LEVELDB=0 LMDB=1",
+        "Engine": "DEFAULT=0 CAFFE=1 CUDNN=2 LIBDNN MKL2017 MKLDNN",
+        "Fan": "FAN_IN=0 FAN_OUT=1 AVERAGE=2",
+        "Format": "BINARYPROTO=1 HDF5=0",
+        "Mode": "CPU=0 GPU=1",
+        "Normalization": "FULL=0 VALID=1 BATCH_SIZE=2 NONE=3",
+        "Operation": "SUM=1 PROD=0 MAX=2",
+        "Phase": "TRAIN=0 TEST=1",
+        "Pool": "MAX=0 AVE=1 STOCHASTIC=2",
+        "Region": "ACROSS_CHANNELS=0 WITHIN_CHANNEL=1",
+        "Rounding": "CEIL=0 FLOOR=1",
+        "Sharing": "STRICT=0 PERMISSIVE=1",
+        "SolverType": "SGD=0 NESTEROV=1 ADAGRAD=2 RMSPROP=3 ADADELTA=4 ADAM=5",
+        "Word": _V1_TYPES,
     },
 )

@@ -41,7 +41,7 @@ SCHEMA = TextSchema(
         "init": "type:Init value:double=1 mean:double std:double=1 low:double=-1 high:double=1",
         "param": "name:string lr_scale:double=1 wd_scale:double=1 share_from:string init:init",
         "layer": """name:string type:Word user_type:string srclayers:string* param:param* exclude:Phase*
-            partition_dim:int32 datablob:string """
+            include:Phase* partition_dim:int32 datablob:string """
         + " ".join(f"{block}:{block}" for block in _BLOCKS),
         "neuralnet": "layer:layer* partition_dim:int32",
         "learning_rate": "type:Change base_lr:double=0.01 " + " ".join(f"{block}:{block}" for block in _RATES),
@@ -58,12 +58,15 @@ SCHEMA = TextSchema(
             debug:bool train_one_batch:train_one_batch updater:updater cluster:cluster neuralnet:neuralnet""",
     },
     {
-        "Algorithm": "kBP kCD",
-        "Change": "kFixed kStep kLinear kExponential kInverse kInverseT kFixedStep",
-        "Init": "kConstant kGaussian kUniform kGaussianSqrtFanIn kUniformSqrtFanIn kUniformSqrtFanInOut",
-        "Phase": "kTrain kVal kValidation kTest",
-        "Pool": "MAX AVG AVE",
-        "Region": "ACROSS_CHANNELS WITHIN_CHANNEL",
-        "Updater": "kSGD kNesterov kAdaGrad kRMSProp",
+        "Algorithm": "kBP=1 kCD=2",
+        "Change": "kFixed=0 kInverseT=1 kInverse=2 kExponential=3 kLinear=4 kStep=5 kFixedStep=6",
+        "Init": "kConstant=0 kGaussian=1 kUniform=2 kGaussianSqrtFanIn=4 kUniformSqrtFanIn=5 kUniformSqrtFanInOut=6",
+        "Phase": "kTrain kVal kValidation kTest",  # Their numbers are not known to agree between the dialects.
+        "Pool": "MAX=0 AVG=1 AVE",
+        "Region": "ACROSS_CHANNELS=0 WITHIN_CHANNEL=1",
+        "Updater": "kSGD=1 kAdaGrad=2 kRMSProp=3 kNesterov=4",
+        "Word": """kConvolution=1 kConcate=2 kShardData=3 kDropout=4 kInnerProduct=5 kLRN=6 kMnist=7 kPooling=8 kReLU=9
+            kRGBImage=10 kSoftmaxLoss=11 kSlice=12 kSplit=13 kSTanh=14 kBridgeSrc=15 kBridgeDst=16 kLMDBData=17
+            kLabel=18 kPrefetch=19 kRBMVis=23 kRBMHid=24 kEuclideanLoss=25 kSigmoid=26 kCConvolution=27 kCPooling=28""",
     },
 )

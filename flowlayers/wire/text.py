@@ -1,6 +1,7 @@
 """Protobuf's text format. The protobuf library parses it; this adds where each field is that a schema lacks."""
 
 import ast
+import collections
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from flowlayers.wire.schema import Field, build_messages
 _ENTRY = re.compile(r"(?P<name>\w+):(?P<type>\w+)(?P<repeated>\*)?(=(?P<default>\S+))?")
 _CLOSERS = {"{": "}", "<": ">"}
 _DEEPEST = 32
+_UNNUMBERED = 2**30
+"""Enum values with no number of their own are numbered from here, far from any number that a file gives."""
 
 
 @dataclass(frozen=True)
@@ -27,18 +30,23 @@ class Entry:
 
 @dataclass(frozen=True)
 class Stray:
-    """An entry for which the schema has no field, and the parsed message that it stood in."""
+    """An entry for which the schema has no field, and the parsed messages that it stood in, outermost first."""
 
     entry: Entry
-    owner: Any
+    parents: tuple[Any, ...]
+
+    @property
+    def owner(self) -> Any:
+        return self.parents[-1]
 
 
 @dataclass(frozen=True)
 class TextSchema:
     """Messages that are only ever text, so that their fields need no numbers.
 
-    A table lists `name:type`, with `*` after a repeated field and `=value` for a default. An enum's first value is its
-    default. The enum `Word` takes any bare word, so that layer types that are not supported can all be named at once.
+    A table lists `name:type`, with `*` after a repeated field and `=value` for a default. An enum lists
+    `NAME=number`, its default first; a value listed with no number can be written only by name. The enum `Word` also
+    takes any other bare word, so that layer types that are not supported can all be named at once.
     """
 
     tables: Mapping[str, str]
@@ -47,11 +55,12 @@ class TextSchema:
     def parse(self, text: str, root: str) -> tuple[Any, list[Stray]]:
         """Raises `text_format.ParseError`, with a line and a column."""
         entries = _block(text_format.Tokenizer(text.split("\n")), "", 0)
-        words = dict.fromkeys(["_", *(e.value for e in walk(entries) if e.name == "type" and _is_word(e.value))])
-        enums: dict[str, Any] = {name: values.split() for name, values in self.enums.items()} | {"Word": list(words)}
+        enums = {name: _numbers(values.split()) for name, values in self.enums.items()}
+        words = [str(entry.value) for entry in walk(entries) if entry.name == "type" and _is_word(entry.value)]
+        enums["Word"] = _numbers(["_", *words]) | enums["Word"]
         message = build_messages("text", {name: _fields(table) for name, table in self.tables.items()}, enums)[root]()
         text_format.Parse(text, message, allow_unknown_field=True, allow_unknown_extension=True)
-        return message, list(_strays(entries, message))
+        return message, list(_strays(entries, (message,)))
 
 
 def word(message: Any, field: str) -> str:
@@ -89,6 +98,11 @@ def _is_word(value: object) -> bool:
     return isinstance(value, str) and value.isascii() and value.isidentifier()
 
 
+def _numbers(values: list[str]) -> dict[str, int]:
+    parts = enumerate((value.partition("=") for value in values), _UNNUMBERED)
+    return {name: int(number or unused) for unused, (name, _, number) in parts}
+
+
 def _fields(table: str) -> list[Field]:
     matches = enumerate(_ENTRY.finditer(table), 1)
     return [Field(m["name"], number, m["type"], bool(m["repeated"]), default=m["default"]) for number, m in matches]
@@ -101,8 +115,7 @@ def _block(tokens: Any, closer: str, depth: int) -> list[Entry]:
     while not tokens.LookingAt(closer):
         if tokens.AtEnd():
             raise tokens.ParseErrorPreviousToken(f'The file ends here, where a "{closer}" is still missing.')
-        place = tokens.ParseError("")
-        name = _name(tokens)
+        name, place = _name(tokens)
         if not tokens.TryConsume(":") and tokens.token not in _CLOSERS:
             raise tokens.ParseErrorPreviousToken(f'Expected ":" or "{{" after {name}.')
         entries += [Entry(name, place.GetLine(), place.GetColumn(), value) for value in _values(tokens, depth)]
@@ -111,16 +124,17 @@ def _block(tokens: Any, closer: str, depth: int) -> list[Entry]:
     return entries
 
 
-def _name(tokens: Any) -> str:
+def _name(tokens: Any) -> tuple[str, Any]:
+    """A field's name, and an error that is not raised: the tokenizer tells its position in no other way."""
     if not tokens.TryConsume("["):
         if not _is_word(tokens.token):
             raise tokens.ParseError(f"Expected the name of a field, but found {tokens.token[:40]!r}.")
-        return str(tokens.ConsumeIdentifier())
-    parts = [tokens.ConsumeIdentifier()]
+        return str(tokens.ConsumeIdentifier()), tokens.ParseErrorPreviousToken("")
+    place, parts = tokens.ParseErrorPreviousToken(""), [tokens.ConsumeIdentifier()]
     while tokens.TryConsume("."):
         parts.append(tokens.ConsumeIdentifier())
     tokens.Consume("]")
-    return f"[{'.'.join(parts)}]"
+    return f"[{'.'.join(parts)}]", place
 
 
 def _values(tokens: Any, depth: int) -> list[str | list[Entry]]:
@@ -147,13 +161,13 @@ def _value(tokens: Any, depth: int) -> str | list[Entry]:
     return token
 
 
-def _strays(entries: list[Entry], message: Any) -> Iterator[Stray]:
-    for name in dict.fromkeys(entry.name for entry in entries):
-        same = [entry for entry in entries if entry.name == name]
-        if name not in message.DESCRIPTOR.fields_by_name:
-            yield from (Stray(entry, message) for entry in same)
-            continue
-        parsed = getattr(message, name)
-        for number, entry in enumerate(same):
-            if isinstance(entry.value, list):
-                yield from _strays(entry.value, parsed if hasattr(parsed, "ListFields") else parsed[number])
+def _strays(entries: list[Entry], parents: tuple[Any, ...]) -> Iterator[Stray]:
+    message, seen = parents[-1], collections.Counter[str]()
+    for entry in entries:
+        if entry.name not in message.DESCRIPTOR.fields_by_name:
+            yield Stray(entry, parents)
+        elif isinstance(entry.value, list):
+            parsed = getattr(message, entry.name)
+            block = parsed if hasattr(parsed, "ListFields") else parsed[seen[entry.name]]
+            yield from _strays(entry.value, (*parents, block))
+            seen[entry.name] += 1

@@ -65,4 +65,4 @@ def test_the_v1_lenet_reads_its_digit(shared):
     done = command("predict", net, image, "--weights", home / "lenet_iter_10000")
     _, digit, probability = done.stdout.split("\t")
     assert (digit, float(probability) > 0.9) == ("0", True)
-    assert "ignoring images_in_color" in done.stderr
+    assert "images_in_color is a field of a fork of Caffe, and is honoured" in done.stderr

@@ -43,7 +43,7 @@ def feed_of(layer: Any, training: bool, where: Whereabouts, notices: Notices) ->
         if layer.type == "Data":
             if word(block, "backend") == "LEVELDB":
                 notices.say(f"{layer.name}: the backend is LEVELDB, but {path} is an LMDB, and is read as one")
-            source: Source = Lmdb(path, **order)
+            source: Source = Lmdb(path, shuffle=block.shuffle, **order)
             color = _color(layer, source, notices)
         else:
             source = Folder(path, root=block.root_folder or ".", shuffle=block.shuffle, **order)
@@ -62,8 +62,8 @@ def image_parser(layer: Any, training: bool, color: Any, mean_file: str | None) 
         raise SettingError("takes new_height and new_width together")
     resize = (block.new_height, block.new_width) if block.new_height else None
     geometry: dict[str, Any] = {"size": resize}
-    if transform.crop_size:
-        geometry = {"size": transform.crop_size, "crop": "random" if training else "center", "resize": resize}
+    if size := crop_size(transform):
+        geometry = {"size": size, "crop": "random" if training else "center", "resize": resize}
     return Image(
         **geometry,
         mirror=transform.mirror,
@@ -74,6 +74,15 @@ def image_parser(layer: Any, training: bool, color: Any, mean_file: str | None) 
         reduced_decoding=False,
         to=layer.top[0],
     )
+
+
+def crop_size(transform: Any) -> int | tuple[int, int]:
+    """The side of the crop, or a fork's (height, width), or 0 for none."""
+    if not (transform.crop_h or transform.crop_w):
+        return int(transform.crop_size)
+    if transform.crop_size or not (transform.crop_h and transform.crop_w):
+        raise SettingError("takes either crop_size, or both crop_h and crop_w")
+    return transform.crop_h, transform.crop_w
 
 
 def _color(layer: Any, source: Source, notices: Notices) -> str | None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import DataError, NetError
-from flowlayers.interop.caffe.data import BLOCKS, feed_of, image_parser
+from flowlayers.interop.caffe.data import BLOCKS, crop_size, feed_of, image_parser
+from flowlayers.interop.caffe.forks import honour_fork_fields, may_change_result
 from flowlayers.interop.caffe.layers import tell_of_other_blocks
 from flowlayers.interop.caffe.net import build_net, unsupported
 from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
@@ -26,27 +27,31 @@ def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> t
     """The net and its preprocessing. `example` is the shape of a batch, for an input whose shape is not written."""
     document, notices = read_net(path), Notices()
     written = layers_of(document.message, path)
-    layers = active(written, state_of(document.message, "TEST"))
+    state = state_of(document.message, "TEST")
+    state.phase = "TEST"  # As in Caffe, the phase that a net is opened in overrides the one in its own state.
+    layers = active(written, state)
     sources = [layer for layer in written if layer.type in BLOCKS]
     if sources and not any(layer.type in (*BLOCKS, "Input") for layer in layers):
         notices.say(f"{path}: the TEST phase has no data layer without a stage, so the last one describes the input")
         layers.insert(0, sources[-1])
     refuse(path, unsupported(layers))
-    document.report_strays(notices)
+    document.report_strays(notices, lambda stray: may_change_result(stray, [state], training=False))
     notices.unheeded(path, document.message, ("debug_info", "force_backward"))
     declared: dict[str, Shape] = {}
     feeds = []
-    for layer in layers:
-        if layer.type == "Input":
-            tell_of_other_blocks(layer, ["input_param"], notices)
-            declared |= _declared(layer, example)
-        elif layer.type in BLOCKS:
-            try:
-                feeds.append(feed_of(layer, False, Whereabouts(), notices))
-            except DataError:  # Predicting needs no data set, only its shape and its transform.
-                channels = _channels(layer.top[0], layers, weights)
-                feeds.append(_without_data(path, layer, channels, example, notices))
-    net = build_net({"test": layers}, {"test": declared | batch_shapes(feeds)}, notices)
+    with naming(path):
+        for layer in layers:
+            honour_fork_fields(layer, notices)
+            if layer.type == "Input":
+                tell_of_other_blocks(layer, ["input_param"], notices)
+                declared |= _declared(layer, example)
+            elif layer.type in BLOCKS:
+                try:
+                    feeds.append(feed_of(layer, False, Whereabouts(), notices))
+                except DataError:  # Predicting needs no data set, only its shape and its transform.
+                    channels = _channels(layer.top[0], layers, weights)
+                    feeds.append(_without_data(path, layer, channels, example, notices))
+        net = build_net({"test": layers}, {"test": declared | batch_shapes(feeds)}, notices)
     preprocessing = described(feeds)
     for name, shape in declared.items():
         if len(shape) == 4:
@@ -75,8 +80,9 @@ def _without_data(path: Path, layer: Any, channels: int | None, example: Shape |
     transform, block = layer.transform_param, layer.image_data_param
     mean_file = _mean_file(path, layer, notices)
     with naming(layer.name):
-        mean = read_mean(mean_file).shape if mean_file else ()
-    sizes = [mean[1:], (block.new_height, block.new_width), (transform.crop_size,) * 2, (example or ())[2:]]
+        mean, crop = read_mean(mean_file).shape if mean_file else (), crop_size(transform)
+    cropped = crop if isinstance(crop, tuple) else (crop, crop)
+    sizes = [mean[1:], (block.new_height, block.new_width), cropped, (example or ())[2:]]
     size = next((size for size in sizes if len(size) == 2 and all(size)), None)
     if size is None:
         raise DataError(f"{layer.name}: its source is missing, and nothing else gives its shape; use a deploy file")

@@ -162,6 +162,19 @@ def _batch_norm(to: Translation, block: Any, x: Value) -> Any:
     return to.add(to.batch_norms.setdefault(shared or to.step.name, layer), x)
 
 
+def _dropout(to: Translation, block: Any, x: Value) -> Any:
+    own_phase = word(to.step.spec, "phase") if to.step.spec.HasField("phase") else None
+    to.require(
+        own_phase != "TRAIN" or set(to.step.specs) == {"train"},
+        "has phase: TRAIN, so Caffe would drop values in tests too, which is not supported; delete that field",
+    )
+    layer = layers.Identity() if own_phase == "TEST" else layers.Dropout(block.dropout_ratio)
+    if block.scale_train:
+        return to.add(layer, x)
+    # This fork leaves the kept values as they are in training, and scales all of them down in tests.
+    return to.add(layers.Power(scale=1 - block.dropout_ratio), to.add(layer, x, role="mask"))
+
+
 def _scale(to: Translation, block: Any, x: Value, factor: Value | None = None) -> Any:
     if factor is None:
         weight = to.learned("weight", block, "filler", 1.0)
@@ -305,7 +318,7 @@ TYPES: dict[str, tuple[Any, ...]] = {
     "ContrastiveLoss": (_contrastive_loss, (3, 3), "contrastive_loss_param"),
     "Convolution": (_windowed(layers.Convolution), _ANY, "convolution_param"),
     "Deconvolution": (_windowed(layers.Deconvolution), _ANY, "convolution_param"),
-    "Dropout": (_plain(lambda block: layers.Dropout(block.dropout_ratio)), _ONE, "dropout_param"),
+    "Dropout": (_dropout, _ONE, "dropout_param"),
     "Eltwise": (_eltwise, (2, math.inf), "eltwise_param"),
     "EuclideanLoss": (_euclidean_loss, _TWO),
     "Flatten": (_plain(lambda block: layers.Flatten(block.axis, block.end_axis)), _ONE, "flatten_param"),

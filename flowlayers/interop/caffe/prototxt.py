@@ -66,18 +66,27 @@ def active(layers: list[Any], state: Any) -> list[Any]:
     """Copies of the layers whose rules let them in, with their BatchNorm's phase settled."""
     kept = []
     for layer in layers:
-        met = any(_meets(state, rule) for rule in (*layer.include, *layer.exclude))
-        if met == bool(layer.include):
+        if is_active(layer, state):
             kept.append(layer := copy.deepcopy(layer))
             if layer.type == "BatchNorm" and not layer.batch_norm_param.HasField("use_global_stats"):
-                layer.batch_norm_param.use_global_stats = word(state, "phase") == "TEST"
+                layer.batch_norm_param.use_global_stats = not trains(layer, state)
     return kept
+
+
+def is_active(layer: Any, state: Any) -> bool:
+    """Whether the layer's include or exclude rules let it in."""
+    return any(_meets(state, rule) for rule in (*layer.include, *layer.exclude)) == bool(layer.include)
+
+
+def trains(layer: Any, state: Any) -> bool:
+    """Whether the layer behaves as in training. Its own `phase` field overrides that of the net."""
+    return word(layer if layer.HasField("phase") else state, "phase") == "TRAIN"
 
 
 def essence(layer: Any) -> bytes:
     """What must be equal for two phases' layers to be one: all but their rules and how they start and learn."""
     bare = copy.deepcopy(layer)
-    for field in ("include", "exclude", "param"):
+    for field in ("include", "exclude", "param", *([] if layer.type == "Dropout" else ["phase"])):
         bare.ClearField(field)
     for block in (getattr(bare, name) for name in given(bare) if name.endswith("_param")):
         for field in given(block):

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from flowlayers.errors import SettingError
 from flowlayers.interop.caffe.data import BLOCKS, feed_of, is_leveldb
+from flowlayers.interop.caffe.forks import honour_fork_fields, may_change_result
 from flowlayers.interop.caffe.net import build_net, unsupported
 from flowlayers.interop.caffe.optimizer import optimizer_of
-from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
-from flowlayers.interop.documents import Document, Notices, read_document
+from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of, trains
+from flowlayers.interop.documents import Document, Notices, naming, read_document
 from flowlayers.interop.feeds import batch_shapes, stream_of
 from flowlayers.interop.imported_job import ImportedJob, Saving, every
 from flowlayers.interop.weights import fitting_weights, write_caffe_weights
@@ -39,11 +40,12 @@ def read_solver(path: Path, where: Whereabouts, weights: Sequence[Path], setting
     document.override(settings)
     solver, nets = document.message, dict[str, Document]()
     if not any(solver.HasField(field) for field in ("net", "net_param", "train_net", "train_net_param")):
-        document.report_strays(notices)
+        document.report_strays(notices, lambda stray: False)
     phases = _phases(document, nets)
     _refuse_unsupported(path, phases, where)
+    states = [phase.state for phase in phases.values()]
     for each in (document, *nets.values()):
-        each.report_strays(notices)
+        each.report_strays(notices, lambda stray: may_change_result(stray, states, training=True))
         notices.unheeded(
             each.path, each.message, ("debug_info", "snapshot_diff", "layer_wise_reduce", "force_backward")
         )
@@ -53,16 +55,19 @@ def read_solver(path: Path, where: Whereabouts, weights: Sequence[Path], setting
         raise SettingError(f"{path}: needs a max_iter, and any iter_size, from 1 up")
     optimizer, seed = optimizer_of(path, solver, notices), max(solver.random_seed, 0)
 
-    feeds = {
-        name: [feed_of(layer, word(phase.state, "phase") == "TRAIN", where, notices) for layer in phase.data_layers]
-        for name, phase in phases.items()
-    }
-    streams = {name: stream_of(name, feeds[name], phase.batches).reseeded(seed) for name, phase in phases.items()}
     layers = {name: phase.layers for name, phase in phases.items()}
-    shapes = {name: batch_shapes(own) for name, own in feeds.items()}
-    if len(phases) > 1 and "test" not in phases:  # Predictions are made in the phase of that name.
-        layers["test"], shapes["test"] = list(layers.values())[1], list(shapes.values())[1]
-    net = build_net(layers, shapes, notices)
+    with naming(" and ".join(nets) or path):
+        for layer in (layer for own in layers.values() for layer in own):
+            honour_fork_fields(layer, notices)
+        feeds = {
+            name: [feed_of(layer, trains(layer, phase.state), where, notices) for layer in phase.data_layers]
+            for name, phase in phases.items()
+        }
+        streams = {name: stream_of(name, feeds[name], phase.batches).reseeded(seed) for name, phase in phases.items()}
+        shapes = {name: batch_shapes(own) for name, own in feeds.items()}
+        if len(phases) > 1 and "test" not in phases:  # Predictions are made in the phase of that name.
+            layers["test"], shapes["test"] = list(layers.values())[1], list(shapes.values())[1]
+        net = build_net(layers, shapes, notices)
     files = weights or [Path(name.strip()) for entry in solver.weights for name in entry.split(",")]
     train, first_test = streams.pop("train"), 0 if solver.test_initialization else solver.test_interval
     return ImportedJob(

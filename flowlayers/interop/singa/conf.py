@@ -92,12 +92,14 @@ def signature(layer: Any, sources: Iterable[str]) -> tuple[Any, ...]:
     """What must be equal for two phases' layers to be one."""
     bare = copy.deepcopy(layer)
     bare.ClearField("exclude")
+    bare.ClearField("include")
     return bare.SerializeToString(deterministic=True), *sources
 
 
 def _flattened(layers: Iterable[Any], excluded: set[str]) -> Iterator[Any]:
     for layer in layers:
-        if excluded.isdisjoint(words(layer, "exclude")):
+        is_included = not (excluded and layer.include) or not excluded.isdisjoint(words(layer, "include"))
+        if is_included and excluded.isdisjoint(words(layer, "exclude")):
             yield layer
             yield from _flattened(layer.prefetch_conf.sublayers, excluded)
 

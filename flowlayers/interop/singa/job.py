@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import ModelFileError, SettingError
-from flowlayers.interop.documents import Notices
+from flowlayers.interop.documents import Notices, naming
 from flowlayers.interop.feeds import batch_shapes, described, stream_of
 from flowlayers.interop.imported_job import ImportedJob, Saving, every
 from flowlayers.interop.singa.checkpoint import write_checkpoint
@@ -42,10 +42,11 @@ def read_job(path: Path, where: Whereabouts, weights: Sequence[Path], settings: 
     _tell_of_the_unheeded(conf, notices)
     optimizer = optimizer_of(path, job.updater, notices)
     evaluations = {phase: plan for phase, plan in _evaluations(job).items() if plan[0] > 0}
-    feeds = {phase: feeds_of(conf, phase, where, notices) for phase in ("train", *evaluations)}
-    train = stream_of("train", feeds["train"])
-    streams = {phase: stream_of(phase, feeds[phase], plan[0]) for phase, plan in evaluations.items()}
-    net, names = build_net(conf, {phase: batch_shapes(own) for phase, own in feeds.items()}, notices)
+    with naming(path):
+        feeds = {phase: feeds_of(conf, phase, where, notices) for phase in ("train", *evaluations)}
+        train = stream_of("train", feeds["train"])
+        streams = {phase: stream_of(phase, feeds[phase], plan[0]) for phase, plan in evaluations.items()}
+        net, names = build_net(conf, {phase: batch_shapes(own) for phase, own in feeds.items()}, notices)
     files, algorithm = weights or _checkpoints(path, job), job.train_one_batch
     contrastive = ContrastiveDivergence(algorithm.cd_conf.cd_k, sample_visible=conf.is_early)
     return ImportedJob(
@@ -74,8 +75,9 @@ def read_for_predicting(path: Path, example: Shape | None) -> tuple[Net, dict[st
     """The net of the test phase, its preprocessing, and SINGA's name for each parameter."""
     conf, notices = read_conf(path), Notices()
     check_supported(conf, notices)
-    feeds = feeds_for_predicting(conf, example, notices)
-    net, names = build_net(conf, {"test": batch_shapes(feeds)}, notices)
+    with naming(path):
+        feeds = feeds_for_predicting(conf, example, notices)
+        net, names = build_net(conf, {"test": batch_shapes(feeds)}, notices)
     return net, described(feeds), names
 
 

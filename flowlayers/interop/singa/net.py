@@ -11,6 +11,7 @@ from flowlayers.interop.singa.params import Params
 from flowlayers.interop.wiring import Step, Wiring, by_type, merged, refuse
 from flowlayers.kernels.views import Shape
 from flowlayers.net.net import Net
+from flowlayers.wire.text import Stray
 
 
 def check_supported(conf: Conf, notices: Notices) -> None:
@@ -19,7 +20,14 @@ def check_supported(conf: Conf, notices: Notices) -> None:
     users = [(each.user_type, each.name) for each in layers if each.user_type and not registered(each.user_type)]
     advice = "is a user_type that is not registered; write it with @fl.layers.register, and give its file to --import"
     refuse(conf.document.path, by_type(built_in, "is not supported") + by_type(users, advice))
-    conf.document.report_strays(notices, taken=[stray for layer in layers for stray in conf.extensions(layer)])
+    taken = [stray for layer in layers for stray in conf.extensions(layer)]
+    conf.document.report_strays(notices, _may_change_result, taken)
+
+
+def _may_change_result(stray: Stray) -> bool:
+    """Whether a field that we do not know lies among the settings of a layer, a param or the updater."""
+    block = stray.owner.DESCRIPTOR.name
+    return block.endswith("_conf") or block in ("init", "learning_rate", "updater")
 
 
 def build_net(conf: Conf, inputs: Mapping[str, Mapping[str, Shape]], notices: Notices) -> tuple[Net, dict[str, str]]:
@@ -29,7 +37,7 @@ def build_net(conf: Conf, inputs: Mapping[str, Mapping[str, Shape]], notices: No
     scale, gain = _euclidean_weights(conf, {type_of(layer) for layer in trained if is_loss(layer)}, notices)
     params, wiring = Params(conf.all_layers, trained, gain, notices), Wiring(steps, inputs)
     net = wiring.build(Translation(conf, wiring, params, notices, scale), lambda step: is_loss(step.spec))
-    net.partition_dim = partition_dim(conf.document.path, conf.job.neuralnet)
+    net.partition_dim = partition_dim("neuralnet", conf.job.neuralnet)
     return net, params.names
 
 
