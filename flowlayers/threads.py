@@ -1,11 +1,14 @@
-"""The one thread budget that parsers and kernels share."""
+"""The one thread budget that parsers and kernels share, by affinity, control groups and the ranks on the host."""
 
+import contextlib
 import math
 import os
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-_LOCAL_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+_PROCESS = Path("/proc/self")
+_LOCAL_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def cpu_numbers() -> set[int]:
@@ -16,15 +19,79 @@ def cpu_numbers() -> set[int]:
 def available_cpus() -> int:
     """The number of CPUs that this process may run on, by its affinity and its container's quota."""
     cpus = len(cpu_numbers())
-    if _CPU_QUOTA.exists():
-        quota, period = _CPU_QUOTA.read_text().split()
-        if quota != "max":
-            cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return cpus
+    return min(cpus, _cpu_quota() or cpus)
 
 
 def cpus_per_rank() -> int:
-    """This rank's share of the available CPUs, given how many ranks torchrun, mpiexec or Slurm put on the host."""
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANK_VARIABLES)
-    ranks = next((int(count) for count in counts if count.isdecimal()), 1)
-    return max(1, available_cpus() // max(1, ranks))
+    """This rank's share of the available CPUs, given how many ranks torchrun, mpiexec or Slurm put on the host.
+
+    A rank that is bound to a part of the host's CPUs shares them with only that part of the ranks.
+    """
+    ranks = _local_ranks()
+    return share_of_cpus(ranks, min(ranks, math.ceil(ranks * len(cpu_numbers()) / _cpus_of_job())))
+
+
+def share_of_cpus(ranks: int, on_same_cpus: int) -> int:
+    """The threads for one of a host's `ranks`. They all share its quota, but only some may share this one's CPUs."""
+    share, quota = available_cpus() // on_same_cpus, _cpu_quota()
+    return max(1, share if quota is None else min(share, quota // ranks))
+
+
+def _local_ranks() -> int:
+    counts = [os.environ.get(name, "") for name in _LOCAL_RANK_VARIABLES]
+    # srun lists the tasks of each node, such as "4(x2),3".
+    listed = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [count for count, nodes in listed for _ in range(int(nodes or 1))]
+    counts += [*by_node[int(os.environ.get("SLURM_NODEID", 0)) :][:1], os.environ.get("SLURM_NTASKS_PER_NODE", "")]
+    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
+
+
+def _cpus_of_job() -> int:
+    """The CPUs that all the ranks on this host have between them."""
+    if (given := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+        return max(1, int(given))
+    cpuset = _cpuset()
+    return len(cpuset) if cpuset >= cpu_numbers() else os.cpu_count() or 1
+
+
+def _cpu_quota() -> int | None:
+    """How many CPUs' worth of time this process may use, by the tightest quota of its groups and those above them."""
+    quotas = []
+    for folder in _cgroup_folders("cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdecimal():  # No quota is "max" in version 2, and -1 in version 1.
+            quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(quotas, default=None)
+
+
+def _cpuset() -> set[int]:
+    """The CPUs that this process's container or job was given, or none if that is not known."""
+    for folder in _cgroup_folders("cpuset"):
+        if listed := _words(folder / "cpuset.cpus.effective") or _words(folder / "cpuset.effective_cpus"):
+            spans = (span.split("-") for span in listed[0].split(","))
+            return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+    return set()
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """The folder of this process's group, and then those above it, in each hierarchy that may have `controller`."""
+    entries = (line.split(":", 2) for line in _read(_PROCESS / "cgroup").splitlines())
+    groups = {name: PurePosixPath(path) for _, names, path in entries for name in names.split(",")}
+    for line in _read(_PROCESS / "mountinfo").splitlines():
+        fields = line.split(" ")
+        root, mount, kind, options = fields[3], Path(fields[4]), fields[-3], fields[-1].split(",")
+        name = "" if kind == "cgroup2" else controller if kind == "cgroup" and controller in options else None
+        if name is not None and name in groups:
+            # A container sees only a part of the hierarchy, which starts at `root`.
+            inside = groups[name].relative_to(root).parts if groups[name].is_relative_to(root) else ()
+            yield from (mount.joinpath(*inside[:depth]) for depth in range(len(inside), -1, -1))
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text(errors="surrogateescape")
+    return ""
