@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from flowlayers.errors import NetError
 from flowlayers.kernels.operations import Gather
 from flowlayers.kernels.tensor import Tensor
 from flowlayers.kernels.views import View, channels_last
 
 Line = Sequence[Mapping[int, float]]
 """For each output position along one axis: the weight of each input position that it reads."""
+LONGEST_RUN = 64
+"""The most terms that one kernel adds in a row. The rounding error of a float32 sum grows with their number."""
+MOST_CHOICES = 2**24
+"""A maximum notes the pixel that it chose as a float32, which holds whole numbers exactly up to here."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +50,18 @@ class Links:
         return replace(self, weights=self.weights**2)
 
     def sum(self, x: Tensor) -> Tensor:
-        """The weighted sum of each output pixel's sources."""
-        return self._gather("sum", x, x)
+        """The weighted sum of each output pixel's sources. Long sums are taken as a tree of short runs."""
+        counts = np.bincount(self.targets, minlength=math.prod(self.target_size))
+        if counts.max() <= LONGEST_RUN:
+            return self._gather("sum", x, x)
+        runs, order = -(-counts // LONGEST_RUN), np.argsort(self.targets, kind="stable")
+        place_in_sum = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+        run_numbers = np.repeat(np.cumsum(runs) - runs, counts) + place_in_sum // LONGEST_RUN
+        # The sums of the runs are the pixels of an image with one row.
+        row, owners = (1, int(runs.sum())), np.repeat(np.arange(len(runs)), runs)
+        partial = Links(self.source_size, row, run_numbers, self.sources[order], self.weights[order]).sum(x)
+        every = np.arange(row[1], dtype=np.int32)
+        return Links(row, self.target_size, owners, every, np.ones(row[1], np.float32)).sum(partial)
 
     def maximum(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The first largest of each output pixel's sources, and which one that was."""
@@ -54,6 +70,8 @@ class Links:
 
     def return_to_chosen(self, gradient: Tensor, choices: Tensor) -> Tensor:
         """The gradient of `maximum`."""
+        if math.prod(self.source_size) > MOST_CHOICES:
+            raise NetError(f"the gradient of a maximum needs images of at most {MOST_CHOICES:,} pixels; train on crops")
         return self.transposed()._gather("chosen", gradient, choices)
 
     def _gather(self, rule: Any, x: Tensor, choices: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ Axes = int | Sequence[int] | None
 
 MOST_OPERANDS = 8
 """An expression that reads more arrays than this is cut, since its addresses would not fit in registers."""
+DEEPEST = 200
+"""An expression that is nested more deeply than this is cut too, so that a net can chain any number of layers."""
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -44,6 +46,7 @@ class Tensor(NDArrayOperatorsMixin):
     ) -> None:
         self.program, self.shape, self.view = program, shape, view
         self.step, self.arguments, self.kind = step, arguments, kind
+        self.depth: int = 1 + max((x.depth for x in arguments if isinstance(x, Tensor) and x.view is None), default=0)
         self.zeros_around = (0, 0, 0, 0)
         """For images: the rows and columns of zeros that lie above, below, left and right of `view`."""
 
@@ -89,7 +92,8 @@ class Tensor(NDArrayOperatorsMixin):
         crowded = self.program.cuts_expressions and len(operands_of(arguments)) > MOST_OPERANDS
         for argument in arguments:
             # What is broadcast, such as a per-channel scale, is computed once and not again for each pixel.
-            if argument.kind is float and (crowded or argument.size < math.prod(shape)) and operands_of([argument]):
+            stands_alone = crowded or argument.size < math.prod(shape) or argument.depth >= DEEPEST
+            if argument.kind is float and stands_alone and operands_of([argument]):
                 argument.stored()
         if step in ("less", "less_equal", "equal", "not_equal"):
             kind = bool
@@ -218,6 +222,8 @@ def _power(x: Any, exponent: Any) -> Any:
         return 1 / _power(x, -exponent)
     if exponent == 1:
         return x
+    if exponent > 2**24:  # In float32, every such number is even.
+        return np.exp(exponent * np.log(abs(x)))
     if exponent == int(exponent):
         root = _power(x, exponent // 2)
         return root * root * x if exponent % 2 else root * root

@@ -15,6 +15,9 @@ from flowlayers.layers.initializers import Constant, Slot
 from flowlayers.layers.layer import Layer, Learned, register
 from flowlayers.layers.neuron.elementwise import per_channel
 
+_OUTLIER_DEVIATIONS = 5
+"""Measured from this many standard deviations off the mean, the variance still has five good digits."""
+
 
 @register
 class BatchNorm(Layer):
@@ -123,9 +126,18 @@ def _averaged(call: Call, x: Tensor, *values: Any) -> list[Any]:
     return call.total(*(value * (x.shape[0] / call.records(x)) for value in values))
 
 
-def _moments(x: Tensor) -> tuple[Tensor, Any]:
-    """In one pass. Measured from a sample of each channel, a large mean does not cancel the variance."""
-    origin = x[(slice(1), slice(None), *(slice(size // 2, size // 2 + 1) for size in x.shape[2:]))]
-    shifted = x - origin
-    first, second = (total * (x.shape[1] / x.size) for total in _sums(shifted, shifted * shifted))
-    return origin + first, np.maximum(second - first * first, 0)
+def _moments(x: Tensor) -> tuple[Any, Any]:
+    """The mean and the biased variance of each channel, in one pass.
+
+    Values are measured from a sample of the channel, so that a large mean does not cancel the variance. That fails if
+    the sample is an outlier, so the same pass also measures them from a spare one, in another record, row and column.
+    """
+    centre = x[(slice(1), slice(None), *(slice(size // 2, size // 2 + 1) for size in x.shape[2:]))]
+    spare = x[(slice(-1, None), slice(None), *(slice(size // 4, size // 4 + 1) for size in x.shape[2:]))]
+    shifted, spare_shifted = x - centre, x - spare
+    totals: list[Any] = _sums(shifted, shifted * shifted, spare_shifted, spare_shifted * spare_shifted)
+    first, second, spare_first, spare_second = (total * (x.shape[1] / x.size) for total in totals)
+    variance = second - first * first
+    is_outlier = (first * first > _OUTLIER_DEVIATIONS**2 * variance) & (spare_second < second)
+    mean = np.where(is_outlier, spare + spare_first, centre + first)
+    return mean, np.maximum(np.where(is_outlier, spare_second - spare_first * spare_first, variance), 0)
