@@ -18,16 +18,20 @@ from flowlayers.net.description import describe
 from flowlayers.net.net import Net
 from flowlayers.net.node import as_list
 from flowlayers.net.partition.placement import is_dense
-from flowlayers.testing.differences import columns
+from flowlayers.testing.differences import Columns, along, columns
 from flowlayers.testing.ranks import whole_and_split
 from flowlayers.training.dump import Dump
 from flowlayers.training.loading import load
 from flowlayers.training.model import Model
 
 TOLERANCE = 1e-4
-"""The largest error, as a share of the largest expected value, or of 1 if that is more."""
+"""The largest error, as a share of the largest expected value, however small that is."""
 ROUGH_TOLERANCE = 2e-2
 """The same for derivatives with no reference, where the differences are taken in float32."""
+ROUNDING = 1e-6
+"""What float32 may leave of terms near 1 that cancel. A result that is not 0 gets at most ROUGH_TOLERANCE for it."""
+DIRECTION_TOLERANCE = 0.1
+"""For a difference in which all elements move at once, so that some of them cross kinks."""
 MOST_PROBES = 48
 """Elements of each input and parameter at which differences are taken."""
 
@@ -119,6 +123,7 @@ class _Trial:
 
     def check_derivatives(self) -> None:
         step, tolerance = (1e-4, TOLERANCE) if self.reference else (1e-2, ROUGH_TOLERANCE)
+        epsilon = float(np.finfo(np.float64 if self.reference else np.float32).eps)
         is_loss, point = isinstance(self.layer, Loss), self._point()
         second = None if is_loss and not self.reference else self.second
         if self.second and not second:
@@ -129,15 +134,20 @@ class _Trial:
             if name in self.constant or (name in self.net.variables and not self.net.variables[name].slot.learned):
                 _assert(not gradient.any(), f"{name} is constant, but got a gradient")
                 continue
-            found = columns(self._outputs, point, name, self.random.permutation(values.size)[:MOST_PROBES], step)
+            places = self.random.permutation(values.size)[:MOST_PROBES]
+            found = columns(self._outputs, point, name, places, step, epsilon)
             if not found.places.size:
                 self.report.skipped[f"derivatives for {name}"] = "every element that was tried lies at a kink"
                 continue
-            _compare(f"the gradient of {name}", gradient.flat[found.places], found.first @ upstream, tolerance)
+            expected, noise = found.first @ upstream, _noise(found, upstream)
+            _compare(f"the gradient of {name}", gradient.flat[found.places], expected, tolerance, noise)
+            if noise > DIRECTION_TOLERANCE * abs(expected).max() and not self.reference:
+                self._check_direction(point, name, gradient, step, found.noise * float(np.linalg.norm(upstream)))
             if second:
                 actual = second.gradients.get(name, np.zeros(values.shape)).flat[found.places]
                 expected = (found.second if is_loss else found.first**2) @ seeds
-                _compare(f"the curvature of {name}", actual, expected, tolerance)
+                noise = _noise(found, seeds) * (4 / step if is_loss else 2 * abs(found.first).max() + found.noise)
+                _compare(f"the curvature of {name}", actual, expected, tolerance, noise)
         self.model.load_weights(self.parameters)
         self.report.passed += ["gradients", *(["curvature"] if second else [])]
 
@@ -155,8 +165,9 @@ class _Trial:
         """A layer that is separable along no axis runs whole on one rank, which is always right."""
         for axis in sorted({*self.layer.separable, *[1] * is_dense(self.layer)}):
             whole, split = whole_and_split(self.layer, axis, self.batch, self.constant, self.parameters)
+            noise = _shared_noise([values for name, values in whole.items() if name.startswith("the gradient")])
             for name, values in whole.items():
-                _compare(f"split along axis {axis}, {name}", split[name], values, TOLERANCE)
+                _compare(f"split along axis {axis}, {name}", split[name], values, TOLERANCE, noise)
         self.report.passed.append("ranks")
 
     def check_cuda(self) -> None:
@@ -182,6 +193,15 @@ class _Trial:
         self._agree("after loading", loaded.dump(self.batch, self.upstream, phase=self.phase), self.first, 0)
         self.report.passed.append("round trip")
 
+    def _check_direction(
+        self, point: Mapping[str, np.ndarray], name: str, gradient: np.ndarray, step: float, noise: float
+    ) -> None:
+        """One element of a large mean moves it by less than float32 can show, but all of them together do not."""
+        direction = np.sign(gradient) if gradient.any() else self.random.choice([-1, 1], gradient.shape)
+        expected = along(self._outputs, point, name, direction, step) @ _flat(self.upstream.values())
+        actual = np.sum(gradient * direction, dtype=np.float64)
+        _compare(f"the gradient of {name}, summed in its own direction", actual, expected, DIRECTION_TOLERANCE, noise)
+
     def _model(self, device: str) -> Model:
         model = Model(self.net, device=device)
         model.load_weights(self.parameters)
@@ -203,23 +223,38 @@ class _Trial:
         return _flat(outputs[name] for name in self.net.outputs)
 
     def _agree(self, where: str, actual: Dump, expected: Dump, tolerance: float = TOLERANCE) -> None:
+        results = [*(expected.values[name] for name in self.net.outputs), *expected.gradients.values()]
+        noise = _shared_noise(results)
         for name, values in actual.values.items():
-            _compare(f"the values of {name} {where}", values, expected.values[name], tolerance)
+            _compare(f"the values of {name} {where}", values, expected.values[name], tolerance, noise)
         for name, values in actual.gradients.items():
-            _compare(f"the derivative for {name} {where}", values, expected.gradients[name], tolerance)
+            _compare(f"the derivative for {name} {where}", values, expected.gradients[name], tolerance, noise)
 
 
 def _flat(arrays: Any) -> np.ndarray:
     return np.concatenate([np.ravel(array) for array in arrays], dtype=np.float64)
 
 
-def _compare(what: str, actual: Any, expected: Any, tolerance: float) -> None:
+def _noise(found: Columns, weights: np.ndarray) -> float:
+    """How far rounding may have moved `found.first @ weights`. Outputs that did not move add none."""
+    return found.noise * float(max(np.sqrt((found.first != 0) @ weights**2).max(), abs(weights).max()))
+
+
+def _shared_noise(results: Sequence[Any]) -> float:
+    """Between two float32 runs, a result whose terms cancel is mere rounding, and is judged beside the others."""
+    return ROUNDING + TOLERANCE * min(1.0, max((float(np.abs(each).max()) for each in results), default=0.0))
+
+
+def _compare(what: str, actual: Any, expected: Any, tolerance: float, noise: float = 1e-14) -> None:
+    """`noise` is how far `expected` itself may be off. A `tolerance` of 0 asks for equal values."""
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     _assert(actual.shape == expected.shape, f"{what}: got the shape {actual.shape}, expected {expected.shape}")
     _assert(bool(np.isfinite(expected).all()), f"{what}: what is expected holds NaN or infinity")
     errors = np.abs(actual - expected)
     worst = np.argmax(errors)  # A NaN, if there is one; and that fails the comparison.
-    close = errors.flat[worst] <= tolerance * max(1.0, np.abs(expected).max())
+    size = np.abs(expected).max()
+    rounding = ROUNDING if size <= noise else min(ROUNDING, ROUGH_TOLERANCE * size)
+    close = errors.flat[worst] <= (tolerance * size + max(noise, rounding) if tolerance else 0)
     _assert(close, f"{what}: got {actual.flat[worst]:.7g}, expected {expected.flat[worst]:.7g}")
 
 

@@ -13,15 +13,24 @@ Function = Callable[[Mapping[str, np.ndarray]], np.ndarray]
 
 @dataclass(frozen=True)
 class Columns:
-    """For the elements `places` of one argument: the Jacobian's columns, and each output's second derivative."""
+    """For the elements `places` of one argument: the Jacobian's columns, and each output's second derivative.
+
+    `noise` is how far rounding may have moved an entry of `first`.
+    """
 
     places: np.ndarray
     first: np.ndarray
     second: np.ndarray
+    noise: float
 
 
-def columns(function: Function, point: Mapping[str, np.ndarray], name: str, places: np.ndarray, step: float) -> Columns:
-    """Leaves out elements within two steps of a kink or a jump, where no derivative exists."""
+def columns(
+    function: Function, point: Mapping[str, np.ndarray], name: str, places: np.ndarray, step: float, epsilon: float
+) -> Columns:
+    """Leaves out elements within two steps of a kink or a jump, where no derivative exists.
+
+    `epsilon` is the precision in which the function is computed.
+    """
     centre = function(point)
 
     def moved(place: int, distance: float) -> np.ndarray:
@@ -32,7 +41,17 @@ def columns(function: Function, point: Mapping[str, np.ndarray], name: str, plac
     far_down, down, up, far_up = (np.array([moved(place, k * step) for place in places]) for k in (-2, -1, 1, 2))
     first = (8 * (up - down) - (far_up - far_down)) / (12 * step)
     second = (16 * (up + down) - (far_up + far_down)) / (12 * step**2)
+    noise = 4 * epsilon * float(abs(centre).max()) / step
     # Third and fourth differences all but vanish on a smooth function, and a kink leaves one of them large.
     roughness = np.maximum(abs(far_up - 2 * up + 2 * down - far_down), abs(far_up + far_down - 4 * (up + down))) / step
-    smooth = ~(roughness.max(axis=1) > step * max(1.0, np.median(abs(first).max(axis=1))))
-    return Columns(places[smooth], first[smooth], second[smooth])
+    slopes = abs(first).max(axis=1)
+    smooth = ~(roughness.max(axis=1) > step * np.maximum(slopes, np.median(slopes)) + 4 * noise)
+    return Columns(places[smooth], first[smooth], second[smooth], noise)
+
+
+def along(
+    function: Function, point: Mapping[str, np.ndarray], name: str, direction: np.ndarray, step: float
+) -> np.ndarray:
+    """Each output's derivative as all the elements of one argument move together in `direction`."""
+    up, down = (function({**point, name: point[name] + sign * step * direction}) for sign in (1, -1))
+    return (up - down) / (2 * step)

@@ -152,3 +152,62 @@ def test_a_false_claim_to_be_separable_is_caught():
 
     with pytest.raises(AssertionError, match="split along axis 0"):
         check_layer(Centre(), np.arange(12.0).reshape(4, 3) ** 2 / 20)
+
+
+class MeanError(fl.layers.Loss):
+    """The mean of |a - b| to a `power`, whose gradient is off by a `factor`. The target gets none."""
+
+    factor: float = 1.0
+    power: int = 2
+
+    def shape(self, a, b):
+        return ()
+
+    def value(self, call, a, b):
+        return (abs(a - b) ** self.power).mean()
+
+    def gradient(self, call, a, b):
+        return [self.factor * self.power * np.sign(a - b) * abs(a - b) ** (self.power - 1) / a.size, None]
+
+
+class Faint(Cube):
+    def value(self, x):
+        return 1e-8 * x**3
+
+    def derivative(self, x, y):
+        return 1e-8 * self.factor * x * x
+
+
+@pytest.fixture
+def cpu_only(monkeypatch):
+    monkeypatch.setattr(check._Trial, "check_cuda", lambda trial: None)
+
+
+@pytest.mark.parametrize("with_reference", [True, False])
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("shape", [(4, 200), (8, 50_000)])
+def test_a_small_gradient_is_judged_against_its_own_size(shape, power, with_reference, cpu_only):
+    a, b = np.random.default_rng(0).random((2, *shape))
+    options = {"reference": (lambda a, b: np.mean(abs(a - b) ** power)) if with_reference else None, "constant": [1]}
+    assert "gradients" in check_layer(MeanError(1, power), a, b, **options).passed
+    for factor in (-1, 0.5):
+        with pytest.raises(AssertionError, match="the gradient of input0"):
+            check_layer(MeanError(factor, power), a, b, **options)
+
+
+@pytest.mark.parametrize("reference", [None, lambda x: 1e-8 * x**3])
+def test_the_scale_of_a_layer_does_not_hide_its_faults(reference, cpu_only):
+    assert "curvature" in check_layer(Faint(), X, reference=reference).passed
+    for factor in (-3, 0, 2.7):
+        with pytest.raises(AssertionError, match="the gradient of input0"):
+            check_layer(Faint(factor), X, reference=reference)
+    with pytest.raises(AssertionError, match="the values of layer"):
+        check_layer(Faint(), X, reference=lambda x: -1e-8 * x**3)
+
+
+def test_a_loss_may_give_its_one_gradient_without_a_list():
+    class Bare(MeanError):
+        def gradient(self, call, a, b):
+            return super().gradient(call, a, b)[0]
+
+    assert "gradients" in check_layer(Bare(), X, X[::-1], constant=[1]).passed

@@ -30,7 +30,7 @@ class Loss(Layer):
         raise NotImplementedError(f"{type(self).__name__} has no value method")
 
     def gradient(self, call: Call, *inputs: Any, **_: Any) -> list[Any]:
-        """The derivative of `value` for each input that has one."""
+        """The derivative of `value` for each input; None, or nothing at the end, for one that has none."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient method")
 
     def hessian(self, call: Call, *inputs: Any, **_: Any) -> list[Any]:
@@ -45,10 +45,15 @@ class Loss(Layer):
         return value * self.scale
 
     def backward(self, call: Call, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
-        return [gradient * (dy * self.scale) for gradient in self.gradient(call, *inputs)]
+        return self._scaled(self.gradient(call, *inputs), dy)
 
     def curvature(self, call: Call, h: Tensor, *inputs: Tensor) -> list[Tensor]:
-        return [second * (h * self.scale) for second in self.hessian(call, *inputs)]
+        return self._scaled(self.hessian(call, *inputs), h)
+
+    def _scaled(self, derivatives: Any, upstream: Tensor) -> list[Any]:
+        # Iterating over a lone tensor would take its rows for the inputs' derivatives.
+        listed = [derivatives] if isinstance(derivatives, Tensor | None) else derivatives
+        return [None if derivative is None else derivative * (upstream * self.scale) for derivative in listed]
 
 
 def divisor(call: Call, normalization: Normalization, valid: Any) -> Any:

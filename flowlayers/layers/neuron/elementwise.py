@@ -50,10 +50,13 @@ class Elementwise(Layer):
     def _chain(self, call: Call, dy: Tensor, x: Tensor, parameters: dict[str, Tensor], power: int) -> list[Any]:
         spread = self._spread(parameters, x)
         slopes = self.derivative(x, call.output, **spread)
-        dx, *rest = slopes if isinstance(slopes, tuple) else (slopes,)
+        dx, *rest = slopes if isinstance(slopes, tuple | list) else (slopes,)
         checks.require(len(rest) >= len(spread), "derivative must return dy/dx and then one for each parameter")
         pairs = zip(rest, spread.values(), parameters.values(), strict=False)
-        learned = [(dy * slope**power).sum_to(wide.shape).reshape(*own.shape) for slope, wide, own in pairs]
+        learned = [
+            None if slope is None else (dy * slope**power).sum_to(wide.shape).reshape(*own.shape)
+            for slope, wide, own in pairs
+        ]
         return [None if dx is None else dy * dx**power, *learned]
 
 
