@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,9 @@ from flowlayers.kernels.views import Shape
 from flowlayers.parsers import Image, Label, Mnist
 from flowlayers.stream import Prefetch, Stream
 from flowlayers.stream.stream import PREPROCESSING_VERSION
+
+MOST_PIXELS = 2**25
+"""The largest image that a data layer may make. One is made as the file is read, to find the input's shape."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ def batch_shapes(feeds: Sequence[Feed]) -> dict[str, Shape]:
     shapes = {}
     for feed in feeds:
         for parser in feed.parsers:
+            for sides in (getattr(parser, "size", None), getattr(parser, "resize", None)):
+                _check_pixels(feed.name, np.broadcast_to(sides or 0, 2).tolist())
             with (feed.source.subset([0], batch_size=1, random_skip=0) | parser).run(workers=1) as batches:
                 (batch,) = batches
             shapes[str(parser.to)] = (feed.source.settings.batch_size, *batch[str(parser.to)].shape[1:])
@@ -63,6 +69,19 @@ def batch_shapes(feeds: Sequence[Feed]) -> dict[str, Shape]:
 def stand_in(shape: Shape) -> Source:
     """One black image, in place of a data set that is not there."""
     return Arrays({"image": np.zeros((1, *shape), np.uint8), "label": [0]})
+
+
+def missing_source(name: str, shape: Shape) -> Source:
+    """A `stand_in` for the data layer `name`, whose shape comes from a file."""
+    _check_pixels(name, shape[1:])
+    return stand_in(shape)
+
+
+def _check_pixels(name: str, sides: Sequence[int]) -> None:
+    if math.prod(sides) > MOST_PIXELS:
+        raise SettingError(
+            f"{name}: images of {sides[0]}x{sides[1]} are too large; the limit is {MOST_PIXELS:,} pixels"
+        )
 
 
 def described(feeds: Sequence[Feed]) -> dict[str, Any]:

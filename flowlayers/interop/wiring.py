@@ -116,6 +116,7 @@ class Wiring:
         node = Node(name, layer, tuple(value.name for value in inputs), {})
         shapes = {value.name: value.shape for value in inputs}
         made = node.output_shapes(shapes)
+        node.check_sizes(shapes | made)
         symbols = as_list(layer(*(value.symbol for value in inputs), name=name))
         values = [Value(symbol, *pair) for symbol, pair in zip(symbols, made.items(), strict=True)]
         if isinstance(layer, Loss | Accuracy):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from flowlayers import checks
 from flowlayers.checks import is_whole
 from flowlayers.errors import NetError
-from flowlayers.kernels.views import Shape
+from flowlayers.kernels.views import MOST_VALUES, Shape
 
 Size = int | tuple[int, int]
 """One number for both axes, or (height, width)."""
+MOST_AXES = 32
+MOST_OUTPUTS = 2**16
 
 
 def require(condition: bool, message: str) -> None:
@@ -19,8 +23,26 @@ def require(condition: bool, message: str) -> None:
         raise NetError(message)
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    return checks.whole(name, value, least, NetError)
+def whole(name: str, value: Any, least: int = 1, most: int = MOST_VALUES) -> int:
+    if checks.whole(name, value, least, NetError) > most:
+        raise NetError(f"{name} is too large: it must be at most {most:,}, but is {value}")
+    return int(value)
+
+
+def number(name: str, value: Any) -> None:
+    require(isinstance(value, Real) and value == value, f"{name} must be a number, but is {value!r}")
+    require(not is_whole(value) or abs(int(value)) < 2**127, f"{name} is too large for float32")
+
+
+def fits_an_array(name: str, shape: Shape) -> None:
+    require(len(shape) <= MOST_AXES, f"{name} has {len(shape)} axes, over the limit of {MOST_AXES}")
+    if math.prod(shape) > MOST_VALUES:
+        raise NetError(f"{name} is too large: {shape} holds more than the {MOST_VALUES:,} values that an array can")
+
+
+def window_reads(count: int) -> None:
+    """Each pair of an output pixel and an input pixel that it reads is an entry in a table."""
+    require(count <= MOST_VALUES, f"its windows are too large: together they read over {MOST_VALUES:,} pixels")
 
 
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:

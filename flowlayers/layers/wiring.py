@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from flowlayers.errors import NetError
-from flowlayers.layers.checks import is_whole
+from flowlayers.layers.checks import fits_an_array, is_whole
 
 if TYPE_CHECKING:
     from flowlayers.layers.layer import Layer
@@ -26,6 +26,7 @@ class Input:
         if not isinstance(shape, Sequence) or not all(is_whole(size) and size > 0 for size in (*shape, batch_size)):
             raise NetError(f"{name}: expects a shape of positive whole numbers such as (1, 28, 28), but got {shape!r}")
         self.name, self.shape, self.batch_size = name, tuple(map(int, shape)), int(batch_size)
+        fits_an_array(f"the input {name}", (self.batch_size, *self.shape))
 
 
 @dataclass(frozen=True, eq=False)

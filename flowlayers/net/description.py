@@ -14,6 +14,8 @@ from flowlayers.layers.wiring import Input
 from flowlayers.net.net import Net
 from flowlayers.net.node import Node, as_list
 
+MOST_NAMED_VALUES = 2**17
+
 
 def describe(net: Net) -> dict[str, Any]:
     """Initializers are left out, since a model file holds the values that they led to."""
@@ -55,6 +57,8 @@ def rebuild(description: dict[str, Any]) -> Net:
             layer = layers[name] = REGISTRY[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
         outputs = as_list(layer(*(values[source] for source in entry["inputs"]), name=name))
         values.update(zip(Node(name, layer, (), {}).outputs, outputs, strict=True))
+        if len(values) > MOST_NAMED_VALUES:
+            raise ModelFileError(f"{name}: brings the net to over {MOST_NAMED_VALUES:,} outputs of layers, the limit")
     return Net(*(values[name] for name in description["outputs"]), partition_dim=description.get("partition_dim", 0))
 
 

@@ -60,9 +60,7 @@ class Net:
 
         What depends on an input that is not given is left out.
         """
-        if inputs is None:
-            batch = max(source.batch_size for source in self.inputs.values())
-            inputs = {name: (batch, *source.shape) for name, source in self.inputs.items()}
+        inputs = self._declared_shapes() if inputs is None else inputs
         self._check_names(inputs)
         shapes = {name: tuple(shape) for name, shape in inputs.items()}
         for node in self.nodes:
@@ -106,6 +104,10 @@ class Net:
         size = batch_size or max(source.batch_size for source in self.inputs.values())
         return summarize(self, size) if checks.whole("ranks", ranks) == 1 else summarize_parts(self, size, ranks)
 
+    def _declared_shapes(self) -> dict[str, Shape]:
+        batch = max(source.batch_size for source in self.inputs.values())
+        return {name: (batch, *source.shape) for name, source in self.inputs.items()}
+
     def _check_names(self, names: Iterable[str]) -> None:
         known = [*self.inputs, *(output for node in self.nodes for output in node.outputs)]
         for name in names:
@@ -113,8 +115,11 @@ class Net:
                 raise NetError(f"the net has no value named {name!r}; it has {', '.join(known)}")
 
     def _name_parameters(self) -> None:
-        shapes = self.shapes()
+        shapes = self._declared_shapes()
         owners: dict[object, str] = {}
+        for node in self.nodes:
+            shapes.update(node.output_shapes(shapes))
+            node.check_sizes(shapes)
         for node in self.nodes:
             for field, slot in node.slots(shapes).items():
                 given = getattr(node.layer, field, None)

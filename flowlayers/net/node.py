@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from flowlayers.errors import NetError
@@ -65,14 +64,21 @@ class Node:
             checks.require(fits, f"takes {wanted} input{'s' * (most != 1)}, but got {len(self.inputs)}")
             phases = self.layer.phases
             checks.require(not isinstance(phases, str), f"phases must be a tuple, such as ({phases!r},)")
+            checks.require(isinstance(phases, Container | None), f"phases must be a tuple of names, but is {phases!r}")
             checks.one_of("partition_dim", self.layer.partition_dim, 0, 1, None, "net")
             checks.whole("on_rank", self.layer.on_rank, 0)
             for field in dataclasses.fields(self.layer):
-                if field.type in (float, "float") and not isinstance(value := getattr(self.layer, field.name), Real):
-                    raise NetError(f"{field.name} must be a number, but is {value!r}")
+                if field.type in (float, "float"):
+                    checks.number(field.name, getattr(self.layer, field.name))
             result = self.layer.shape(*(shapes[name] for name in self.inputs))
         listed = result if isinstance(result, list) else [result]
         return {name: tuple(map(int, shape)) for name, shape in zip(self.outputs, listed, strict=True)}
+
+    def check_sizes(self, shapes: Mapping[str, Shape]) -> None:
+        """Refuses outputs that no array could hold. `shapes` has the node's inputs and outputs."""
+        with self.blamed(shapes):
+            for name in self.outputs:
+                checks.fits_an_array("its output", shapes[name])
 
     def slots(self, shapes: Mapping[str, Shape]) -> dict[str, Slot]:
         layer, fields = self.layer, parameter_fields(self.layer)
@@ -82,7 +88,10 @@ class Node:
                 fine = isinstance(value, Parameter) or (not value and field in layer.optional)
                 checks.require(fine, f"{field} must be an fl.Parameter, but is {value!r}")
             slots = layer.slots(*(shapes[name] for name in self.inputs))
-        return {field: slot for field, slot in slots.items() if field not in fields or getattr(layer, field)}
+            slots = {field: slot for field, slot in slots.items() if field not in fields or getattr(layer, field)}
+            for field, slot in slots.items():
+                checks.fits_an_array(f"its {field}", slot.shape)
+        return slots
 
 
 def as_list(result: Any) -> list[Any]:

@@ -16,7 +16,7 @@ def read_mean(path: str | os.PathLike[str]) -> np.ndarray:
     """The float32 (C, H, W) mean in a file."""
     try:
         return _parse(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, MemoryError) as error:
         raise DataError(f"cannot read the mean file {path}: {getattr(error, 'strerror', error)}") from error
 
 

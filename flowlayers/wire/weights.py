@@ -41,6 +41,8 @@ _MESSAGES = build_messages(
         "SingaFloats": [Field("data", 2, "float", repeated=True)],
     },
 )
+_MOST_AXES = 32
+
 CaffeModel = _MESSAGES["CaffeModel"]
 Checkpoint = _MESSAGES["Checkpoint"]
 
@@ -51,9 +53,9 @@ def shaped(blob: Any, shape: tuple[int, ...], place: str) -> np.ndarray:
         values = floats(blob)
     except ValueError:
         raise ModelFileError(f"{place}: is damaged: its data ends in the middle of a number") from None
-    if values.size != math.prod(shape) or min(shape, default=0) < 0:
+    if len(shape) > _MOST_AXES or values.size != math.prod(shape) or not all(0 <= size < 2**31 for size in shape):
         raise ModelFileError(f"{place}: is truncated or damaged: a blob of shape {shape} holds {values.size} values")
-    return values.reshape(shape)
+    return values.reshape(shape) if values.size else values
 
 
 def floats(blob: Any) -> np.ndarray:

@@ -163,6 +163,7 @@ def test_bad_text_is_reported_with_its_place(text, message, folder):
         ([conv("c", "data", "kernel_size: 9")], r"c: .*leaves no output.*\(1, 4, 5, 6\)"),
         ([conv("c", "data", "kernel_size: 1 axis: 2")], "c: axis 2 is not supported"),
         ([layer("s", "Scale", "data", more='scale_param { filler { type: "glorot" } }')], "s: .*'glorot'"),
+        ([layer("s", "Scale", "data", more='scale_param { filler { type: "uniform" max: inf } }')], "s: .*finite"),
         (
             [dense("a", "data", more='param { name: "w" }'), dense("b", "a", more='param { name: "w" }')],
             r"b: .*\(4, 120\)",

@@ -23,6 +23,8 @@ def read_caffemodel(path: Path) -> dict[str, dict[int, np.ndarray]]:
     every = [*model.layer, *(old.layer if old.HasField("layer") else old for old in model.layers)]
     if not every:
         raise ModelFileError(f"{path}: holds no layers; it is empty or truncated, or is not a .caffemodel")
+    if any(isinstance(layer.name, bytes) for layer in every):
+        raise ModelFileError(f"{path}: is damaged: the name of a layer is not UTF-8")
     return {
         layer.name: {
             number: shaped(blob, shape_of(blob), f"{path}: {layer.name}") for number, blob in enumerate(layer.blobs)

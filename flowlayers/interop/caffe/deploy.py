@@ -13,7 +13,7 @@ from flowlayers.interop.caffe.layers import tell_of_other_blocks
 from flowlayers.interop.caffe.net import build_net, unsupported
 from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
 from flowlayers.interop.documents import Notices, naming
-from flowlayers.interop.feeds import Feed, batch_shapes, described, stand_in
+from flowlayers.interop.feeds import Feed, batch_shapes, described, missing_source
 from flowlayers.interop.weights import read_caffe_blobs
 from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.interop.wiring import refuse
@@ -89,7 +89,9 @@ def _without_data(path: Path, layer: Any, channels: int | None, example: Shape |
     usual = 3 if block.is_color and not transform.force_gray else 1
     channels = channels or (mean[0] if mean else example[1] if example and layer.type == "Data" else usual)
     image = image_parser(layer, False, {1: "grey", 3: "bgr"}.get(channels), mean_file)
-    return Feed(layer.name, stand_in((channels, *size)), [image, *(Label(to=top) for top in layer.top[1:])])
+    return Feed(
+        layer.name, missing_source(layer.name, (channels, *size)), [image, *(Label(to=top) for top in layer.top[1:])]
+    )
 
 
 def _mean_file(path: Path, layer: Any, notices: Notices) -> str | None:

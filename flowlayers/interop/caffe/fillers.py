@@ -27,6 +27,8 @@ def initializer(filler: Any, layer: str) -> Initializer:
     }
     if filler.type not in kinds:
         raise NetError(f"{layer}: has the filler type {filler.type!r}; expects one of {', '.join(kinds)}")
+    if not all(abs(getattr(filler, field)) < 2**127 for field in ("value", "min", "max", "mean", "std")):
+        raise NetError(f"{layer}: a filler's numbers must be finite in float32")
     if filler.std < 0 or filler.min > filler.max:
         raise NetError(f"{layer}: a filler needs a std from 0 up, and a min that is not above its max")
     chosen = kinds[filler.type]

@@ -58,7 +58,7 @@ def may_change_result(stray: Stray, states: Sequence[Any], training: bool) -> bo
 
 
 def honour_fork_fields(layer: Any, notices: Notices) -> None:
-    """Rewrites the fields that are only another spelling of Caffe's own, and refuses switches that are not supported."""
+    """Rewrites the fields that are another spelling of Caffe's own, and refuses the switches that we lack."""
     for block, fields in _ONLY_WHEN_OFF.items():
         for field in fields:
             if getattr(getattr(layer, block), field):

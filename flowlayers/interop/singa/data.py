@@ -7,7 +7,7 @@ from typing import Any
 from flowlayers.data import Lmdb, Shard, Source
 from flowlayers.errors import DataError, NetError
 from flowlayers.interop.documents import Notices, naming
-from flowlayers.interop.feeds import Feed, stand_in
+from flowlayers.interop.feeds import Feed, missing_source
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, type_of
 from flowlayers.interop.singa.layers import tell_of_other_blocks
 from flowlayers.interop.whereabouts import Whereabouts
@@ -33,7 +33,10 @@ def feeds_for_predicting(conf: Conf, example: Shape | None, notices: Notices) ->
         return feeds_of(conf, "test", Whereabouts(), notices)
     except DataError:
         layers = _data_layers(conf, "test", Whereabouts(), notices)
-        return [Feed(layer.name, stand_in(_record_shape(parsers, example)), parsers) for layer, parsers in layers]
+        return [
+            Feed(layer.name, missing_source(layer.name, _record_shape(parsers, example)), parsers)
+            for layer, parsers in layers
+        ]
 
 
 def _record_shape(parsers: list[Any], example: Shape | None) -> Shape:

@@ -75,7 +75,7 @@ class Split(Layer):
 
     @property
     def gives(self) -> int:
-        return checks.whole(f"{self.name or 'Split'}: parts", self.parts)
+        return checks.whole(f"{self.name or 'Split'}: parts", self.parts, most=checks.MOST_OUTPUTS)
 
     def shape(self, x: Shape) -> Any:
         return [x] * self.parts

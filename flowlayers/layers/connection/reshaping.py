@@ -44,6 +44,7 @@ class Reshape(_Reshaping):
     sizes: tuple[int, ...]
 
     def shape(self, x: Shape) -> Shape:
+        checks.require(len(self.sizes) <= checks.MOST_AXES, f"sizes has over {checks.MOST_AXES} axes, the limit")
         sizes = [checks.whole("each size", size, -1) for size in self.sizes]
         checks.require(sizes.count(-1) <= 1 and 0 not in sizes[len(x) :], f"{self.sizes} leaves a size open")
         sizes = [size or x[axis] for axis, size in enumerate(sizes)]

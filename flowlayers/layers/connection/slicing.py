@@ -28,7 +28,8 @@ class Slice(Layer):
     def gives(self) -> int:
         label = self.name or "Slice"
         checks.require((self.parts is None) != (self.points is None), f"{label}: takes either parts or points")
-        return checks.whole(f"{label}: parts", self.parts) if self.points is None else len(self.points) + 1
+        parts = self.parts if self.points is None else len(self.points) + 1
+        return checks.whole(f"{label}: parts", parts, most=checks.MOST_OUTPUTS)
 
     def shape(self, x: Shape) -> list[Shape]:
         axis = checks.axis_of(x, self.axis)

@@ -27,6 +27,7 @@ class Classifier(Layer):
     def shape(self, scores: Shape, labels: Shape) -> Shape:
         classes = checks.channels(scores)
         checks.require(checks.whole("top_k", self.top_k) <= classes, f"top_k is {self.top_k}, of {classes} classes")
+        checks.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
         places, given = ([size for size in sizes if size > 1] for sizes in (scores[2:], labels[1:]))
         fits = labels[:1] == scores[:1] and (places == given or [math.prod(places)] == given)
         checks.require(fits, f"expects scores and then labels {(scores[0], *scores[2:])}")

@@ -55,6 +55,7 @@ class SigmoidCrossEntropyLoss(Loss):
 
     def shape(self, logits: Shape, targets: Shape) -> Shape:
         checks.one_of("normalization", self.normalization, *get_args(Normalization))
+        checks.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
         check_alike(logits, targets)
         return ()
 

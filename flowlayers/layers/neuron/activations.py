@@ -119,6 +119,8 @@ class RangeLookup(Elementwise):
     def shape(self, x: Shape) -> Shape:
         pairs = all(np.shape(row) == (2,) for row in self.rows)
         checks.require(pairs and 0 < len(self.rows) <= 256, "rows must be 1 to 256 (bound, value) pairs")
+        for entry in (entry for row in self.rows for entry in row):
+            checks.number("each bound and value", entry)
         return x
 
     def value(self, x: Any) -> Any:

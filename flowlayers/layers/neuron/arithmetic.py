@@ -47,6 +47,8 @@ class Add(_Combination):
 
     def shape(self, *shapes: Shape) -> Shape:
         checks.require(len(self._slopes(*shapes)) == len(shapes), "expects one coefficient for each input")
+        for coefficient in self._slopes(*shapes):
+            checks.number("each coefficient", coefficient)
         return super().shape(*shapes)
 
     def forward(self, call: Call, *inputs: Tensor) -> Tensor:

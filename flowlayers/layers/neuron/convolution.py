@@ -66,6 +66,8 @@ class Convolution(_Windowed):
         if self.table is not None:
             checks.require(self.groups == 1, "takes a table or groups, not both")
             checks.require(len(self.table) == self.filters, f"the table needs a row for each of {self.filters} filters")
+            # The mask has an entry for each filter and channel, and is made before any weights are looked at.
+            checks.whole("with a table, filters times channels", self.filters * x[1], most=2**26)
             for number, row in enumerate(self.table):
                 known = len(row) > 0 and all(checks.is_whole(channel) and 0 <= channel < x[1] for channel in row)
                 checks.require(known, f"row {number} of the table, {row}, must name channels from 0 to {x[1] - 1}")
@@ -94,7 +96,10 @@ class Convolution(_Windowed):
     def _mask(self, channels: int) -> np.ndarray | None:
         if self.table is None:
             return None
-        return np.array([np.isin(range(channels), row) for row in self.table])[:, :, None, None]
+        mask = np.zeros((len(self.table), channels, 1, 1), bool)
+        for number, row in enumerate(self.table):
+            mask[number, list(row)] = True
+        return mask
 
     def _connected(self, weight: Tensor) -> Tensor:
         return weight if self.table is None else weight * self._mask(weight.shape[1])

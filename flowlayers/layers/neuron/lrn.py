@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import ClassVar, Literal
 
@@ -34,6 +35,8 @@ class LRN(Layer):
         checks.require(checks.whole("size", self.size) % 2 == 1, f"size must be odd, but is {self.size}")
         checks.require(self.k > 0 and self.alpha >= 0, "k must be above 0, and alpha at least 0")
         checks.images(x)
+        if self.region == "within":
+            checks.window_reads(math.prod(side * min(self.size, side) for side in x[2:]))
         return x
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
@@ -71,7 +74,8 @@ class LRN(Layer):
                 for side in x.shape[2:]
             )
             return Links.separable(x.shape[2:], rows, columns).sum(x)
+        margin = min(margin, count - 1)  # Any more of the window holds only zeros.
         padded = x.program.empty((x.shape[0], count + 2 * margin, *x.shape[2:]))
         padded[:] = 0
         padded[:, margin : margin + count] = x
-        return functools.reduce(operator.add, (padded[:, shift : shift + count] for shift in range(self.size)))
+        return functools.reduce(operator.add, (padded[:, shift : shift + count] for shift in range(2 * margin + 1)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar, Literal
 
 from flowlayers.kernels.pixels import Links
@@ -36,7 +37,9 @@ class Pooling(Layer):
         checks.one_of("ties", self.ties, "first", "all")
         checks.one_of("rounding", self.rounding, "floor", "ceil")
         checks.images(x)
-        return (*x[:2], len(self._line(0, x)), len(self._line(1, x)))
+        size, kernel = (len(self._starts(0, x)), len(self._starts(1, x))), self._windows(x)[0]
+        checks.window_reads(math.prod(size) * math.prod(map(min, kernel, x[2:])))
+        return (*x[:2], *size)
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
         links = call.saved["links"] = Links.separable(x.shape[2:], self._line(0, x.shape), self._line(1, x.shape))
@@ -74,12 +77,17 @@ class Pooling(Layer):
         stride = kernel if self.stride is None else checks.pair("stride", self.stride)
         return kernel, stride, checks.pair("pad", self.pad, 0)
 
-    def _line(self, axis: int, x: Shape) -> list[dict[int, float]]:
+    def _starts(self, axis: int, x: Shape) -> range:
+        """Where the windows start along one axis."""
         size, (kernel, stride, pad) = x[2 + axis], (pair[axis] for pair in self._windows(x))
         checks.require(pad < (1 if self.kernel == "global" else kernel), f"pad {self.pad} is too wide for the kernel")
         last = min(size + pad - kernel + (stride - 1) * (self.rounding == "ceil"), size - 1)
         checks.require(last >= -pad, f"a kernel of {self.kernel}, with pad {self.pad}, leaves no output")
+        return range(-pad, last + 1, stride)
+
+    def _line(self, axis: int, x: Shape) -> list[dict[int, float]]:
+        size, (kernel, _, pad) = x[2 + axis], (pair[axis] for pair in self._windows(x))
         return [
             dict.fromkeys(range(max(start, 0), min(start + kernel, size)), 1 / min(kernel, size + pad - start))
-            for start in range(-pad, last + 1, stride)
+            for start in self._starts(axis, x)
         ]

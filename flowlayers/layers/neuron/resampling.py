@@ -21,12 +21,16 @@ class _Resampling(Layer):
 
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
+    def _length(self, axis: int, size: int) -> int:
+        """The output's size along one axis. It also checks the settings."""
+        raise NotImplementedError
+
     def _line(self, axis: int, size: int) -> Line:
         raise NotImplementedError
 
     def shape(self, x: Shape) -> Shape:
         checks.images(x)
-        return (*x[:2], len(self._line(0, x[2])), len(self._line(1, x[3])))
+        return (*x[:2], self._length(0, x[2]), self._length(1, x[3]))
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
         return self._links(x).sum(x)
@@ -48,8 +52,11 @@ class Upsample(_Resampling):
     factor: Size = 2
     mode: Literal["nearest", "bilinear"] = "nearest"
 
-    def _line(self, axis: int, size: int) -> Line:
+    def _length(self, axis: int, size: int) -> int:
         checks.one_of("mode", self.mode, "nearest", "bilinear")
+        return size * checks.pair("factor", self.factor)[axis]
+
+    def _line(self, axis: int, size: int) -> Line:
         factor = checks.pair("factor", self.factor)[axis]
         if self.mode == "nearest":
             return [{position // factor: 1.0} for position in range(size * factor)]
@@ -75,8 +82,11 @@ class Pad(_Resampling):
     mode: Literal["zero", "mirror"] = "zero"
     same: Size | None = None
 
-    def _line(self, axis: int, size: int) -> Line:
+    def _length(self, axis: int, size: int) -> int:
         checks.one_of("mode", self.mode, "zero", "mirror")
+        return size + sum(self._widths(axis))
+
+    def _line(self, axis: int, size: int) -> Line:
         widths = self._widths(axis)
         if self.mode == "mirror":
             return [{int(source): 1.0} for source in np.pad(np.arange(size), widths, "symmetric")]
