@@ -7,7 +7,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,31 +18,35 @@ from flowlayers.errors import ModelFileError
 from flowlayers.extras import extra
 from flowlayers.files import replacing
 from flowlayers.net.net import Net
-from flowlayers.training.model_file import KEY, VERSION
+from flowlayers.training.model_file import KEY, decode_header, encode_header
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_MOST_COMPRESSION = 1100
+"""Deflate cannot shrink data by more than about 1,030 times."""
+
 _CAFFE_BLOB = re.compile(r"data/(?P<layer>.+)/(?P<number>\d+)")
 _CONVNET_EDGE = re.compile(r"(?P<source>[^:]+):(?P<destination>[^:]+):(?P<field>weight|bias)")
 
 
 def read_hdf5(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
-    """Every numeric dataset by its path, and our header if there is one."""
+    """Every numeric dataset by its path, and our header if there is one. The caller must verify its checksum."""
     h5py, arrays = extra("h5py", "hdf5", "reading HDF5"), {}
 
     def take(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.dtype.kind in "fiu":
             if item.external or item.is_virtual:
                 raise ModelFileError(f"{path}: keeps {name} in another file, which is not followed")
+            # A dataset can declare any shape without storing a value.
+            if item.shape is None or item.nbytes > _MOST_COMPRESSION * max(item.id.get_storage_size(), 64):
+                raise ModelFileError(f"{path}: {name} declares the shape {item.shape}, but the file lacks its values")
             arrays[name] = np.asarray(item[()], np.float32)
 
     try:
         with h5py.File(path, "r", locking=False) as file:
             file.visititems(take)
-            header = dict(json.loads(file.attrs[KEY])) if KEY in file.attrs else None
+            header = decode_header(path, file.attrs[KEY]) if KEY in file.attrs else None
     except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
         raise ModelFileError(f"{path}: is truncated or damaged, or is not an HDF5 file: {error}") from None
-    if header is not None and header.get("version") != VERSION:
-        raise ModelFileError(f"{path}: has format version {header.get('version')}, not {VERSION}; upgrade flowlayers")
     return arrays, header
 
 
@@ -52,7 +55,7 @@ def write_hdf5(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str
         for name, values in arrays.items():
             file[name] = values
         if header is not None:
-            file.attrs[KEY] = json.dumps({"version": VERSION, **header})
+            file.attrs[KEY] = encode_header(arrays, header)
 
 
 def in_caffe_layout(blobs: Mapping[str, tuple[str, Sequence[np.ndarray]]]) -> dict[str, np.ndarray]:

@@ -18,6 +18,7 @@ from flowlayers.interop.hdf5 import read_hdf5
 from flowlayers.interop.singa.job import read_for_predicting, read_job
 from flowlayers.interop.weights import fitting_weights, format_of
 from flowlayers.interop.whereabouts import Whereabouts
+from flowlayers.net.net import Net
 from flowlayers.training import loading
 from flowlayers.training.job import Job
 from flowlayers.training.model import Model
@@ -71,6 +72,7 @@ def load(
 
 def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] | None, **hardware: Any) -> Loaded:
     kind, names, shape = format_of(path), None, None if example is None else tuple(example)
+    model: Model | None = None
     if kind == "safetensors":
         model = loading.load(path, **hardware)
     elif kind == "hdf5" and (found := read_hdf5(path))[1] is not None:
@@ -79,22 +81,28 @@ def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] 
         raise ModelFileError(f"{path}: ONNX files are written, but not read; run it with onnxruntime")
     elif path.suffix not in (".prototxt", ".conf") and b"\0" in read_bytes(path, 1 << 16):
         raise ModelFileError(f"{path}: holds no net that can be read; give the net's file, and this one as --weights")
+    elif _is_singa(path):
+        net, preprocessing, names = read_for_predicting(path, shape)
     else:
-        if _is_singa(path):
-            net, preprocessing, names = read_for_predicting(path, shape)
-        else:
-            net, preprocessing = read_deploy(path, weights, shape)
+        net, preprocessing = read_deploy(path, weights, shape)
+    # The weights are checked first, so that a net which does not fit them is never allocated.
+    values = _all_weights(model.net if model else net, weights, names) if weights else None
+    if model is None:
         model = Model(net, **hardware)
         model.preprocessing = preprocessing
         if net.variables and not weights:
             _log.warning(f"{path}: no weights were given, so the parameters have their starting values; see --weights")
-    if weights:
-        values = fitting_weights(model.net, weights, names)
-        if missing := [name for name in model.net.variables if name not in values]:
-            files, listed = ", ".join(map(str, weights)), ", ".join(missing[:8]) + ", ..." * bool(missing[8:])
-            raise ModelFileError(f"{files}: has no weights for {listed}; it is truncated, or is for another net")
-        model.load_weights(values)
+    if values is not None:
+        model._load_weights(values, ", ".join(map(str, weights)))
     return Loaded(model, names)
+
+
+def _all_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | None) -> dict[str, Any]:
+    values = fitting_weights(net, paths, names)
+    if missing := [name for name in net.variables if name not in values]:
+        files, listed = ", ".join(map(str, paths)), ", ".join(missing[:8]) + (", ..." if missing[8:] else "")
+        raise ModelFileError(f"{files}: has no weights for {listed}; it is truncated, or is for another net")
+    return values
 
 
 def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
@@ -102,4 +110,4 @@ def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
 
 
 def _is_singa(path: Path) -> bool:
-    return path.suffix == ".conf" or bool(re.search(r"^\s*neuralnet\b", read_text(path), re.MULTILINE))
+    return path.suffix == ".conf" or bool(re.search(r"^[ \t]*neuralnet\b", read_text(path), re.MULTILINE))

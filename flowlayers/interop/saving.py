@@ -58,7 +58,7 @@ def save(model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str]
     elif kind == "onnx":
         write_onnx(model, path)
     elif kind == "hdf5":
-        write_hdf5(path, model.parameters, model._header())
+        write_hdf5(path, dict(model.parameters), model._header())
     elif kind == "singa":
         write_checkpoint(model, path, names or {})
     elif kind == "caffe net":

@@ -24,6 +24,7 @@ def format_of(path: Path) -> str:
     """By the suffix or else the first bytes, since Caffe's and SINGA's files often have no suffix."""
     if path.is_dir() or path.suffix == ".safetensors":
         return "safetensors"
+    model_file.refuse_other_formats(path)
     head = read_bytes(path, 10)
     if head.startswith(hdf5.SIGNATURE) or path.suffix in (".h5", ".hdf5"):
         return "hdf5"
@@ -48,7 +49,8 @@ def read_weights(
         if kind == "safetensors":
             values |= model_file.read(path)[0]
         elif kind == "hdf5":
-            arrays = hdf5.read_hdf5(path)[0]
+            arrays, header = hdf5.read_hdf5(path)
+            model_file.verify(path, arrays, header)
             blobs = hdf5.caffe_blobs(arrays)
             values |= from_blobs(net, blobs, path) if blobs else hdf5.from_convnet(net, arrays)
         elif kind == "singa" or (names is not None and path.suffix != ".caffemodel"):
@@ -63,7 +65,8 @@ def fitting_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | 
     values = read_weights(net, *paths, names=names)
     for name, variable in net.variables.items():
         if name in values and values[name].shape != variable.slot.shape:
-            raise NetError(f"{name}: is {variable.slot.shape} in the net, but {values[name].shape} in the weights")
+            files = ", ".join(map(str, paths))
+            raise NetError(f"{name}: is {variable.slot.shape} in the net, but {values[name].shape} in {files}")
     return values
 
 

@@ -4,15 +4,39 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from flowlayers.kernels.device import Device
-from flowlayers.kernels.operations import HostCall, Operation, Step
+from flowlayers.kernels.operations import HostCall, Map, Operation, Step
 from flowlayers.kernels.program import Program
 from flowlayers.kernels.views import Buffer, View
 
 ALIGNMENT = 32
 """In floats: whole cache lines on a CPU, and whole memory transactions on a GPU."""
+
+
+class SharedMemory:
+    """The memory that a model's programs share, so that each new batch or image size does not bring its own."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._arena, self.floats = device, None, 0
+        self._prepared: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
+
+    def arena(self, floats: int) -> Any:
+        """One arena for programs whose results are read before another of them runs. It grows by being replaced."""
+        if floats > self.floats:
+            self._arena, self.floats = None, 0  # The old one can go before the new one comes.
+            self._arena, self.floats = self._device.allocate(floats, float("nan")), floats
+        return self._arena
+
+    def prepared(self, recipe: Hashable, size: int) -> Buffer:
+        """The array for what `recipe` makes from the parameters. It lasts while a program holds it."""
+        if (buffer := self._prepared.get(recipe)) is None:
+            buffer = self._prepared[recipe] = Buffer(size, self._device.allocate(size, float("nan")))
+        return buffer
 
 
 class Layout:
@@ -30,20 +54,40 @@ class Layout:
         early = _steady(self.operations, {view.buffer for view in steady})
         self.preparation = [self.operations.pop(number) for number in early]
         prepared = {buffer for operation in self.preparation for buffer in operation.writes}
-        pinned |= prepared.intersection(buffer for operation in self.operations.values() for buffer in operation.reads)
-        self._places, self.floats = _place(_lifetimes([*self.preparation, *self.operations.values()], pinned))
+        read = pinned.union(buffer for operation in self.operations.values() for buffer in operation.reads)
+        self._lasting = prepared & read
+        spans = _lifetimes([*self.preparation, *self.operations.values()], pinned)
+        self._places, self.arena_floats = _place({key: span for key, span in spans.items() if key not in self._lasting})
+        self.floats = self.arena_floats + sum(buffer.size for buffer in self._lasting)
 
-    def link(self, *cuts: int) -> list[Callable[[], None]]:
-        """The program as functions to call in turn, cut before the operations numbered in `cuts`."""
+    def link(self, *cuts: int, shared: SharedMemory | None = None, own_arena: bool = True) -> list[Callable[[], None]]:
+        """The program as functions to call in turn, cut before the operations numbered in `cuts`.
+
+        The results of its preparation lie in `shared`, and without `own_arena` so do its temporaries.
+        """
         device = self._program.device
+        shared, recipes = shared or SharedMemory(device), _recipes(self.preparation)
         # NaN makes a kernel that reads what nobody wrote fail loudly.
-        arena = device.allocate(self.floats, float("nan"))
+        arena = device.allocate(self.arena_floats, float("nan")) if own_arena else shared.arena(self.arena_floats)
         for buffer, start in self._places.items():
             buffer.storage = device.part(arena, start, buffer.size)
+        self._prepared = {buffer: shared.prepared(recipes[buffer], buffer.size) for buffer in self._lasting}
+        for buffer, common in self._prepared.items():
+            buffer.storage = common.storage
         return [
             bind(device, [operation for number, operation in self.operations.items() if start <= number < stop])
             for start, stop in itertools.pairwise([0, *cuts, len(self._program.operations)])
         ]
+
+    def release(self) -> None:
+        """Frees the memory of a program that will not run again.
+
+        Tensors and programs refer to each other, so left alone they would hold it until the next full garbage
+        collection, and that is triggered by a count of objects and not by their size.
+        """
+        for buffer in (*self._places, *self._lasting):
+            buffer.storage = None
+        self._program.operations.clear()
 
 
 def bind(device: Device, steps: Sequence[Step]) -> Callable[[], None]:
@@ -76,6 +120,19 @@ def _steady(operations: dict[int, Step], steady: set[Buffer]) -> list[int]:
             steady.update(operation.writes)
             numbers.append(number)
     return numbers
+
+
+def _recipes(preparation: Sequence[Step]) -> dict[Buffer, Hashable]:
+    """For each result of the preparation, a key that is equal in all programs that compute it in the same way."""
+    recipes: dict[Buffer, Hashable] = {}
+    for operation in preparation:
+        recipe: Hashable = object()
+        if isinstance(operation, Map):
+            inputs = tuple((recipes.get(v.buffer, v.buffer), v.offset, v.shape, v.strides) for v in operation.inputs)
+            outputs = tuple((v.buffer.size, v.offset, v.shape, v.strides) for v in operation.outputs)
+            recipe = replace(operation, inputs=(), outputs=()), inputs, outputs
+        recipes |= {buffer: (recipe, number) for number, buffer in enumerate(operation.writes)}
+    return recipes
 
 
 def _needed(operations: Sequence[Step], pinned: set[Buffer]) -> dict[int, Step]:

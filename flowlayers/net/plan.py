@@ -46,6 +46,11 @@ class Request:
     def records(self) -> int:
         return self.shapes[0][1][0]
 
+    @property
+    def only_predicts(self) -> bool:
+        """Whether the caller is done with the plan once it has read the outputs, so that plans can share an arena."""
+        return not self.measured and self.reverse is None
+
     def wanted(self, net: Net) -> list[str]:
         """The values that must be computed."""
         return [*self.outputs, *self.seeds, *(net.outputs * self.measured)]
@@ -58,14 +63,19 @@ class Plan:
 
     def __init__(self, store: Store, request: Request, algorithm: Algorithm, fuse: bool) -> None:
         self.request, self._store = request, store
-        self.random_key: View | None = None
         self._program = Program(store.device, weights_are_steady=request.reverse is None and fuse)
+        self._state = _State(store, self._program)
         self.seeds: dict[str, View] = {}
         self.gradients: dict[str, View] = {}
         self.other_spans: list[tuple[Node, int, range]] = []
         """Operations that no layer's method added: on whose behalf, and in the forward (0) or the reverse pass (1)."""
         self.nodes = nodes_for(store.net, request.phase, request.wanted(store.net))
         self._record(algorithm, fuse and not request.inspect)
+        self.random_key = self._state.random_key
+
+    def __del__(self) -> None:
+        if "layout" in vars(self):
+            self.layout.release()
 
     def _record(self, algorithm: Algorithm, fuse: bool) -> None:
         request, store, net, program = self.request, self._store, self._store.net, self._program
@@ -111,7 +121,9 @@ class Plan:
         return Layout(self._program, [view for view in (*visible, *tables) if 0 not in view.shape], steady)
 
     def link(self) -> None:
-        self._forward, self.reverse = self.layout.link(self.cut)
+        self._forward, self.reverse = self.layout.link(
+            self.cut, shared=self._store.shared, own_arena=not self.request.only_predicts
+        )
         self._prepare, self._prepared_for = bind(self._store.device, self.layout.preparation), -1
 
     def forward(self) -> None:
@@ -139,13 +151,6 @@ class Plan:
         yield
         self.other_spans += [(node, part, range(start, len(self._program.operations))) for node in nodes[:1]]
 
-    def _state(self, key: str, shape: Shape, start: float, region: Region) -> Tensor:
-        memory = self._store.memory(key, shape, start)
-        memory.region = region
-        if key == RANDOM_KEY:
-            self.random_key = memory.view
-        return self._program.tensor(memory.view.select(region))
-
     def _metrics(self, loss: Tensor | None) -> dict[str, tuple[Any, Any]]:
         """Each metric's value, and its count if that is not the number of records."""
         recording = self.recording
@@ -163,6 +168,21 @@ class Plan:
         for row, (value, count) in enumerate(metrics.values()):
             self._program.assign((table[row, 0], value), (table[row, 1], records if count is None else count))
         return list(metrics), table.stored()
+
+
+class _State:
+    """Gives layers the arrays that last between steps. It does not refer to its plan, so that is freed at once."""
+
+    def __init__(self, store: Store, program: Program) -> None:
+        self._store, self._program = store, program
+        self.random_key: View | None = None
+
+    def __call__(self, key: str, shape: Shape, start: float, region: Region) -> Tensor:
+        memory = self._store.memory(key, shape, start)
+        memory.region = region
+        if key == RANDOM_KEY:
+            self.random_key = memory.view
+        return self._program.tensor(memory.view.select(region))
 
 
 def metric_sources(recording: Recording, with_losses: bool) -> dict[str, tuple[Node, str | None]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 
 from flowlayers.errors import NetError
 from flowlayers.kernels.device import Device
+from flowlayers.kernels.linking import SharedMemory
 from flowlayers.kernels.views import Shape, View
 from flowlayers.layers.call import Region
 from flowlayers.net.net import Net
@@ -48,6 +50,9 @@ class Store:
         """1 from a loss that is not finite until the host has dealt with it. Updates do nothing meanwhile."""
         self.companions: dict[tuple[str, str], View] = {}
         self.memories: dict[tuple[str, Shape], Memory] = {}
+        self.shared = SharedMemory(device)
+        self.lock = threading.RLock()
+        """Held by the thread that runs a plan or changes a parameter."""
 
     def holds(self, name: str) -> bool:
         """Whether this rank has any of a parameter."""

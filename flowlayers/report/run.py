@@ -77,7 +77,7 @@ def _facts(path: Path) -> dict[str, Any]:
         return {}
     try:
         facts = dict(json.loads(read_bytes(path)))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise DataError(f"{path} is damaged ({error}); the report can be written without it") from error
     if facts.get("version") != DETAILS_VERSION:
         raise DataError(f"{path} has version {facts.get('version')}; this flowlayers reads version {DETAILS_VERSION}")
@@ -91,7 +91,7 @@ def _lines(path: Path) -> list[dict[str, Any]]:
         try:
             line = json.loads(text)
             lines.append(line | {"phase": str(line["phase"]), "step": int(line["step"])})
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise DataError(
                 f"{path}, line {number}: expected JSON with a phase and a step, not {text[:60]!r}"
             ) from error

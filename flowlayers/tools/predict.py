@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import itertools
 import logging
+import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,15 +16,15 @@ import numpy as np
 
 from flowlayers import interop
 from flowlayers.data.names import is_image_name, is_litter
-from flowlayers.errors import DataError, NetError, SettingError
+from flowlayers.errors import DataError, SettingError
 from flowlayers.layers import BatchNorm, Reshape, SoftmaxLoss
-from flowlayers.layers.neuron.softmax import Softmax
 from flowlayers.net.net import Net
 from flowlayers.net.recording import nodes_for
-from flowlayers.parsers import Image, prepare
-from flowlayers.stream.stream import PREPROCESSING_VERSION
+from flowlayers.net.scores import softmax_behind
+from flowlayers.parsers import Image
 from flowlayers.tools.normalisation import set_normalisation
 from flowlayers.training.model import Model
+from flowlayers.training.preprocessing import prepare_images, prepare_pixels, takes_any_size
 
 BATCH = 64
 
@@ -114,12 +115,17 @@ def _as_text(cell: str) -> str:
 def _mixes_records(net: Net) -> bool:
     """Whether a record's result depends on the others in its batch, so that an array must go through whole."""
     shapes = net.shapes()
-    return any(
+    return _fixes_batch_size(net) or any(
         getattr(node.layer, "axis", None) in (0, -len(shapes[node.inputs[0]]))
         or (isinstance(node.layer, BatchNorm) and node.layer.running is False)
-        or (isinstance(node.layer, Reshape) and node.layer.sizes[0] > 0)
         for node in nodes_for(net, "test", net.predictions)
     )
+
+
+def _fixes_batch_size(net: Net) -> bool:
+    """Whether a Reshape spells out the length of the batch, as converters to Caffe often write it."""
+    layers = (node.layer for node in nodes_for(net, "test", net.predictions))
+    return any(isinstance(layer, Reshape) and next(iter(layer.sizes), 1) > 0 for layer in layers)
 
 
 def _batches(model: Model, paths: Sequence[str]) -> Iterator[tuple[list[str], Mapping[str, Any]]]:
@@ -148,25 +154,12 @@ def _image_batches(model: Model, images: list[Path]) -> Iterator[tuple[list[str]
     if not images:
         return
     field = _only_input(model)
-    keeps_size = _takes_any_size(model, field)
-    for size, alike in itertools.groupby(images, _size_of if keeps_size else lambda path: None):
-        while some := list(itertools.islice(alike, BATCH)):
-            yield list(map(str, some)), _prepared(model, field, some, size)
-
-
-def _takes_any_size(model: Model, field: str) -> bool:
-    """Whether the model records no size for its images, and slides over a larger one to give larger maps."""
-    net, recorded = model.net, (model.preprocessing or {}).get("fields", {}).get(field)
-    if len(shape := net.inputs[field].shape) != 3 or recorded is None or {"size", "crop"} & recorded.keys():
-        return False
-    try:
-        usual, larger = (net.shapes({field: (1, shape[0], k * shape[1], k * shape[2])}) for k in (1, 4))
-    except NetError:
-        return False
-    nodes = nodes_for(net, "test", net.predictions)
-    slots = ((slot, node.parameters[key]) for node in nodes for key, slot in node.slots(larger).items())
-    fits = all(slot.shape == net.variables[name].slot.shape for slot, name in slots)
-    return fits and any(usual.get(name) != larger.get(name) for name in net.predictions)
+    net, preprocessing = model.net, model.preprocessing
+    count = net.inputs[field].batch_size if _fixes_batch_size(net) else BATCH
+    sizes = _size_of if takes_any_size(net, preprocessing, field) else lambda path: None
+    for size, alike in itertools.groupby(images, sizes):
+        while some := list(itertools.islice(alike, count)):
+            yield list(map(str, some)), {field: prepare_images(net, preprocessing, field, some, size)}
 
 
 def _size_of(path: Path) -> tuple[int, ...]:
@@ -180,7 +173,7 @@ def _arrays_in(path: Path, mapping: Any = None) -> dict[str | None, np.ndarray]:
     try:
         loaded = np.load(path, mapping)
         return dict(loaded) if isinstance(loaded, Mapping) else {None: loaded}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} cannot be read as NumPy arrays: {error}") from error
 
 
@@ -192,9 +185,10 @@ def _array_batch(model: Model, path: Path) -> tuple[list[str], Mapping[str, Any]
             shape = model.net.inputs[name].shape
             if array.shape in (shape, shape[1:]) and array.ndim and (array.shape == shape or shape[0] == 1):
                 array = array.reshape(1, *shape)
-            if len(shape) == 3 and array.dtype == np.uint8:
-                size = array.shape[-2:] if _takes_any_size(model, name) else None
-                array = _prepared(model, name, array, size)[name]
+            if len(shape) == 3 and array.dtype == np.uint8 and array.ndim:
+                # Three axes are grey images, unless they look like one colour image, which is refused as (H, W, C).
+                is_one = array.ndim == 3 and (len(array) == shape[0] == 3 or array.shape[2] <= 4 < min(shape[1:]))
+                array = prepare_pixels(model.net, model.preprocessing, name, array[None] if is_one else array)
             batch[name] = array[:, None] if len(shape) == 3 and array.ndim == 3 else array
     count = next((len(array) for array in batch.values() if array.ndim), 0)
     return [f"{path}[{row}]" for row in range(count)], batch
@@ -207,21 +201,20 @@ def _only_input(model: Model) -> str:
     return fields[0]
 
 
-def _prepared(model: Model, field: str, inputs: Any, size: tuple[int, ...] | None) -> dict[str, np.ndarray]:
-    shape = model.net.inputs[field].shape
-    if len(shape) != 3:
-        raise DataError(f"{field} has the shape {shape}, which is no image's; give a .npy file")
-    shape = shape if size is None else (shape[0], *size)
-    return prepare(model.preprocessing or {"version": PREPROCESSING_VERSION, "fields": {}}, inputs, {field: shape})
-
-
 def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, float]] | None:
+    """For the last output that holds one score for each class, whatever axes of size 1 it has besides."""
+    shapes, names = model.net.shapes(), dict(enumerate(model.classes or ()))
     for node in reversed(model.net.nodes):
-        key = node.inputs[0] if isinstance(node.layer, SoftmaxLoss) else node.name
-        if isinstance(node.layer, SoftmaxLoss | Softmax) and key in outputs and outputs[key].ndim == 2:
-            chances = outputs[key].astype(np.float64)
-            if isinstance(node.layer, SoftmaxLoss):
-                chances = np.exp(chances - np.logaddexp.reduce(chances, axis=1, keepdims=True))
-            names = dict(enumerate(model.classes or ()))
-            return [(names.get(int(row.argmax()), str(row.argmax())), float(row.max())) for row in chances]
+        is_loss = isinstance(node.layer, SoftmaxLoss)
+        key = node.inputs[0] if is_loss else next((name for name in node.outputs if name in outputs), None)
+        if key is None or key not in outputs or not (source := node if is_loss else softmax_behind(model.net, key)):
+            continue
+        scores = shapes[source.inputs[0]]
+        axis = getattr(source.layer, "axis", 1) % len(scores)
+        if axis == 0 or math.prod(outputs[key].shape[1:]) != scores[axis]:
+            continue
+        chances = outputs[key].reshape(-1, scores[axis]).astype(np.float64)
+        if is_loss:
+            chances = np.exp(chances - np.logaddexp.reduce(chances, axis=1, keepdims=True))
+        return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in chances]
     return None

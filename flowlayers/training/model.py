@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -25,21 +26,36 @@ from flowlayers.training import model_file
 from flowlayers.training.dump import Dump, first_fault
 from flowlayers.training.feeding import arrays_for
 from flowlayers.training.optimizers import LevenbergMarquardt, Optimizer
+from flowlayers.training.preprocessing import needs_preparing, prepare_pixels
 from flowlayers.training.profile import Profile, measure
 from flowlayers.training.review import Review
 from flowlayers.training.runner import Runner
 from flowlayers.training.tally import Clock, Fault, Tally
 from flowlayers.training.updating import Blend, Update
-from flowlayers.training.weights import LoadReport, NamedArrays, load_by_name
+from flowlayers.training.weights import LoadReport, NamedArrays, load_by_name, warn_of_unused
 
 Fields = Mapping[str, Any]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _locked(method: _Method) -> _Method:
+    """Lets one thread at a time into the methods that use a plan's memory or change the parameters."""
+
+    @functools.wraps(method)
+    def in_turn(self: Model, *arguments: Any, **options: Any) -> Any:
+        with self._store.lock:
+            return method(self, *arguments, **options)
+
+    return cast(_Method, in_turn)
 
 
 class Model:
     """`forward`, `backward` and `update` make one step. The same seed and thread count give the same bits.
 
     `parameters` and `gradients` map names to arrays, and can be assigned to. `step` counts updates. `fuse=False` gives
-    each layer its own kernels. A model serves one thread at a time. A copy has the parameters but no optimizer state.
+    each layer its own kernels. A copy has the parameters but no optimizer state.
+
+    Any number of threads may call `predict`, also while one thread trains or loads weights; the calls take turns.
     """
 
     def __init__(
@@ -64,6 +80,9 @@ class Model:
         self.parameters = NamedArrays(self._store, self._store.parameters)
         self.gradients = NamedArrays(self._store, {})
         self._measured: tuple[Plan, int] | None = None
+        self._copied_metrics: dict[str, float] = {}
+        """Those of the ranks' last pass, in the whole model that is made from their parts."""
+        self._evaluating = threading.RLock()
         self._learned, self._evaluated = Tally(self._store, by_count=False), Tally(self._store, by_count=True)
         self._shown = tuple(dict.fromkeys(net.outputs + net.predictions))
         self._seeds: tuple[str, ...] = ()
@@ -81,13 +100,14 @@ class Model:
     @property
     def metrics(self) -> dict[str, float]:
         """The loss, accuracy and other reports of the last `forward` and `backward`."""
-        return self._measured[0].metrics(self._measured[1]) if self._measured else {}
+        return self._measured[0].metrics(self._measured[1]) if self._measured else dict(self._copied_metrics)
 
     @property
     def prediction_inputs(self) -> list[str]:
         """The fields that `predict` needs."""
         return list(self._runner.fields(Request("test", (), self.net.predictions, measured=False)))
 
+    @_locked
     def forward(self, batch: Fields, *, phase: str = "train", outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """The metrics, and `outputs` by name: by default the net's own, and the scores that its losses judge.
 
@@ -130,6 +150,7 @@ class Model:
         self.gradients = NamedArrays(self._store, views)
         self._measured = (plan, 2)
 
+    @_locked
     def learn(self, batch: Fields) -> None:
         """`forward` and an accumulating `backward` that read nothing back. `take_metrics` gives their metrics.
 
@@ -148,6 +169,7 @@ class Model:
         self._diverged(self._learned.fault())
         return self._learned.take()
 
+    @_locked
     def update(self, optimizer: Optimizer) -> None:
         """Applies the gradients. State such as momentum stays with the model, so the optimizer may be a new object."""
         if self._last is None:
@@ -161,32 +183,40 @@ class Model:
         self._pending, self._last, self._passes, self._records = None, None, 0, 0
         self.step += 1
 
+    @_locked
     def predict(self, inputs: Fields, *, outputs: Sequence[str] | None = None, batch_size: int = 64) -> dict[str, Any]:
         """The net's predictions, or other values by name, in the test phase. It needs no labels.
 
-        The inputs are what a stream's parsers would give, and go through `batch_size` records at a time.
+        Images of uint8 are raw pixels, and get the model's `preprocessing`, as they do from the command line. Any
+        other input is what a stream's parsers would give. They go through `batch_size` records at a time.
         """
         request = Request("test", (), _names(outputs, self.net.predictions), measured=False)
         arrays = arrays_for(self.net, inputs, self._runner.fields(request))
         if len(counts := {len(array) for array in arrays.values()}) > 1 or batch_size < 1:
             raise NetError(f"expects inputs of one length and a positive batch_size, not {counts} and {batch_size}")
+        raw = [name for name, x in arrays.items() if needs_preparing(self.net, self.preprocessing, name, inputs, x)]
         parts = []
         for start in range(0, counts.pop(), batch_size):
             batch = {name: array[start : start + batch_size] for name, array in arrays.items()}
+            for name in raw:
+                batch[name] = prepare_pixels(self.net, self.preprocessing, name, batch[name])
             plan = self._runner.forward(request, batch, self._clock)
             parts.append(plan.read(plan.outputs))
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     def evaluate(self, batches: Iterable[Fields], *, phase: str = "test") -> dict[str, float]:
         """The means of the metrics over batches, such as `stream.epoch(0)`."""
-        return self._evaluate(batches, phase, None)
+        with self._evaluating:
+            return self._evaluate(batches, phase, None)
 
+    @_locked
     def dump(
         self, batch: Fields, gradients: Fields | None = None, *, phase: str = "train", curvature: bool = False
     ) -> Dump:
         """Every value and gradient of a batch, or with `curvature` the second-order pass. The model is unchanged."""
         return self._inspect(batch, phase, "curvature" if curvature else "backward", gradients or {})
 
+    @_locked
     def profile(self, batch: Fields, *, phase: str = "train", repeats: int = 10) -> Profile:
         """Times each layer on a batch; print the result. The parameters are unchanged, but the gradients are lost."""
         self._pending = self._last = None
@@ -194,6 +224,7 @@ class Model:
             request = Request(phase, (), reverse="backward" if phase == "train" else None)
             return measure(self._runner.forward(request, batch, self._clock), repeats)
 
+    @_locked
     def forget(self) -> None:
         """Clears what layers remember between batches, as FeatureMemory must between videos."""
         self._store.forget()
@@ -204,13 +235,22 @@ class Model:
         """Takes parameters by name from a safetensors file or a mapping.
 
         With `partial`, those that are missing or of another shape keep their values. With `trim`, one that has fewer
-        or more features takes the leading ones that both sides have.
+        or more features takes the leading ones that both sides have. Tensors that go unused are named in a warning.
         """
-        tensors = source if isinstance(source, Mapping) else model_file.read(Path(source))[0]
-        return load_by_name(self.parameters, tensors, partial, trim)
+        if isinstance(source, Mapping):
+            return self._load_weights(source, "the weights", partial, trim)
+        return self._load_weights(model_file.read(Path(source))[0], source, partial, trim)
 
+    @_locked
     def save(self, path: str | os.PathLike[str]) -> None:
         model_file.write(Path(path), self.parameters, self._header())
+
+    @_locked
+    def _load_weights(self, tensors: Fields, origin: object, partial: bool = False, trim: bool = False) -> LoadReport:
+        report = load_by_name(self.parameters, tensors, partial, trim)
+        if self._store.ranks.leads:
+            warn_of_unused(origin, report.unused)
+        return report
 
     def _open(self) -> tuple[Store, Runner]:
         store = Store(self.net, self.device)
@@ -238,10 +278,11 @@ class Model:
         plan = None
         try:
             for batch in batches:
-                plan = self._forward(batch, phase, review.outputs if review else ())
-                self._evaluated.add(plan, self._clock)
-                if review:
-                    review.add(batch, plan.read(plan.outputs))
+                with self._store.lock:  # It is not held while a batch is awaited, since a parser may call `predict`.
+                    plan = self._forward(batch, phase, review.outputs if review else ())
+                    self._evaluated.add(plan, self._clock)
+                    if review:
+                        review.add(batch, plan.read(plan.outputs))
         finally:
             fault = self._evaluated.fault()  # Left raised, the flag would stop later updates.
         self._diverged(fault)
@@ -277,6 +318,7 @@ class Model:
             self._runner.reverse(plan, gradients)
         return Dump(plan.read(plan.inputs | plan.outputs), plan.read(plan.gradients))
 
+    @_locked
     def _replay(self, plan: Plan, clock: Clock, **changes: Any) -> Plan:
         """The same forward pass again, under a plan with another reverse pass."""
         with self._store.preserved():

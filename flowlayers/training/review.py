@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowlayers.layers.loss.classification import Classifier
-from flowlayers.layers.neuron.softmax import Softmax
 from flowlayers.net.recording import nodes_for
+from flowlayers.net.scores import softmax_behind
 from flowlayers.stream import Batch
 from flowlayers.training.pictures import as_pixels, as_png, is_picture, shrunk
 
@@ -84,7 +84,7 @@ class Review:
             labels,
             [str(names.get(number, number)) for number in range(shapes[scores][1])],
             layer.ignore_label,
-            bool(nodes) and isinstance(nodes[-1].layer, Softmax),
+            softmax_behind(net, scores) is not None,
             image,
             (model.preprocessing or {}).get("fields", {}).get(image),
         )

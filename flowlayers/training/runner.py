@@ -18,7 +18,7 @@ from flowlayers.net.store import Store
 from flowlayers.training.feeding import arrays_for, check_labels
 
 MOST_PLANS = 8
-"""Each plan holds its own working memory, so only the latest few are kept."""
+"""Only the latest few plans are kept. Those that only predict share their working memory; any other has its own."""
 
 
 class Runner:
@@ -71,6 +71,9 @@ class Runner:
         plan = self._plans.pop(request, None)
         if plan is None:
             plan = self._new_plan(request)
+            if request.only_predicts and plan.layout.arena_floats > self._store.shared.floats:
+                # The shared arena is about to be replaced, and these plans would keep the old one alive.
+                self._plans = {key: kept for key, kept in self._plans.items() if not key.only_predicts}
             plan.link()
         self._plans[request] = plan
         if len(self._plans) > MOST_PLANS:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,11 @@ import numpy as np
 from flowlayers.errors import NetError
 from flowlayers.kernels.views import View
 from flowlayers.net.store import Store
+from flowlayers.training.model_file import CHECKPOINT_PREFIX
+
+_MOST_NAMED = 100
+
+_log = logging.getLogger("flowlayers")
 
 
 class NamedArrays(Mapping[str, np.ndarray]):
@@ -28,8 +34,9 @@ class NamedArrays(Mapping[str, np.ndarray]):
         view, shape = self._views[name], self._store.net.variables[name].slot.shape
         if np.shape(values) != shape:
             raise NetError(f"{name}: is {shape}, but was given {np.shape(values)}")
-        self._store.touch()
-        self._store.write(name, view, values)
+        with self._store.lock:
+            self._store.touch()
+            self._store.write(name, view, values)
 
     def __contains__(self, name: object) -> bool:
         return name in self._views
@@ -64,7 +71,7 @@ def load_by_name(parameters: NamedArrays, source: Mapping[str, Any], partial: bo
     """Changes nothing unless it succeeds."""
     report, staged = LoadReport(unused=[name for name in source if name not in parameters]), {}
     for name, current in parameters.items():
-        given = np.asarray(source[name]) if name in source else None
+        given = _as_floats(name, source[name]) if name in source else None
         if given is None:
             report.skipped[name] = "missing"
         elif given.shape == current.shape:
@@ -84,3 +91,21 @@ def load_by_name(parameters: NamedArrays, source: Mapping[str, Any], partial: bo
     for name, values in staged.items():
         parameters[name] = values
     return report
+
+
+def warn_of_unused(origin: object, unused: Sequence[str]) -> None:
+    """Tensors that are left over usually mean weights for a larger net, of which this one would run only a part."""
+    # A checkpoint's own state and PyTorch's count of batches are no weights.
+    names = [name for name in map(str, unused) if not name.startswith(CHECKPOINT_PREFIX)]
+    if names := [name for name in names if not name.endswith("num_batches_tracked")]:
+        rest = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        _log.warning(
+            f"{origin}: these tensors are unused, as the net lacks them: {', '.join(names[:_MOST_NAMED])}{rest}"
+        )
+
+
+def _as_floats(name: str, values: Any) -> np.ndarray:
+    try:
+        return np.asarray(values, np.float32)
+    except (TypeError, ValueError) as error:
+        raise NetError(f"{name}: its weights cannot be taken as float32: {error}") from error

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +16,7 @@ from flowlayers.training import model_file
 from flowlayers.training.runs.folder import BEST, MODEL_FILE, checkpoint_path, checkpoints_in
 
 VERSION = 1
-PREFIX = "checkpoint:"
+PREFIX = model_file.CHECKPOINT_PREFIX
 
 _log = logging.getLogger("flowlayers")
 
@@ -38,8 +36,7 @@ class Checkpoint:
 
     def encode(self) -> bytes:
         tensors = {**self.parameters, **{PREFIX + name: values for name, values in self.arrays.items()}}
-        header = {**self.header, "checkpoint": {"version": VERSION, **self.notes}}
-        return model_file.encode(tensors, {**header, "checksum": _checksum(tensors, header)})
+        return model_file.encode(tensors, {**self.header, "checkpoint": {"version": VERSION, **self.notes}})
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
@@ -48,8 +45,8 @@ class Checkpoint:
             raise ModelFileError(f"{path}: is not a checkpoint")
         model_file.check_version(path, header["checkpoint"], VERSION)
         del header["version"]
-        if header.pop("checksum", None) != _checksum(tensors, header):
-            raise ModelFileError(f"{path}: its contents do not match their checksum")
+        if header.pop("checksum", None) is None:
+            raise ModelFileError(f"{path}: has lost its checksum")
         arrays = {name.removeprefix(PREFIX): tensors.pop(name) for name in list(tensors) if name.startswith(PREFIX)}
         return Checkpoint(tensors, header, arrays, header.pop("checkpoint"))
 
@@ -87,11 +84,3 @@ def newest(folder: Path) -> Checkpoint | None:
             f"{folder}: has a model but no checkpoint to resume from; start from it with --weights and another --out"
         )
     return None
-
-
-def _checksum(tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> int:
-    total = zlib.crc32(json.dumps(header, sort_keys=True).encode())
-    for name in sorted(tensors):
-        total = zlib.crc32(f"{name} {tensors[name].dtype} {tensors[name].shape}".encode(), total)
-        total = zlib.crc32(tensors[name].tobytes(), total)
-    return total

@@ -1,0 +1,20 @@
+"""Finds the Softmax layer whose probabilities a value holds."""
+
+from __future__ import annotations
+
+from flowlayers.layers import Dropout, Flatten, Identity, Reshape, Softmax, Split, StopGradient
+from flowlayers.net.net import Net
+from flowlayers.net.node import Node
+
+_KEEP_VALUES = (Dropout, Flatten, Identity, Reshape, Split, StopGradient)
+"""Outside training, these give their input's values in the same order."""
+
+
+def softmax_behind(net: Net, name: str) -> Node | None:
+    """The Softmax that gives the value `name`, directly or through layers that only rename or reshape it."""
+    for node in reversed(net.nodes):
+        if name in node.outputs:
+            if not isinstance(node.layer, _KEEP_VALUES):
+                return node if isinstance(node.layer, Softmax) else None
+            name = node.inputs[0]
+    return None
