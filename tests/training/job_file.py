@@ -61,5 +61,6 @@ FAULTS = {
     "error": lambda: after(200, fail),
     "kill": lambda: after(200, lambda: os.kill(os.getpid(), signal.SIGKILL)),
     "terminate": lambda: after(200, lambda: os.kill(os.getpid(), signal.SIGTERM)),
+    "hang": lambda: after(200, lambda: time.sleep(1000)),
     "none": lambda: after(200, time.time),
 }

@@ -18,6 +18,7 @@ from flowlayers.net.store import Store
 from flowlayers.training.dump import Dump
 from flowlayers.training.model import Fields, Model
 from flowlayers.training.runner import Runner
+from flowlayers.training.weights import NamedArrays
 
 
 class ModelPart(Model):
@@ -44,6 +45,12 @@ class ModelPart(Model):
         copy = self._copy
         copy.load_weights(dict(self.parameters))
         copy.step, copy._passes, copy.preprocessing, copy.classes = *self._clock[1:], self.preprocessing, self.classes
+        copy._measured, copy._copied_metrics = None, self.metrics
+        copy.gradients = NamedArrays(
+            copy._store, {name: copy._store.companion("backward", name) for name in self.gradients}
+        )
+        for name, gradient in self.gradients.items():
+            copy.gradients[name] = gradient
         return copy
 
     def _inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import functools
 import os
 import pickle
@@ -18,7 +19,8 @@ import numpy as np
 from flowlayers.errors import Error, SettingError
 from flowlayers.extras import extra
 from flowlayers.net.ranks import Pending, Ranks, T
-from flowlayers.threads import available_cpus, cpu_numbers
+from flowlayers.threads import cpu_numbers, share_of_cpus
+from flowlayers.training.parallel.launchers import launched, require_mpi_launcher
 from flowlayers.training.runs.signals import Stopped
 
 SHORT = 248
@@ -29,14 +31,16 @@ LONG = 2**24
 
 EAGER_SECONDS = 0.02
 """A rank that has waited this long sleeps between looks, and so leaves its core to others."""
+TIMEOUT_SECONDS = 1800
 
 
-def launched() -> int | None:
-    """How many ranks the launcher says that it started: 1 with no launcher, and None if it does not say."""
-    for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
-        if name in os.environ:
-            return int(os.environ[name])
-    return None if "PMIX_RANK" in os.environ else 1
+def time_limit() -> float:
+    """The seconds for which a rank waits for the others before it ends the job."""
+    written = os.environ.get("FLOWLAYERS_RANK_TIMEOUT", str(TIMEOUT_SECONDS))
+    with contextlib.suppress(ValueError):
+        if (seconds := float(written)) > 0:
+            return min(seconds, 1e9)
+    raise SettingError(f"FLOWLAYERS_RANK_TIMEOUT must be a number of seconds above 0, but is {written!r}")
 
 
 @functools.cache
@@ -44,11 +48,17 @@ def world() -> Ranks:
     """All the ranks that were started with this one."""
     if (expected := launched()) == 1:
         return Ranks()
-    mpi = extra("mpi4py.MPI", "mpi", "training under mpiexec")
+    require_mpi_launcher(expected)
+    # MPI starts by waiting for all ranks, in a call that only the end of the process can interrupt.
+    faulthandler.dump_traceback_later(time_limit(), exit=True, file=2)
+    try:
+        mpi = extra("mpi4py.MPI", "mpi", "training under mpiexec")
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     if expected not in (None, size := mpi.COMM_WORLD.Get_size()):
         raise SettingError(
             f"the launcher started {expected} ranks, but mpi4py sees {size}; use the mpiexec that belongs to "
-            f"{mpi.get_vendor()[0]}, which mpi4py has loaded"
+            f"{mpi.get_vendor()[0]}, which mpi4py has loaded, or the srun --mpi= that it takes"
         )
     if size == 1:
         return Ranks()
@@ -77,9 +87,11 @@ def ending_together(ranks: Ranks) -> Iterator[None]:
 
 class Mpi(Ranks):
     def __init__(self, mpi: Any) -> None:
+        self._mpi, self._time_limit = mpi, time_limit()
+        self.rank, self.size = mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size()
         # A communicator of our own keeps clear of the messages of the user's program.
-        self._mpi, self._comm = mpi, mpi.COMM_WORLD.Dup()
-        self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
+        self._comm, request = mpi.COMM_WORLD.Idup()
+        self.wait(request.Test)
 
     def gather(self, value: T) -> list[T]:
         own = pickle.dumps(value)
@@ -102,18 +114,22 @@ class Mpi(Ranks):
 
     def wait(self, pending: Pending) -> None:
         """MPI's own wait spins. That would starve this rank's parsers, and any rank with which it shares a core."""
-        patience = time.monotonic() + EAGER_SECONDS
+        start = time.monotonic()
         while not pending():
-            if time.monotonic() < patience:
+            waited = time.monotonic() - start
+            if waited < EAGER_SECONDS:
                 os.sched_yield()
-            else:
+            elif waited < self._time_limit:
                 time.sleep(1e-4)
+            else:
+                advice = "it may hang, or its host may be gone; if it is only slow, raise FLOWLAYERS_RANK_TIMEOUT"
+                self.abort(Error(f"timed out after waiting {self._time_limit:g} s for another rank: {advice}"))
 
     def host(self) -> tuple[int, int]:
         here, cpus = socket.gethostname(), cpu_numbers()
         neighbours = {rank: theirs for rank, (host, theirs) in enumerate(self.gather((here, cpus))) if host == here}
         rivals = sum(not cpus.isdisjoint(theirs) for theirs in neighbours.values())
-        return list(neighbours).index(self.rank), max(1, available_cpus() // rivals)
+        return list(neighbours).index(self.rank), share_of_cpus(len(neighbours), rivals)
 
     def abort(self, error: BaseException) -> NoReturn:
         if not self.leads:

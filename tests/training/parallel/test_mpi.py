@@ -95,3 +95,24 @@ assert ranks.host() == (ranks.rank, max(1, available_cpus() // 3))
 """
     result = mpiexec(3, "-c", script)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("when", "message"), [("in a run", "waiting 2 s for another rank"), ("at the start", "Timeout")]
+)
+def test_a_rank_that_hangs_ends_the_job(when, message):
+    script = f"""
+import os, time
+from tests.training.job_file import RANK, build
+from flowlayers.training.parallel import mpi
+if {when == "at the start"}:
+    os.environ["FLOWLAYERS_RANK_TIMEOUT"] = "2"
+    time.sleep(1000 * RANK)
+ranks = mpi.world()
+def shorten_limit_once_compiled(progress):
+    ranks._time_limit = 2 if progress.step > 20 else 200
+job = build(steps=100, fault="hang", callbacks=[shorten_limit_once_compiled])
+job.run(device="cpu")
+"""
+    result = mpiexec(2, "-c", script, cwd=Path(__file__).parents[3])
+    assert result.returncode != 0 and message in result.stderr
