@@ -218,7 +218,7 @@ class _Trial:
     def _outputs(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
         if self.reference:
             return _flat(self._expected(point))
-        self.model.load_weights(point)
+        self.model.load_weights({name: point[name] for name in self.parameters})
         outputs = self.model.dump(point, phase=self.phase).values
         return _flat(outputs[name] for name in self.net.outputs)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from flowlayers.checks import whole
@@ -31,7 +30,7 @@ def restore(
         _check_tensors(net, tensors)
         whole("step", header["step"], 0)
         check_preprocessing(net, header["preprocessing"])
-        if not isinstance(header["classes"], Iterable | None):
+        if isinstance(header["classes"], int | float):
             raise ModelFileError(f"classes must be a list of names, but is {header['classes']!r}")
     except Error as error:
         raise ModelFileError(f"{path}: {error}") from error

@@ -30,9 +30,11 @@ def prepare_images(
 
 
 def prepare_pixels(net: Net, preprocessing: Any, field: str, pixels: np.ndarray) -> np.ndarray:
-    """As `prepare_images`, for an array of raw pixels. They keep their size if the net `takes_any_size`."""
-    keeps_size = pixels.shape[-2:] != net.inputs[field].shape[1:] and takes_any_size(net, preprocessing, field)
-    return prepare_images(net, preprocessing, field, pixels, pixels.shape[-2:] if keeps_size else None)
+    """As `prepare_images`, for an array of raw pixels. A net that slides over them takes them at their own size."""
+    settings, size = _settings(preprocessing, field), pixels.shape[-2:]
+    is_resized = settings is None or any(map(settings.get, ("size", "crop", "resize"))) or preprocessing.get("mapped")
+    keeps_size = not is_resized and size != net.inputs[field].shape[1:] and _slides(net, field)
+    return prepare_images(net, preprocessing, field, pixels, size if keeps_size else None)
 
 
 def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str, Any], array: np.ndarray) -> bool:
@@ -40,9 +42,7 @@ def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str
     shape = net.inputs[field].shape
     if array.dtype != np.uint8 or len(shape) != 3 or (settings := _settings(preprocessing, field)) is None:
         return False
-    if np.any(unpacked(settings.get("mean", 0))) or np.any(
-        np.not_equal(settings.get("std", 1), settings.get("scale", 1))
-    ):
+    if _normalises(settings):
         return True
     # A parser that does not normalise can give uint8 itself, and its output must not be cropped a second time.
     if isinstance(batch, Batch):
@@ -52,9 +52,14 @@ def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str
 
 
 def takes_any_size(net: Net, preprocessing: Any, field: str) -> bool:
-    """Whether the model records no size for its images, and slides over a larger one to give larger maps."""
-    recorded = _settings(preprocessing, field)
-    if len(shape := net.inputs[field].shape) != 3 or recorded is None or {"size", "crop"} & recorded.keys():
+    """Whether image files keep their size: the model says nothing of sizes, as a deploy file does, and it slides."""
+    settings = _settings(preprocessing, field)
+    return settings is not None and settings.keys().isdisjoint({"size", "crop"}) and _slides(net, field)
+
+
+def _slides(net: Net, field: str) -> bool:
+    """Whether the net slides over a larger image to give larger maps."""
+    if len(shape := net.inputs[field].shape) != 3:
         return False
     nodes = nodes_for(net, "test", net.predictions)
     try:
@@ -78,9 +83,14 @@ def check_preprocessing(net: Net, preprocessing: Any) -> None:
                 # Our own errors may only mean that a Map did more than is recorded. Float inputs still work then.
                 with contextlib.suppress(Error):
                     preparer(preprocessing, field, source.shape)
-                np.not_equal(np.asarray(settings.get("std", 1), float), float(settings.get("scale", 1)))
+                _normalises(settings)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ModelFileError(f"its description of the preprocessing is damaged ({error!r})") from error
+
+
+def _normalises(settings: Mapping[str, Any]) -> bool:
+    std, scale = np.asarray(settings.get("std", 1), float), float(settings.get("scale", 1))
+    return bool(np.any(unpacked(settings.get("mean", 0))) or np.any(std != scale))
 
 
 def _settings(preprocessing: Any, field: str) -> Any:

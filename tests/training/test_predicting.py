@@ -124,6 +124,12 @@ def test_uint8_goes_in_as_it_is_where_the_model_records_no_preprocessing():
     close(model.predict({"x": PIXELS})["y"], PIXELS, 0)
 
 
+def test_pixels_keep_their_size_if_the_stream_did_not_resize_and_the_net_slides():
+    model = fl.Model(fl.Net(L.Identity(name="y")(fl.Input("image", (3, 4, 4)))), **CPU)
+    model.preprocessing = (fl.data.Arrays({"image": PIXELS[..., :4, :4]}) | fl.parsers.Image(mean=9)).preprocessing()
+    close(model.predict({"image": PIXELS})["y"], PIXELS - 9.0, 0)
+
+
 def test_one_colour_image_in_an_array_is_not_taken_for_grey_ones():
     model, _ = trained(fl.parsers.Image(6, scale=0.01), (3, 6, 6))
     np.save("one.npy", PIXELS[0])

@@ -40,10 +40,11 @@ class Checkpoint:
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
-        tensors, header = model_file.read(path)
+        tensors, header = model_file.read_unverified(path)
         if header is None or not isinstance(header.get("checkpoint"), dict):
             raise ModelFileError(f"{path}: is not a checkpoint")
         model_file.check_version(path, header["checkpoint"], VERSION)
+        model_file.verify(path, tensors, header)
         del header["version"]
         if header.pop("checksum", None) is None:
             raise ModelFileError(f"{path}: has lost its checksum")
