@@ -53,13 +53,14 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
     JOB is a Python file that defines build(data, **settings), a Caffe solver, a SINGA job.conf, or the word `finetune`
     for a folder of photos. Under `mpiexec -n N`, N ranks train it together.
     """
+    from flowlayers.net.ranks import Ranks
     from flowlayers.tools.jobs import default_folder, load_job, told_once
     from flowlayers.training.parallel.mpi import ending_together, world
     from flowlayers.training.runs.folder import MODEL_FILE
 
     names = ("device", "threads", "precision", "ranks", "resume", "overwrite", "tensorboard")
     running = {name: options.pop(name) for name in names}
-    with ending_together(team := world()):
+    with ending_together(team := Ranks() if running["ranks"] == 1 else world()):
         if running["ranks"] and team.size > 1:
             raise SettingError("--ranks plays all ranks in one process; leave it out under mpiexec")
         with told_once(team):
@@ -84,6 +85,7 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
 @IMPORT
 @DEVICE
 @THREADS
+@PRECISION
 def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run MODEL on image files, folders of them, or .npy and .npz arrays.
 

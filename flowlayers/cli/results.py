@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from flowlayers.cli.data import SHOWN_LINES
-from flowlayers.cli.options import DEVICE, IMPORT, MEAN, ROOT, SCALE, THREADS, WEIGHTS
+from flowlayers.cli.options import DEVICE, IMPORT, MEAN, PRECISION, ROOT, SCALE, THREADS, WEIGHTS
 
 
 @click.command("eval")
@@ -21,6 +21,7 @@ from flowlayers.cli.options import DEVICE, IMPORT, MEAN, ROOT, SCALE, THREADS, W
 @IMPORT
 @DEVICE
 @THREADS
+@PRECISION
 def evaluate(model_path: str, data: str, as_json: bool, root: str | None, **options: Any) -> None:
     """Tell the loss, accuracy and per-class figures of MODEL.
 

@@ -61,13 +61,15 @@ def load(
     example: Sequence[int] | None = None,
     device: str = "auto",
     threads: int | None = None,
+    precision: str = "float32",
 ) -> Model:
     """A model from a Caffe net or a SINGA job.conf with its `weights`, or from our own file, safetensors or HDF5.
 
     A foreign net is built for its test phase, and its outputs have the names of its blobs. `example` is the shape of a
     batch, for a net that does not give its input's shape. The weights must cover every parameter.
     """
-    return load_with_names(Path(path), _paths(weights), example, device=device, threads=threads).model
+    hardware = {"device": device, "threads": threads, "precision": precision}
+    return load_with_names(Path(path), _paths(weights), example, **hardware).model
 
 
 def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] | None, **hardware: Any) -> Loaded:

@@ -20,6 +20,8 @@ PRECISIONS = ("float32", "tf32")
 class Device(ABC):
     """Memory, and a way to run operations on it. `str(device)` says which hardware it is."""
 
+    precision = "float32"
+
     suits_winograd = False
     """Whether a kernel may take the dozens of arrays of a Winograd transform."""
 
@@ -107,6 +109,8 @@ def open_device(
     if precision not in PRECISIONS:
         raise SettingError(f"precision: expects {' or '.join(PRECISIONS)}, but got {precision!r}")
     if isinstance(name, Device):
+        if precision not in ("float32", name.precision):
+            raise SettingError(f"precision: {name} is open already, with {name.precision}; give the device by name")
         return name
     kind, _, number = name.partition(":")
     if name not in ("auto", "cpu", "cuda") and not (kind == "cuda" and number.isdecimal()):

@@ -96,7 +96,7 @@ def bind(device: Device, steps: Sequence[Step]) -> Callable[[], None]:
     operations: list[Operation] = []
     for step in steps:
         if isinstance(step, HostCall):
-            calls += [device.bind(operations), step.call] if operations else [step.call]
+            calls += [device.bind(operations), device.flush, step.call] if operations else [device.flush, step.call]
             operations = []
         else:
             operations.append(step)

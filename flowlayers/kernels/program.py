@@ -16,6 +16,9 @@ from flowlayers.kernels.tensor import Tensor, memory_order
 from flowlayers.kernels.tracing import four_loops, trace
 from flowlayers.kernels.views import Buffer, Shape, View, channels_last, dense_strides, merge_axes
 
+LONGEST_PRODUCT = 2**15
+"""The sum of a product is cut into parts of at most this many terms, since its rounding error grows with its length."""
+
 
 class Program:
     """Operations for one device, in the order in which they will run."""
@@ -156,7 +159,11 @@ class Program:
             self.operations.append(Product(*factors, matrices(into.stored(), result, rows, columns), scatter=scatter))
             return into
         shape = tuple(sizes[letter] for letter in result)
-        splits = self.device.depth_splits(*counts) if bias is None or self.device.splits_biased_sums else 1
+        splits = -(-counts[3] // LONGEST_PRODUCT)
+        if bias is None or self.device.splits_biased_sums:
+            splits = max(splits, self.device.depth_splits(*counts))
+        elif splits > 1:  # Each part would add the bias.
+            return self.einsum(spec, a, b) + bias.reshape(*(sizes[each] if each in right else 1 for each in result))
         partials = View.dense((splits, *shape))
         out = matrices(View(partials.buffer, 0, shape, dense_strides(shape)), result, rows, columns)
         self.operations.append(Product(*factors, out, None if bias is None else bias.dense(), splits))

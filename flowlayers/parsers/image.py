@@ -164,6 +164,8 @@ class Image(Parser):
         }
         if self._recipe.value_range:
             description["value_range"] = list(self._recipe.value_range)
+        if self.dtype == "uint8":  # This tells `predict` that uint8 pixels of the net's size may be parsed already.
+            description["dtype"] = "uint8"
         return {self.to or self.field: description}
 
     @functools.cached_property

@@ -79,7 +79,7 @@ def _section(run: Run, title: str, show: Callable[[Run], Content]) -> Markup:
 def _status(run: Run) -> str:
     place = ""
     if run.facts:
-        ranks = f"{run.facts['ranks']} ranks, each " * (run.facts["ranks"] > 1)
+        ranks = f"{run.facts['ranks']} ranks, the first on " if run.facts["ranks"] > 1 else ""
         place = f" on {ranks}{run.facts['device']}"
     if run.finished:
         return f"A finished flowlayers run{place}."

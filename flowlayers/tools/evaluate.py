@@ -11,11 +11,11 @@ from flowlayers.data import Source
 from flowlayers.errors import NetError
 from flowlayers.layers.loss.classification import Classifier
 from flowlayers.layers.loss.loss import Loss
-from flowlayers.layers.neuron.softmax import Softmax
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.description import describe, rebuild
 from flowlayers.net.net import Net
 from flowlayers.net.recording import nodes_for
+from flowlayers.net.scores import softmax_behind
 from flowlayers.report.classes import ClassFigures, class_figures
 from flowlayers.report.run import algorithm_for
 from flowlayers.stream import Batch
@@ -73,7 +73,7 @@ def _measurable(model: Model) -> Model:
 def _with_loss(net: Net) -> Net:
     """A deploy net, with a SoftmaxLoss on the scores of its last Softmax."""
     shapes, description = net.shapes(), describe(net)
-    ends = [node for node in net.nodes if isinstance(node.layer, Softmax) and node.name in net.outputs]
+    ends = [node for name in net.outputs if (node := softmax_behind(net, name))]
     if not (ends := [node for node in ends if math.prod(shapes[node.name][2:]) == 1]):
         raise NetError("the net has no loss, no accuracy and no final Softmax over classes to measure; use predict")
     label, loss = (name + "_" * (name in shapes) for name in ("label", "loss"))

@@ -19,6 +19,7 @@ from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.net.net import Net
 from flowlayers.stream import Prefetch, Stream
+from flowlayers.training import model_file
 from flowlayers.training.job import Job
 from flowlayers.training.model import Model
 from flowlayers.training.optimizers import AdamW
@@ -85,7 +86,9 @@ def build(
     features = resnet18(Input("image", (3, size, size)), frozen_stages, running=True)
     head = layers.InnerProduct(len(train.classes or ()), weight=Parameter(Constant(0), rate=10), name="scores")
     backbone = Model(Net(features), device="cpu")
-    backbone.load_weights(weights or pretrained_weights())  # Only the head may go without weights.
+    tensors = model_file.read(Path(weights or pretrained_weights()))[0]
+    # Only the new head may go without weights, and only the old head, fc, may go unused without a warning.
+    backbone.load_weights({name: values for name, values in tensors.items() if not name.startswith("fc.")})
     augment = parsers.Image(size, crop="random_resized", area=(0.5, 1), mirror=True, color="rgb", **IMAGENET)
     centre = parsers.Image(size, resize=size, crop="center", color="rgb", **IMAGENET)
     return Job(

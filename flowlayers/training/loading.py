@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from flowlayers.checks import whole
 from flowlayers.errors import Error, ModelFileError
@@ -14,14 +15,14 @@ from flowlayers.training.model import Fields, Model
 from flowlayers.training.preprocessing import check_preprocessing
 
 
-def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Model:
-    """The model in a model file, a checkpoint or a run's folder. No code is run or imported from it."""
-    return restore(path, *model_file.read_unverified(Path(path)), device=device, threads=threads)
-
-
-def restore(
-    path: object, tensors: Fields, header: Fields | None, *, device: str = "auto", threads: int | None = None
+def load(
+    path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None, precision: str = "float32"
 ) -> Model:
+    """The model in a model file, a checkpoint or a run's folder. No code is run or imported from it."""
+    return restore(path, *model_file.read_unverified(Path(path)), device=device, threads=threads, precision=precision)
+
+
+def restore(path: object, tensors: Fields, header: Fields | None, **hardware: Any) -> Model:
     """The model whose tensors and header were read from `path`. Nothing is allocated until both have been checked."""
     if header is None:
         raise ModelFileError(f"{path}: holds weights but no net; build the net, and call load_weights")
@@ -37,7 +38,7 @@ def restore(
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ModelFileError(f"{path}: its description of the net is damaged ({error!r})") from error
     model_file.verify(path, tensors, header)  # This comes last, since the checks above can say what is wrong.
-    model = Model(net, device=device, threads=threads)
+    model = Model(net, **hardware)
     model._load_weights(tensors, path)
     model.step, model.preprocessing, model.classes = header["step"], header["preprocessing"], header["classes"]
     return model

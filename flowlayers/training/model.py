@@ -54,6 +54,7 @@ class Model:
 
     `parameters` and `gradients` map names to arrays, and can be assigned to. `step` counts updates. `fuse=False` gives
     each layer its own kernels. A copy has the parameters but no optimizer state.
+    `precision="tf32"` lets a GPU use its tensor cores, which round the factors of matrix products to 10 bits.
 
     Any number of threads may call `predict`, also while one thread trains or loads weights; the calls take turns.
     """
@@ -64,6 +65,7 @@ class Model:
         *,
         device: str | Device = "auto",
         threads: int | None = None,
+        precision: str = "float32",
         seed: int = 0,
         algorithm: Algorithm | None = None,
         fuse: bool = True,
@@ -71,7 +73,7 @@ class Model:
         if not isinstance(net, Net):
             raise SettingError(f"expects an fl.Net, but got a {type(net).__name__}; wrap the loss in fl.Net(...)")
         seed = whole("seed", seed, 0)
-        self.net, self.device, self.seed, self.step = net, open_device(device, threads), seed, 0
+        self.net, self.device, self.seed, self.step = net, open_device(device, threads, precision=precision), seed, 0
         self.preprocessing: Any = None
         self.classes: list[str] | None = None
         self._settings: dict[str, Any] = {"algorithm": algorithm or BackPropagation(), "fuse": fuse}
@@ -158,9 +160,10 @@ class Model:
         `take_metrics` or `evaluate`.
         """
         self._seeds = ()
-        clock, plan = self._clock, self._forward(batch, "train", ())
-        self.backward(accumulate=True)
-        self._learned.add(plan, clock)
+        with self.device.batched_launches():
+            clock, plan = self._clock, self._forward(batch, "train", ())
+            self.backward(accumulate=True)
+            self._learned.add(plan, clock)
         if not self.device.queues_work:
             self._diverged(self._learned.fault())
 
@@ -278,7 +281,8 @@ class Model:
         plan = None
         try:
             for batch in batches:
-                with self._store.lock:  # It is not held while a batch is awaited, since a parser may call `predict`.
+                # The lock is not held while a batch is awaited, since a parser may call `predict`.
+                with self._store.lock, self.device.batched_launches():
                     plan = self._forward(batch, phase, review.outputs if review else ())
                     self._evaluated.add(plan, self._clock)
                     if review:

@@ -51,10 +51,9 @@ def test_an_infinity_stays_in_its_own_row_and_column():
     np.testing.assert_array_equal(run(lambda a, b: a @ b, a, b, device="cuda"), (a[:, :, None] * b).sum(1))
 
 
-def test_a_sum_is_split_to_fill_a_card_and_to_stay_accurate():
+def test_small_results_take_small_tiles_or_a_split_sum_to_fill_a_card():
     assert tiling.Sizes(1, 64, 576, 800_000, 132).best_splits() > 50
     assert tiling.Sizes(1, 50_176, 256, 2304, 132).best_splits() == 1
-    assert tiling.Sizes(1, 4096, 4096, 100_000, 132).best_splits() >= 100_000 / tiling.LONGEST_SUM
     assert tiling.Sizes(1, 4096, 4096, 4096, 132).best_tile(1) == tiling.TILES[0]
     assert tiling.Sizes(1, 64, 500, 64, 132).best_tile(1).thread_rows == 4
 

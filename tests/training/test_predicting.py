@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
+from flowlayers.tools.evaluate import evaluate
 from tests.interop.writing import CPU, close, command, given, layer, noise, write
 
 L = fl.layers
@@ -113,6 +114,7 @@ def test_pixels_give_what_the_stream_gave_in_python_and_from_the_command(parser,
     model, parsed = trained(parser, shape)
     expected = model.forward(parsed, phase="test")["scores"]
     close(model.predict(parsed)["scores"], expected)
+    close(model.predict({"image": parsed["image"]})["scores"], expected)
     close(model.predict({"image": PIXELS}, batch_size=4)["scores"], expected)
     np.save("pixels.npy", PIXELS)
     assert command("predict", "run", "pixels.npy", "--output", "out.npz").exit_code == 0
@@ -169,3 +171,11 @@ def test_no_class_is_named_for_a_map_or_for_a_softmax_over_the_batch(shape, axis
     np.save("x.npy", noise(*shape))
     net = write("net.prototxt", given(*shape), layer("p", "Softmax", "data", more=f"softmax_param {{ axis: {axis} }}"))
     assert [line.split("\t")[1] for line in command("predict", net, "x.npy").stdout.splitlines()] == ["p", "p"]
+
+
+def test_eval_finds_a_softmax_whose_top_has_another_name():
+    fl.data.write_lmdb(
+        "lmdb", [{"image": image, "label": image.mean((1, 2)).argmax()} for image in PIXELS[:, :, :4, :4]]
+    )
+    net = write("net.prototxt", given(1, 3, 4, 4), POOL, layer("softmax", "Softmax", "pool", "prob"))
+    assert evaluate(fl.interop.load(net, **CPU), fl.data.Lmdb("lmdb")).records == 6

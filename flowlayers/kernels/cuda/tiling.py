@@ -8,9 +8,6 @@ from dataclasses import dataclass
 DEPTH = 8
 """How much of the sum a block holds in shared memory at a time: a slice."""
 
-LONGEST_SUM = 16_384
-"""Longer sums are split even where that is not faster, since float32 would lose accuracy over them."""
-
 # Rough figures for recent cards, in clock cycles. They only have to rank the choices.
 MULTIPLY_ADDS_PER_CYCLE = 128
 LOAD_LATENCY = 400
@@ -68,10 +65,9 @@ class Sizes:
 
     def best_splits(self) -> int:
         """Into how many parts to cut the sum."""
-        room = max(1, 2**28 // (self.stack * self.rows * self.columns))
-        least = min(-(-self.depth // LONGEST_SUM), room)
-        most = max(least, min(self.depth // (8 * DEPTH), room, 1024))
-        candidates = {min(most, math.ceil(least * 1.15**power)) for power in range(51)}
+        room = 2**28 // max(1, self.stack * self.rows * self.columns)
+        most = max(1, min(self.depth // (8 * DEPTH), room, 1024))
+        candidates = {min(most, math.ceil(1.15**power)) for power in range(51)}
         return min(sorted(candidates), key=lambda splits: self._cycles(self.best_tile(splits), splits))
 
     def best_tile(self, splits: int, widths: tuple[int, int] = (4, 4)) -> Tile:

@@ -7,6 +7,7 @@ import pytest
 
 from flowlayers.errors import SettingError
 from flowlayers.training.parallel import mpi
+from tests.interop.writing import command
 from tests.training import job_file
 from tests.training.comparing import CPU
 
@@ -73,3 +74,10 @@ def test_the_model_of_several_ranks_has_the_metrics_and_gradients_of_one_process
     assert together.gradients.keys() == alone.gradients.keys()
     for name, gradient in alone.gradients.items():
         assert together.gradients[name] == pytest.approx(gradient, abs=1e-4)
+
+
+def test_the_command_trains_alone_under_srun_only_if_it_is_told_to(launch, tmp_path):
+    launch("SLURM_STEP_NUM_TASKS=4")
+    arguments = ("train", job_file.__file__, "--steps", 1, "--out", tmp_path)
+    assert "--ranks 1" in command(*arguments).stderr
+    assert command(*arguments, "--ranks", 1).exit_code == 0
