@@ -58,7 +58,7 @@ class Layout:
         self._lasting = prepared & read
         spans = _lifetimes([*self.preparation, *self.operations.values()], pinned)
         self._places, self.arena_floats = _place({key: span for key, span in spans.items() if key not in self._lasting})
-        self.floats = self.arena_floats + sum(buffer.size for buffer in self._lasting)
+        self.floats = self.arena_floats + sum(map(_aligned_size, self._lasting))
 
     def link(self, *cuts: int, shared: SharedMemory | None = None, own_arena: bool = True) -> list[Callable[[], None]]:
         """The program as functions to call in turn, cut before the operations numbered in `cuts`.
@@ -154,13 +154,17 @@ def _lifetimes(operations: Sequence[Step], pinned: set[Buffer]) -> dict[Buffer, 
     return {buffer: span for buffer, span in spans.items() if buffer.storage is None}
 
 
+def _aligned_size(buffer: Buffer) -> int:
+    return -(-buffer.size // ALIGNMENT) * ALIGNMENT
+
+
 def _place(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
     """Largest first, each buffer takes the lowest place that is free for all its life."""
     taken: list[tuple[int, int, int, int]] = []
     places = {}
     for buffer in sorted(spans, key=lambda buffer: -buffer.size):
         born, dies = spans[buffer]
-        size, start = -(-buffer.size // ALIGNMENT) * ALIGNMENT, 0
+        size, start = _aligned_size(buffer), 0
         for low, high, _, _ in sorted(other for other in taken if other[2] <= dies and born <= other[3]):
             if start + size <= low:
                 break

@@ -18,7 +18,7 @@ from flowlayers.net.description import describe
 from flowlayers.net.net import Net
 from flowlayers.net.node import as_list
 from flowlayers.net.partition.placement import is_dense
-from flowlayers.testing.differences import Columns, along, columns
+from flowlayers.testing.differences import NEGLIGIBLE, Columns, along, columns
 from flowlayers.testing.ranks import whole_and_split
 from flowlayers.training.dump import Dump
 from flowlayers.training.loading import load
@@ -123,7 +123,6 @@ class _Trial:
 
     def check_derivatives(self) -> None:
         step, tolerance = (1e-4, TOLERANCE) if self.reference else (1e-2, ROUGH_TOLERANCE)
-        epsilon = float(np.finfo(np.float64 if self.reference else np.float32).eps)
         is_loss, point = isinstance(self.layer, Loss), self._point()
         second = None if is_loss and not self.reference else self.second
         if self.second and not second:
@@ -135,7 +134,7 @@ class _Trial:
                 _assert(not gradient.any(), f"{name} is constant, but got a gradient")
                 continue
             places = self.random.permutation(values.size)[:MOST_PROBES]
-            found = columns(self._outputs, point, name, places, step, epsilon)
+            found = columns(self._outputs, point, name, places, step, np.float64 if self.reference else np.float32)
             if not found.places.size:
                 self.report.skipped[f"derivatives for {name}"] = "every element that was tried lies at a kink"
                 continue
@@ -245,7 +244,7 @@ def _shared_noise(results: Sequence[Any]) -> float:
     return ROUNDING + TOLERANCE * min(1.0, max((float(np.abs(each).max()) for each in results), default=0.0))
 
 
-def _compare(what: str, actual: Any, expected: Any, tolerance: float, noise: float = 1e-14) -> None:
+def _compare(what: str, actual: Any, expected: Any, tolerance: float, noise: float = NEGLIGIBLE) -> None:
     """`noise` is how far `expected` itself may be off. A `tolerance` of 0 asks for equal values."""
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     _assert(actual.shape == expected.shape, f"{what}: got the shape {actual.shape}, expected {expected.shape}")

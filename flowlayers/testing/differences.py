@@ -9,6 +9,8 @@ import numpy as np
 
 Function = Callable[[Mapping[str, np.ndarray]], np.ndarray]
 """From all inputs and parameters to all outputs, flattened into one array."""
+NEGLIGIBLE = 1e-14
+"""A result this small is taken for 0: it is what float64 leaves of terms near 1 that cancel."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,16 @@ class Columns:
 
 
 def columns(
-    function: Function, point: Mapping[str, np.ndarray], name: str, places: np.ndarray, step: float, epsilon: float
+    function: Function,
+    point: Mapping[str, np.ndarray],
+    name: str,
+    places: np.ndarray,
+    step: float,
+    dtype: type = np.float64,
 ) -> Columns:
     """Leaves out elements within two steps of a kink or a jump, where no derivative exists.
 
-    `epsilon` is the precision in which the function is computed.
+    `dtype` is the type in which the function is computed.
     """
     centre = function(point)
 
@@ -41,7 +48,8 @@ def columns(
     far_down, down, up, far_up = (np.array([moved(place, k * step) for place in places]) for k in (-2, -1, 1, 2))
     first = (8 * (up - down) - (far_up - far_down)) / (12 * step)
     second = (16 * (up + down) - (far_up + far_down)) / (12 * step**2)
-    noise = 4 * epsilon * float(abs(centre).max()) / step
+    size = float(abs(centre).max())
+    noise = 4 * float(np.finfo(dtype).eps) * (size if size > NEGLIGIBLE else 1) / step
     # Third and fourth differences all but vanish on a smooth function, and a kink leaves one of them large.
     roughness = np.maximum(abs(far_up - 2 * up + 2 * down - far_down), abs(far_up + far_down - 4 * (up + down))) / step
     slopes = abs(first).max(axis=1)
