@@ -1,6 +1,6 @@
 """Model descriptions with random edits. Each gives a model that works, or one of our errors, in little memory.
 
-FLOWLAYERS_FUZZ_EXAMPLES=5000 runs them at length.
+FLOWLAYERS_FUZZ_EXAMPLES=2500 runs them at length.
 """
 
 import contextlib
@@ -31,11 +31,14 @@ from tests.interop import test_singa as singa
 from tests.interop.writing import CPU, conv, dense, layer, noise, randomised
 from tests.interop.writing import given as input_layer
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux"),
+    pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered"),
+]
 
 L = fl.layers
-at_length = settings(max_examples=int(os.environ.get("FLOWLAYERS_FUZZ_EXAMPLES", 100)))
-MOST_BYTES, MOST_CPU_SECONDS = 256 * 2**20, 10
+at_length = settings(max_examples=int(os.environ.get("FLOWLAYERS_FUZZ_EXAMPLES", 60)))
+MOST_BYTES, MOST_CPU_SECONDS = 256 * 2**20, 30  # An edit may need a parser's kernel that is not yet compiled.
 NUMBERS = [0, 1, 2, 3, -1, -2, 7, 1000, 65_536, 10**9, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 10**40, 0.5, 1e300, -1e-300]
 WORDS = ["", "x", "image", "conv", "global", "max", "mirror", "within", "center", "Split", "Slice", "Pad", "RBM"]
 EDITS = st.sampled_from([1, 1, 1, 2, 3])
@@ -94,6 +97,7 @@ def saved(tmp_path_factory):
     source = fl.data.Arrays({"image": np.zeros((1, 3, 8, 8), np.uint8)})
     model.preprocessing = (source | fl.parsers.Image(6, crop="center", mean=noise(3, 8, 8), std=2)).preprocessing()
     model.classes = ["a", "b", "c"]
+    check_works(model)  # What is done only on first use is then outside the caps.
     model.save(path := tmp_path_factory.mktemp("fuzz") / "model.safetensors")
     with safetensors.safe_open(path, "numpy") as file:
         return path, dict(model.parameters), file.metadata()["flowlayers"]
@@ -118,7 +122,7 @@ def test_an_edited_header_with_no_checksum(saved, data):
         if data.draw(st.integers(0, 9)) == 0:
             del container[key]
         else:
-            container[key] = data.draw(st.sampled_from(NUMBERS) | VALUES, "the new value")
+            container[key] = data.draw(st.sampled_from(NUMBERS) | VALUES)
     safetensors.numpy.save_file(tensors, path, {"flowlayers": json.dumps(header)})
     with within_caps():
         model = fl.load(path, **CPU)

@@ -228,6 +228,14 @@ def test_a_user_type_is_found_in_the_registry_and_takes_its_extension_as_setting
     )
 
 
+def test_include_is_honoured_and_an_unknown_setting_of_a_layer_is_refused(folder):
+    phases = layer("act", "kReLU", "rgb", "include: kTrain"), layer("act", "kSigmoid", "rgb", "include: kTest")
+    model = fl.interop.load(job(*inputs(), *phases), **CPU)
+    close(model.predict({"rgb": np.zeros((1, 3, 8, 7))})["act"], np.full((1, 3, 8, 7), 0.5))
+    with pytest.raises(Error, match=r"(?s)job\.conf: .*ceil .* may change the result"):
+        fl.interop.load(job(*inputs(), layer("pool", "kPooling", "rgb", "pooling_conf { kernel: 2 ceil: true }")))
+
+
 def test_fields_that_are_not_acted_on_are_named(folder, caplog):
     relu = layer("relu", "kReLU", "rgb", "partition_dim: 1 dropout_conf { } relu_conf { negative_slope: 0.1 }")
     fl.interop.load_job(
