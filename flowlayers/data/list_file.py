@@ -24,9 +24,13 @@ _HEAD_LINES = 200
 _SPACES, _WORDS = "spaces", " "
 _SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon", "|": "a bar", _SPACES: "a space", _WORDS: "a space"}
 """In order of preference. Under `_SPACES` paths come first and may hold spaces; under `_WORDS` every word is a cell."""
-_PATH = re.compile(rf"""\s*(?:(["'])(.+?)\1|(\S.*?\.(?:{"|".join(sorted(SUFFIXES))})))(?=\s|$)""", re.IGNORECASE)
-_PLAIN_LINE = re.compile(r"([\w/.-]+) ([0-9]+)\n")
+_ANY_SUFFIX = "|".join(sorted(SUFFIXES))
+_PATH = re.compile(rf"""\s*(?:(["'])(.+?)\1|(\S.*?\.(?:{_ANY_SUFFIX})))(?=\s|$)""", re.IGNORECASE)
+_PLAIN_LINE = re.compile(rf"([\w/.-]+\.(?i:{_ANY_SUFFIX})) ([0-9]{{1,18}})\n?", re.ASCII)
+_USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".JPG", ".PNG", ".JPEG")
+_ADVICE = 'save it as UTF-8, which Excel calls "CSV UTF-8"'
 _PATH_AND_NUMBER = re.compile(r"(.*\S)\s+([+-]?[0-9]{1,18})")
+_REMARK = re.compile(r"\s#\s.*")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _SUFFIXED = re.compile(r"\S+\.\w{1,4}")
 _ROOTED = re.compile(r"/|[A-Za-z]:/")
@@ -37,11 +41,30 @@ def read_list(path: Path, root: Path, classes: list[str] | None) -> Listing:
     try:
         with open(path, encoding="utf-8-sig") as file:
             head = list(itertools.islice(file, _HEAD_LINES))
+            if file.seekable():
+                if listing := _read_plain(itertools.chain(head, file), root, classes):
+                    return listing
+                file.seek(0)
+                head = list(itertools.islice(file, _HEAD_LINES))
             reader = _Reader(path, root)
             separator = max(_SEPARATORS, key=lambda each: reader.fit(head, each))
             return reader.read(itertools.chain(head, file), separator, classes)
     except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not a list of images in UTF-8 text ({error.reason}); save it as UTF-8") from error
+        raise DataError(f"{path} is not a list of images in UTF-8 text ({error.reason}); {_ADVICE}") from error
+
+
+def _read_plain(lines: Iterable[str], root: Path, classes: list[str] | None) -> Listing | None:
+    """A list of nothing but `a/b.jpg 7`, as most lists of millions are, read quickly. Any other gives None."""
+    names, labels = Names(), array.array("q")
+    for line in lines:
+        if match := _PLAIN_LINE.fullmatch(line):
+            names.append(match[1].encode())
+            labels.append(int(match[2]))
+        elif not line.isspace():
+            return None
+    if not labels or not os.path.isfile(root / names[0].decode()):  # its paths may be another machine's
+        return None
+    return Listing({"image": names}, np.array(labels, np.int64), classes)
 
 
 class _Reader:
@@ -62,7 +85,7 @@ class _Reader:
 
     def read(self, lines: Iterable[str], separator: str, classes: list[str] | None) -> Listing:
         """The records, with `separator` between their cells."""
-        rows = self._rows(lines, separator)
+        rows = self._with_suffixes(self._rows(lines, separator))
         header, head = self._split_off_header(list(itertools.islice(rows, _HEAD_LINES)))
         if not head:
             return Listing({"image": Names()}, np.zeros(0, np.int64), classes)
@@ -86,6 +109,7 @@ class _Reader:
 
     def _rows(self, lines: Iterable[str], separator: str) -> Iterator[Row]:
         """The lines that are neither blank nor comments, without empty cells at their ends."""
+        lines = (line.removeprefix("\ufeff") for line in lines)  # each of several joined lists may have a BOM
         lines = ("" if "#" in line and self._is_comment(line, separator) else line for line in lines)
         table = None
         if separator != _SPACES:
@@ -97,12 +121,34 @@ class _Reader:
                 while cells and not cells[-1]:
                     cells.pop()
                 if "\0" in "".join(cells):
-                    raise DataError(f"{self._path}, line {number}: expected text, but found {' '.join(cells)[:100]!r}")
+                    found = " ".join(cells)[:100]
+                    raise DataError(f"{self._path}, line {number}: expected text, but found {found!r}; {_ADVICE}")
                 if cells:
                     yield Row(number, cells)
         except csv.Error as error:
             line = table.line_num if table else 0
             raise DataError(f"{self._path}, line {line}: a quote here or above is out of place ({error})") from error
+
+    def _with_suffixes(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows, with `a.jpg` for `a` if the list names no file in full, as Kaggle's lists of ids do not."""
+        head = list(itertools.islice(rows, _HEAD_LINES))
+        rows = itertools.chain(head, rows)
+        if not head or any(self._is_path(cell) for row in head for cell in row.cells):
+            return rows
+        # A label such as `1` may be a file's name too, so only the first column and those named for images count.
+        columns = [column for column, name in enumerate(head[0].cells) if is_image_column(name)] or [0]
+        column = max(columns, key=lambda column: sum(self._completed(row, column) != row for row in head))
+        if all(self._completed(row, column) == row for row in head):
+            return rows
+        return (self._completed(row, column) for row in rows)
+
+    def _completed(self, row: Row, column: int) -> Row:
+        """The row, with a suffix added to one cell if that names a file."""
+        names = [cell + suffix for cell in row.cells[column : column + 1] for suffix in _USUAL_SUFFIXES]
+        found = list(filter(self._exists, names))
+        if len({name.lower() for name in found}) > 1:
+            raise DataError(f"{self._path}, line {row.line}: it may mean {' or '.join(found)}; write the suffix")
+        return Row(row.line, [*row.cells[:column], found[0], *row.cells[column + 1 :]]) if found else row
 
     def _split_alone(self, line: str, separator: str) -> list[str]:
         try:
@@ -112,13 +158,13 @@ class _Reader:
 
     def _split_spaces(self, line: str) -> list[str]:
         """The paths at the start, which end at an image's suffix or are quoted, and then each word."""
-        if plain_line := _PLAIN_LINE.fullmatch(line):  # nearly every line of a list of millions
+        if plain_line := _PLAIN_LINE.fullmatch(line):
             return list(plain_line.groups())
         line, paths, at = line.strip(), list[str](), 0
         while (match := _PATH.match(line, at)) and (not paths or is_image_name(match[2] or match[3])):
             paths.append(match[2] or match[3])
             at = match.end()
-        rest = line[at:].strip()
+        rest = _REMARK.sub("", line[at:]).strip() if paths else line
         cells = paths + ([_unquoted(rest)] if _QUOTED.fullmatch(rest) else rest.split())
         if len(paths) == 1 and len(cells) <= 2:
             return cells
@@ -129,12 +175,15 @@ class _Reader:
         return cells
 
     def _is_comment(self, line: str, separator: str) -> bool:
-        """A file's name may start with # too."""
+        """A file's name may start with # too. If that file is missing, the record stays, unless it was struck out."""
         if not (line := line.strip()).startswith("#"):
             return False
         if separator == _SPACES:
-            return not is_image_name(whole[1] if (whole := _PATH_AND_NUMBER.fullmatch(line)) else line.split()[0])
-        return not is_image_name(line.partition(separator)[0].strip())
+            name = whole[1] if (whole := _PATH_AND_NUMBER.fullmatch(line)) else line.split()[0]
+        else:
+            name = line.partition(separator)[0].strip()
+        is_struck_out = name.startswith("# ") or self._exists(name.lstrip("# "))
+        return not is_image_name(name) or (is_struck_out and not self._exists(name))
 
     def _split_off_header(self, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
         """The names of the columns, and the records. Titles above the names are dropped."""

@@ -4,7 +4,8 @@ import logging
 import re
 import statistics
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -28,6 +29,8 @@ def read_labels(
     """
     if not any(map(any, labels)):
         return np.zeros(0, np.int64), classes
+    if separator == "a space" and classes is None:
+        labels = _without_names(labels, places)
     rows = [[word for cell in cells for word in _words(cell)] for cells in labels]
     numeric = [bool(row) and all(map(is_number, row)) for row in rows]
     if all(numeric) and len(set(map(len, rows))) == 1:
@@ -40,6 +43,18 @@ def read_labels(
         usual = statistics.mode(counts) if any(labels[0]) else 0
         raise _mixed(labels, places, separator, counts, len(columns) if len(columns) > 1 else usual)
     return _by_name([(" ".join(cells),) if separator == "a space" else cells for cells in labels], places, classes)
+
+
+def _without_names(labels: Sequence[Cells], places: Sequence[str]) -> Sequence[Cells]:
+    """The numbers alone, if every label is a number and then its name, as in `a.jpg 3 cat`."""
+    if not all(len(cells) > 1 and cells[0].isdecimal() and cells[1][:1].isalpha() for cells in labels):
+        return labels
+    first = " ".join(labels[0])
+    advice = "if the labels are all names of classes, list those in classes="
+    if not len(labels) == len({cells[0] for cells in labels}) == len({cells[1:] for cells in labels}):
+        raise DataError(f"{places[0]}: it is not clear which part of {first!r} is the label; {advice}")
+    logging.getLogger("flowlayers").warning(f"{places[0]}: of labels such as {first!r}, the number is read; {advice}")
+    return [cells[:1] for cells in labels]
 
 
 def _in_order(rows: np.ndarray, columns: Sequence[str], classes: Sequence[str]) -> np.ndarray:
@@ -90,8 +105,9 @@ def _mixed(
 def _by_name(labels: Sequence[Cells], places: Sequence[str], classes: list[str] | None) -> tuple[np.ndarray, list[str]]:
     """Each label's class; or, if any names several, a row with 1 for each class that it names and 0 for the others."""
     labels = [tuple(map(_composed, cells)) for cells in labels]
-    known = set(map(_composed, classes) if classes else (cell for cells in labels for cell in cells))
-    named = [[name for cell in cells for name in _names_in(cell, known, classes is not None)] for cells in labels]
+    given = set(map(_composed, classes or ()))
+    commas = bool(given) or _commas_separate({cell for cells in labels for cell in cells})
+    named = [[name for cell in cells for name in _names_in(cell, given, commas)] for cells in labels]
     several = any(len(names) > 1 for names in named)
     if classes is None:
         classes = sorted({name for names in named for name in names})
@@ -115,33 +131,47 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _names_in(cell: str, known: set[str], given: bool) -> list[str]:
-    """The classes in a cell. `known` has those that were `given`, or else all the cells.
+def _commas_separate(cells: set[str]) -> bool:
+    """Whether ", " lies between classes, and not within a name such as "tench, Tinca tinca".
 
-    A name may hold a space or a comma, as "tench, Tinca tinca" does, so those separate only known names.
+    Classes recur in other cells. Of ImageNet's names just a few share a part, as "projectile, missile" does.
     """
-    if given and cell in known:
+    counts = Counter(part for cell in cells for part in set(cell.split(", ")))
+    recurs = [any(counts[part] > 1 for part in cell.split(", ")) for cell in cells if ", " in cell]
+    return 2 * sum(recurs) > len(recurs)
+
+
+def _names_in(cell: str, given: set[str], commas: bool) -> list[str]:
+    """The classes in a cell. With `commas`, ", " separates them. A space does only between names that were `given`."""
+    if cell in given:
         return [cell]
     if cell.startswith("[") and cell.endswith("]"):
         return [name for part in cell[1:-1].split(",") if (name := part.strip(" '\""))]
     parts = _BETWEEN_NAMES.split(cell)
-    if len(parts) == 1 and known.intersection(cell.split(", ")).difference([cell]):
+    if len(parts) == 1 and commas and ", " in cell:
         parts = cell.split(", ")
-    elif len(parts) == 1 and given and known.issuperset(cell.split()):
+    elif len(parts) == 1 and given.issuperset(cell.split()):
         parts = cell.split()
     return [name for part in parts if (name := part.strip())]
+
+
+def _look_like_tags(names: Set[str]) -> bool:
+    """Whether a few words make up all the names, or most names of several words have one that also stands alone."""
+    alone = [not names.isdisjoint(name.split()) for name in names if " " in name]
+    return len({word for name in names for word in name.split()}) <= len(names) or 2 * sum(alone) > len(alone)
 
 
 def _tell_of_doubts(classes: Sequence[str], named: Sequence[Sequence[str]], places: Sequence[str]) -> None:
     """Warns once of classes that may be slips: each is still taken as it is written."""
     plain = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in classes}
     spelt, doubts = {plain[name]: name for name in classes}, {}
+    are_tags = _look_like_tags(spelt.keys())
     for name in classes:
         if (twin := spelt[plain[name]]) != name:
             doubts[name] = f"a class apart from {twin!r}"
         elif name.lower() in _NO_VALUE:
             doubts[name] = "a class, and not for a missing label"
-        elif " " in name and not spelt.keys().isdisjoint(plain[name].split()):
+        elif " " in name and are_tags:
             doubts[name] = "one class; if it is several, put ; between them, or list the classes in classes="
     found = ((place, name) for place, names in zip(places, named, strict=True) for name in names if name in doubts)
     if first := next(found, None):

@@ -231,3 +231,65 @@ def test_any_text_gives_a_path_and_a_label_for_each_record_or_is_refused(tmp_pat
     with contextlib.suppress(DataError):
         source = fl.data.Folder(root / "list.txt", classes=classes)
         assert len(source.labels()) == len(source) <= len(text.splitlines()) and source.fingerprint()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,breed\np/a,3\np/b c,0",
+        "p/a 3\np/b c 0",
+        "label,id\n3,p/a\n0,p/b c",
+        ",id,image_name,label\n0,3,p/a,3\n1,9,p/b c,0",
+        "\ufeffp/a.png,3\n\ufeffp/b c.JPG,0",
+        "\ufefffile,label\np/a.png,3\n\ufefffile,label\np/b c.JPG,0",
+        "p/a.png 3 # an owl\np/b c.JPG 0 # 2 ants",
+        "p/a.png 3 barn owl\np/b c.JPG 0 ant",
+        "#m/a.png 1\np/a.png 3\n# gone.png 2\np/b c.JPG 0",
+        "#m/a.png,1\np/a.png,3\n# gone.png,2\np/b c.JPG,0",
+    ],
+)
+def test_ids_remarks_and_joined_lists_give_the_same_records(listed, tmp_path, text):
+    touch(tmp_path, "3.png")
+    assert labels_of(listed(text)) == [3, 0]
+
+
+def test_an_id_with_no_file_is_a_bad_record_and_one_with_two_is_refused(listed, tmp_path):
+    source = listed("id,label\ngone,1\np/a,3")
+    assert [source.key(0), source.key(1)] == ["gone", "p/a.png"]
+    touch(tmp_path, "p/a.jpg")
+    with pytest.raises(DataError, match=r"line 2: it may mean p/a\.jpg or p/a\.png"):
+        listed("id,label\np/a,3")
+
+
+def test_a_number_with_a_word_that_is_not_its_name_is_refused(listed):
+    text = "p/a.png 2 euro\np/b c.JPG 10 euro"
+    with pytest.raises(DataError, match="which part of '2 euro' is the label"):
+        listed(text)
+    assert labels_of(listed(text, classes=["2 euro", "10 euro"])) == [0, 1]
+
+
+def test_a_comma_and_a_space_separate_classes_only_if_most_of_those_recur(listed):
+    names = ["great white shark, man-eater", "missile", "projectile, missile", "tench, Tinca tinca"]
+    assert listed("".join(f'p/a.png,"{name}"\n' for name in names)).classes == names
+    assert labels_of(listed('p/a.png,"cat, dog"\np/b c.JPG,"dog, owl"')) == [[1, 1, 0], [0, 1, 1]]
+
+
+def test_names_of_several_words_are_doubted_only_if_they_look_like_tags(listed, caplog):
+    listed("p/a.png,lion\np/a.png,sea lion\np/a.png,barn owl")
+    assert not caplog.text
+    listed("p/a.png,haze road\np/a.png,road water\np/a.png,haze road water")
+    assert "'haze road' is taken for one class" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_another_encoding_is_refused_with_the_fix(tmp_path, encoding):
+    touch(tmp_path, "a.png")
+    (tmp_path / "list.csv").write_text("a.png,caf\xe9s\r\n", encoding)
+    with pytest.raises(DataError, match="save it as UTF-8"):
+        fl.data.Folder(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize("last", ["p/a.png 007\n\n", "p/b c.JPG 7", "p\\a.png\t7"])
+def test_a_list_that_starts_plainly_is_read_whole_however_it_ends(listed, last):
+    source = listed("p/a.png 1\n" * 1000 + last)
+    assert source.labels().tolist() == [1] * 1000 + [7] and source[1000]["image"]
