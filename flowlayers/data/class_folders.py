@@ -13,12 +13,13 @@ import numpy as np
 
 from flowlayers.data.files import PathLike
 from flowlayers.data.listing import Listing, Names, labels_by_name
-from flowlayers.data.names import is_litter, is_part_name, some_of, split_parts, suffix_of
+from flowlayers.data.names import are_mostly_classes, is_litter, is_part_name, some_of, split_parts, suffix_of
 from flowlayers.errors import DataError
 from flowlayers.extras import install_command
 from flowlayers.wire.images import HEIC_SUFFIXES, SUFFIXES, image_format
 
 _order_matters = contextvars.ContextVar("order_matters", default=True)
+_MOST_PARTS = 3
 _OTHER_PICTURES = frozenset(
     {"jxl", "jp2", "j2k", "jpf", "jpx", "jxr", "apng", "mpo", "pam", "pfm", "exr", "hdr", "tga", "pcx", "dds", "ico"}
     | {"psd", "xcf", "svg", "eps", "dcm", "fits", "svs", "ndpi", "czi", "nd2"}
@@ -30,9 +31,8 @@ _NEVER_PICTURES = frozenset({"txt", "json", "xml", "csv", "tsv", "md", "yaml", "
 
 def scan(root: Path, classes: list[str] | None) -> Listing:
     """The images under `root`, sorted, labelled by the subfolder that they lie in."""
-    walker, probe, entries = _Walker(), _Walker(), _visible(root)  # what the probe passes over is met again
-    folders = [entry.name for entry in entries if entry.is_dir()]
-    found = [name for name in folders if any(probe.images(root / name, name))]
+    walker, entries = _Walker(), _visible(root)
+    folders, found = [entry.name for entry in entries if entry.is_dir()], _image_folders(root)
     if classes is None or not set(classes).issuperset(found):
         _refuse_parts(root, found)
     loose = [entry.name for entry in entries if not entry.is_dir() and walker.takes(entry, entry.name)]
@@ -41,6 +41,7 @@ def scan(root: Path, classes: list[str] | None) -> Listing:
     if found and classes is None:
         classes = found
         _tell_of_order(root, found)
+        _tell_of_deeper_classes(root, found)
     label_of = _labels_of(root, found, classes) if found and classes is not None else {}
     names, labels = Names(), array.array("q")
     for name in loose:
@@ -52,6 +53,13 @@ def scan(root: Path, classes: list[str] | None) -> Listing:
     if walker.passed_over:
         _tell_of_passed_over(root, walker.passed_over)
     return Listing({"image": names}, np.array(labels, np.int64), classes, walker.passed_over)
+
+
+def part_folders(root: Path, folders: Sequence[str]) -> dict[str, str]:
+    """Those of `folders` that are the parts of a data set. Among many classes, `train` and `test` are just two more."""
+    parts = split_parts(folders)
+    is_flat = not any(_image_folders(root / name) for name in parts.values())
+    return {} if parts and is_flat and are_mostly_classes(_image_folders(root)) else parts
 
 
 @contextlib.contextmanager
@@ -82,6 +90,13 @@ class _Walker:
             elif self.takes(entry, name):
                 yield name
 
+    def finds_any(self, folder: PathLike) -> bool:
+        """Whether there is an image under `folder`. Most have one among their first entries, which spares sorting."""
+        with os.scandir(folder) as entries:
+            if any(suffix_of(e.name) in self._suffixes and not (is_litter(e.name) or e.is_dir()) for e in entries):
+                return True
+        return any(self.images(folder, ""))
+
     def takes(self, entry: os.DirEntry[str], name: str) -> bool:
         """Whether the file is an image to read."""
         suffix = suffix_of(entry.name)
@@ -90,6 +105,12 @@ class _Walker:
         if suffix in _OTHER_PICTURES or suffix in SUFFIXES or (suffix not in _NEVER_PICTURES and _is_image(entry)):
             self.passed_over.append(name)
         return False
+
+
+def _image_folders(root: Path) -> list[str]:
+    """The subfolders that hold an image, at any depth."""
+    walker = _Walker()
+    return [entry.name for entry in _visible(root) if entry.is_dir() and walker.finds_any(entry.path)]
 
 
 def _visible(folder: PathLike) -> list[os.DirEntry[str]]:
@@ -106,7 +127,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
 
 def _refuse_parts(root: Path, folders: Sequence[str]) -> None:
     """Taking all the parts together would train on the test set, so the user must choose."""
-    parts = sorted(split_parts(folders).values(), key=lambda name: "train" not in name.lower())
+    parts = sorted(part_folders(root, folders).values(), key=lambda name: "train" not in name.lower())
     if len(folders) == 1 and is_part_name(folders[0]) and any(each.is_dir() for each in _visible(root / folders[0])):
         parts = list(folders)
     if parts:
@@ -138,6 +159,19 @@ def _tell_of_order(root: Path, folders: Sequence[str]) -> None:
             f"{moved[0][0]} has the label {moved[0][1]}. For each folder's own number, give Folder "
             f"classes=range({last + 1}), or pack --classes 0..{last}"
         )
+
+
+def _tell_of_deeper_classes(root: Path, folders: Sequence[str]) -> None:
+    """A download often has one folder round its classes, or a part beside folders of any name."""
+    if len(folders) > _MOST_PARTS:
+        return
+    for name in folders if len(folders) == 1 else filter(is_part_name, folders):
+        if len(inner := _image_folders(root / name)) > 1:
+            logging.getLogger("flowlayers").warning(
+                f"{root / name} is taken for one class, though it holds the folders {some_of(inner, 3)}; "
+                "if the classes lie in there, give that folder instead"
+            )
+            return
 
 
 def _tell_of_passed_over(root: Path, names: Sequence[str]) -> None:

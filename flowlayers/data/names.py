@@ -1,14 +1,15 @@
 """What the names of files and folders say about them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from flowlayers.wire.images import SUFFIXES
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 _PART = re.compile(
-    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev|eval)|(?P<test>test(?:ing)?))"
-    r"(?:set|data)?(?![a-z])"
+    r"(?<![a-z])"
+    r"(?:(?P<train>train(?:ing|val)?)|(?P<val>val(?:id(?:ation)?)?|dev|eval)|(?P<test>test(?:ing)?|hold_?out))"
+    r"(?:set|data|images)?(?![a-z])"
 )
 
 
@@ -33,10 +34,16 @@ def split_parts(names: Iterable[str]) -> dict[str, str]:
     They must differ only in that word, as `seg_train` and `seg_test` do, and `train_station` and `test_tube` do not.
     """
     alike: dict[str, dict[str, str]] = {}
-    for name in sorted(names):
+    for name in sorted(names, key=lambda name: (len(name), name)):  # `test` before `holdout`
         if (match := _PART.search(name.lower())) and match.lastgroup:
             alike.setdefault(_PART.sub("*", name.lower()), {}).setdefault(match.lastgroup, name)
     return next((parts for _, parts in sorted(alike.items(), key=lambda each: len(each[0])) if len(parts) > 1), {})
+
+
+def are_mostly_classes(names: Collection[str]) -> bool:
+    """Whether other folders outnumber the parts, as where `train` and `test` are two words of a sign language."""
+    others = sum(not _PART.search(name.lower()) for name in names)
+    return others > len(split_parts(names))
 
 
 def is_part_name(name: str) -> bool:

@@ -11,6 +11,7 @@ from flowlayers.data.source import Source, Subset
 from flowlayers.errors import DataError
 
 _WORD = re.compile(r"[0-9]+|[^\W0-9_]+|/")
+_LETTER_OR_NUMBER = re.compile(r"[0-9]+|.")
 _PACKED_NUMBER = re.compile(r"^[0-9]{8}_")
 _MOST_CHECKED = 50_000
 _log = logging.getLogger("flowlayers")
@@ -34,14 +35,13 @@ def paired(source: Source, other: Source) -> Source:
         return other
     if are_folders and len(partners) == count:
         return other.subset([partners[index] for index in range(count)])
-    most_pair = 2 * len(partners) > count
-    if are_folders and most_pair:
+    if are_folders and 2 * len(partners) >= count:
         raise DataError(
             f"Zip: the names in {source!r} and {other!r} do not all pair{_without_partner(source, other, partners)}; "
             "to pair files whatever their names, give two list files"
         )
     # The rows of an array are named by their numbers, which say something only if they all pair.
-    if are_folders or len(partners) == count or (most_pair and named == 2):
+    if are_folders or len(partners) == count or (2 * len(partners) > count and named == 2):
         found = f"{other.describe(partners[odd])} has its name" if odd in partners else "their names do not match"
         _log.warning(
             f"Zip pairs by position, so {source.describe(odd)} goes with {other.describe(odd)}, though {found}"
@@ -85,7 +85,11 @@ def _stems(source: Source, count: int | None) -> list[str]:
 
 def _distinctive(stems: Sequence[str]) -> list[Hashable]:
     """Each name's words and numbers, less those that all start or end with: `img_07` and `7_mask` are both (7,)."""
-    words = [[word.lstrip("0") for word in _WORD.findall(stem.lower())] for stem in stems]
+    return _middles([[word.lstrip("0") for word in _WORD.findall(stem.lower())] for stem in stems])
+
+
+def _middles(words: Sequence[list[str]]) -> list[Hashable]:
+    """Each list without the start and the end that all share."""
     start = _shared_start(words)
     end = _shared_start([each[start:][::-1] for each in words])
     return [tuple(each[start : len(each) - end]) for each in words]
@@ -105,8 +109,18 @@ def _in_folders(stems: Sequence[str]) -> list[Hashable]:
     return list(zip((stem.rpartition("/")[0] for stem in stems), _distinctive(_file_names(stems)), strict=True))
 
 
-def _numbers(stems: Sequence[str]) -> list[Hashable]:
+def _numbers(stems: Sequence[str]) -> list[tuple[str, ...]]:
     return [tuple(word.lstrip("0") for word in _WORD.findall(stem) if word.isdecimal()) for stem in stems]
+
+
+def _without_shared_letters(stems: Sequence[str]) -> list[Hashable]:
+    """Each name less the letters that all start and end with, where no mark sets those off: `catmask` is `cat`."""
+    return _middles([_LETTER_OR_NUMBER.findall(stem) for stem in stems])
+
+
+def _first_numbers(stems: Sequence[str]) -> list[Hashable]:
+    """A degraded copy is often named by its original's number and then its own settings: `12_0.8_0.2`."""
+    return [numbers[:1] for numbers in _numbers(stems)]
 
 
 _COMPARISONS: tuple[Callable[[Sequence[str]], Sequence[Hashable]], ...] = (
@@ -116,5 +130,7 @@ _COMPARISONS: tuple[Callable[[Sequence[str]], Sequence[Hashable]], ...] = (
     _distinctive,
     _in_folders,
     lambda stems: _distinctive(_file_names(stems)),
+    _without_shared_letters,
+    _first_numbers,
 )
 """Ways to compare names, from the strictest."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from flowlayers.data.names import split_parts
+from flowlayers.data.names import are_mostly_classes, split_parts
 from flowlayers.data.tar_samples import is_label_name
 from flowlayers.errors import DataError, SettingError
 from flowlayers.wire.images import SUFFIXES
@@ -59,7 +59,7 @@ def are_parts(names: Sequence[str]) -> bool:
 
 def has_classes(levels: Levels) -> bool:
     """Whether the deepest folders are classes."""
-    return bool(levels) and len(levels[-1]) > 1 and not are_parts(levels[-1])
+    return bool(levels) and len(levels[-1]) > 1 and (are_mostly_classes(levels[-1]) or not are_parts(levels[-1]))
 
 
 @dataclass(frozen=True)

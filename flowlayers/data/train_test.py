@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flowlayers.data.class_folders import part_folders
 from flowlayers.data.files import PathLike
 from flowlayers.data.folder import Folder
 from flowlayers.data.idx import Idx
@@ -49,7 +50,7 @@ def is_packed(folder: Path) -> bool:
 def image_parts(folder: Path) -> dict[str, Path]:
     """Its "train", "val" and "test" parts, as folders or else list files; or nothing, if it holds class folders."""
     subfolders = [path.name for path in folder.glob("*") if path.is_dir() and not is_litter(path.name)]
-    parts = {part: folder / name for part, name in split_parts(subfolders).items()}
+    parts = {part: folder / name for part, name in part_folders(folder, subfolders).items()}
     if (parts and all(map(is_labelled, parts.values()))) or (not parts and len(subfolders) > 1):
         return parts
     return _list_parts(folder) or parts

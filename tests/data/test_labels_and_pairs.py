@@ -1,5 +1,6 @@
 """Each image gets its own label and its own mask, however the folders are laid out."""
 
+import shutil
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import flowlayers as fl
 from flowlayers.data.relabelling import relabelled
 from flowlayers.errors import DataError
+from flowlayers.tools.evaluation_data import open_test_data
 from flowlayers.tools.inspect import inspect
 from tests.data.test_sources import touch
 from tests.stream.sources import encoded, gather, scene
@@ -113,6 +115,8 @@ def test_pictures_that_are_passed_over_are_counted_and_named(tmp_path, caplog, m
         ("img_{n}.jpg", "seg_{n:03}.png"),
         ("{n}_training.tif", "{n}_manual1.gif"),
         ("{word}.jpg", "{word}_gt.png"),
+        ("{word}.jpg", "{word}mask.png"),
+        ("{n}_{word}_0.{n}.jpg", "{n}.png"),
         ("{kind}/{word}.jpg", "{word}.png"),
         ("{kind}/img_{word}.jpg", "{kind}/mask_{word}_v2.png"),
     ],
@@ -166,3 +170,35 @@ def test_packed_sources_are_checked_by_the_names_that_they_were_packed_from(tmp_
     assert not caplog.text
     fl.data.Zip(images, {"mask": fl.data.Lmdb(tmp_path / "masks_lmdb")})
     assert "1_mask.png' has its name" in caplog.text
+
+
+@pytest.mark.parametrize("parts", [("trainval", "test"), ("train", "holdout"), ("TrainImages", "TestImages")])
+def test_parts_have_further_names(tmp_path, parts):
+    touch(tmp_path, *(f"{part}/{name}/1.png" for part in parts for name in ("ant", "bee")))
+    with pytest.raises(DataError, match="parts of a data set"):
+        fl.data.Folder(tmp_path)
+    assert fl.data.train_test(tmp_path)[0].classes == ["ant", "bee"]
+
+
+def test_among_many_classes_the_names_of_parts_are_classes_too(tmp_path, caplog):
+    words = ["book", "drink", "help", "test", "train"]
+    touch(tmp_path / "signs", *(f"{word}/1.png" for word in words))
+    archive = shutil.make_archive(tmp_path / "signs", "tar", tmp_path / "signs")
+    assert fl.data.Folder(tmp_path / "signs").classes == fl.data.Tar(archive).classes == words
+    assert open_test_data(str(tmp_path / "signs")).classes == words and not caplog.text
+    touch(tmp_path / "signs", "train/ant/1.png")
+    with pytest.raises(DataError, match="parts of a data set"):
+        fl.data.Folder(tmp_path / "signs")
+
+
+@pytest.mark.parametrize(("outer", "beside"), [("pets", ()), ("train", ("unlabelled/1.png",))])
+def test_a_folder_round_the_classes_is_told_of(tmp_path, caplog, outer, beside):
+    touch(tmp_path, f"{outer}/ant/1.png", f"{outer}/bee/1.png", *beside)
+    assert outer in fl.data.Folder(tmp_path).classes
+    assert f"{outer} is taken for one class, though it holds the folders 'ant', 'bee'" in caplog.text
+
+
+def test_two_folders_of_which_half_pair_are_refused(tmp_path):
+    touch(tmp_path, "images/a.png", "images/b.png", "masks/b.png", "masks/c.png")
+    with pytest.raises(DataError, match=r"nothing goes with .*images/a.png"):
+        fl.data.Zip(fl.data.Folder(tmp_path / "images"), {"mask": fl.data.Folder(tmp_path / "masks")})
