@@ -26,14 +26,13 @@ from flowlayers.data.names import is_image_name, is_litter
 from flowlayers.data.source import NO_LABEL, Source
 from flowlayers.data.tar_classes import FolderLabels, FolderSurvey, Levels, folder_warnings, has_classes
 from flowlayers.data.tar_members import Listing, Span, list_tar
-from flowlayers.data.tar_samples import NOTE, decode_member, encode_members, field_names, split_names
+from flowlayers.data.tar_samples import MANY_MEMBERS, NOTE, decode_member, encode_members, field_names, split_names
 from flowlayers.data.values import Values
 from flowlayers.data.writing import staging
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
 from flowlayers.stream.rows import Rows
 
-_MANY_MEMBERS = 16
 _log = logging.getLogger("flowlayers")
 
 
@@ -191,7 +190,7 @@ def _whole_samples(listing: Listing, key_ends: str, known: set[str]) -> Iterable
     samples = _samples(listing, split)
     forms = Counter(map(frozenset, samples.values()))
     usual = max(forms, key=lambda form: (forms[form], len(form)), default=frozenset())
-    if key_ends == "auto" and max(map(len, forms), default=0) > max(_MANY_MEMBERS, len(samples)):
+    if key_ends == "auto" and max(map(len, forms), default=0) > max(MANY_MEMBERS, len(samples)):
         key = max(samples, key=lambda key: len(samples[key]))
         listing.warnings.append(
             f"is read with {len(samples[key])} members as the one sample {key!r}; if each is a sample, give"

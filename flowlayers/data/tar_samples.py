@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -19,6 +20,9 @@ from flowlayers.wire.labels import class_number
 
 NOTE = f"__flowlayers__/{about.NAME}"  # WebDataset passes over names like this one
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
+_NUMBERED_PICTURE = re.compile(r"(?:i|im|img|image|pic|photo|dsc)[_-]?[0-9]+", re.IGNORECASE)
+MANY_MEMBERS = 16
+"""Few samples have more."""
 
 
 def is_label_name(name: str) -> bool:
@@ -83,7 +87,7 @@ class _KeyGuess:
             for ending in endings
             if _is_worded(ending)
             and _first_word(ending) not in samples
-            and not (len(endings) > len(forks) and _counts_samples(start, _first_word(ending)))
+            and not (len(endings) > len(forks) and _is_serial(start, _first_word(ending), len(endings)))
         )
         return {ending for ending, count in counts.items() if count > 1 and 4 * count >= len(forks)}
 
@@ -119,6 +123,11 @@ def _is_worded(ending: str) -> bool:
 def _counts_samples(start: str, word: str) -> bool:
     """Whether the only number in a name comes after `start`, as in `cat.img12`."""
     return word[-1:].isdecimal() and not _is_numbered(start)
+
+
+def _is_serial(start: str, word: str, count: int) -> bool:
+    """Whether `word`, one of `count` after `start`, numbers a sample. `cat.img1` does, but `hall.cam1` is a field."""
+    return _counts_samples(start, word) and (count > MANY_MEMBERS or bool(_NUMBERED_PICTURE.fullmatch(word)))
 
 
 def _is_numbered(start: str) -> bool:

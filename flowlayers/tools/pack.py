@@ -1,6 +1,7 @@
 """Packs any source as an LMDB, a shard or tar files, checking, resizing and averaging its images on the way."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ FORMATS = ("lmdb", "shard", "tar")
 ENCODINGS = ("keep", "raw", "jpg", "png")
 _JPEG_QUALITY = 95
 _SAMPLED = 16
+_log = logging.getLogger("flowlayers")
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,11 @@ def pack(
         if append:
             raise SettingError("a mean file would cover only the appended records; pack the whole shard to get one")
 
-    if isinstance(source, Tar):
-        source = source._for_packing()
     needs_label = format != "tar" and _has_labels(source)
+    if isinstance(source, Tar):
+        if format != "tar" and not needs_label:
+            _log.warning(f"{source!r} has neither label members nor class folders, so every record gets label 0")
+        source = source._for_packing()
     parser = Image(resize=resize, antialias=True, color="grey" if color == "grey" else None)
     to_bytes = dataclasses.replace(parser, dtype="uint8")
     convert = _Converter(parser, to_bytes, encoding, mean_file is not None, needs_label)

@@ -117,6 +117,7 @@ def test_members_may_be_scattered_and_oddly_named(tmp_path):
         ("cat.jpg cat.1.jpg cat.2.jpg", "cat cat.1 cat.2"),
         ("cat.1.jpg cat.2.png", "cat.1 cat.2"),
         ("c.i1.jpg c.i2.jpg c.i3.jpg d.i1.jpg d.i2.jpg d.i3.jpg", "c.i1 c.i2 c.i3 d.i1 d.i2 d.i3"),
+        ("a.cam0.jpg a.cam1.jpg a.cam2.jpg b.cam0.jpg b.cam1.jpg b.cam2.jpg", "a a a b b b"),
         ("cat.tom.jpg cat.max.jpg dog.max.jpg dog.rex.jpg", "cat.tom cat.max dog.max dog.rex"),
         ("x1.rf.ab.jpg x1.rf.ab.txt x1.rf.cd.jpg x1.rf.cd.txt", "x1.rf.ab x1.rf.ab x1.rf.cd x1.rf.cd"),
         ("v1.0/a.small.jpg v1.0/b.small.jpg", "v1.0/a.small v1.0/b.small"),

@@ -4,8 +4,9 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
+from flowlayers.tools.pack import pack
 from tests.data.archives import overwritten, saved, tar_bytes
-from tests.stream.sources import gather
+from tests.stream.sources import encoded, gather, scene
 
 
 def tar_of(path, names, **options):
@@ -97,3 +98,13 @@ def test_damage_costs_only_the_images_that_it_touches(tmp_path):
     source = fl.data.Tar(saved(tmp_path / "a.tar", overwritten(data, 1800, bytes(700))))
     assert (source.labels().tolist(), len(source.damage)) == ([0, 1, 1, 1], 1)
     assert "inside the image 'a/1.jpg'" in source.damage[0]
+
+
+def test_packing_an_archive_without_labels_says_that_they_become_zero(tmp_path, caplog):
+    for name in ("cat", "dog"):  # the class is only in each tar's own name
+        saved(tmp_path / f"{name}.tar", tar_bytes({"1.png": encoded(scene(), "PNG")}))
+    source = fl.data.Tar(tmp_path)
+    pack(source, tmp_path / "both.tar")
+    assert not caplog.text
+    pack(source, tmp_path / "lmdb")
+    assert "every record gets label 0" in caplog.text
