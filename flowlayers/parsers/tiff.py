@@ -95,9 +95,9 @@ def _pages_of_bands(file: Any) -> int:
     if not (file.is_shaped or file.is_imagej or file.is_ome) or not file.pages.is_multipage:
         return 1
     series, page = file.series[0], file.pages.first
-    if series.size == page.size:
-        return 1
-    if series.axes != "CYX" or page.photometric != _GREY:
+    if series.size == page.size or page.photometric != _GREY or set(series.axes) <= set("TZYX"):
+        return 1  # any further pages are pictures of their own
+    if series.axes != "CYX":
         raise DataError(
             f"is a TIFF stack of shape {series.shape}, whose pages are not marked as channels; save the bands in one "
             "page, as tifffile does with planarconfig='contig' for (H, W, C) or 'separate' for (C, H, W)"

@@ -238,6 +238,16 @@ def test_pages_are_channels_where_the_file_says_so_and_never_dropped_in_silence(
     assert np.array_equal(decoded(stack(metadata=None), color="grey"), GREY) and "only the first is read" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [(GREY[..., 0], {"imagej": True, "metadata": {"axes": axes}}) for axes in ("ZYX", "TYX")]
+    + [(RGB, {"photometric": "rgb"})],
+)
+def test_a_stack_of_slices_frames_or_colour_pictures_gives_its_first(caplog, first, options):
+    tifffile.imwrite(file := io.BytesIO(), np.stack([first, 255 - first]), **options)
+    assert (decoded(file.getvalue()) == np.atleast_3d(first)).all() and "only the first is read" in caplog.text
+
+
 @pytest.mark.parametrize("storage", STORAGE)
 def test_a_truncated_tiff_is_refused(storage):
     with pytest.raises(DataError, match="truncated"):
