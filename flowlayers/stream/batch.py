@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowlayers.errors import DataError
 from flowlayers.stream.fields import Fields
+
+
+class _MissingFieldError(DataError, KeyError):
+    """A `KeyError` too, as a mapping's must be."""
+
+    __str__ = DataError.__str__  # KeyError's would put the message in quotes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,7 +30,11 @@ class Batch(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._fields:
-            raise KeyError(f"the batch has no field {name!r}; its fields are {list(self._fields)}")
+            start = f" that starts with {self.describe(0)}" if len(self.records) else ""
+            raise _MissingFieldError(
+                f"the batch{start} has no field {name!r}; its fields are {list(self._fields)}. If only some records "
+                f"have it, use batch.get({name!r}), or give the others a value with a Map"
+            )
         return self._fields[name]
 
     def __contains__(self, name: object) -> bool:

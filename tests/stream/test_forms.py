@@ -101,3 +101,11 @@ def test_a_field_that_nobody_reads_ends_no_run():
     records = [{"n": n} if n == 18 else {"n": n, "rare": 1} for n in range(1000)]
     for start in range(2):
         assert gather(fl.data.Records(records[start:], batch_size=17), "n").tolist() == list(range(start, 1000))
+
+
+def test_a_field_that_a_whole_batch_lacks_is_an_error_that_names_the_record():
+    first, second = (fl.data.Records([{"n": 0, "extra": 5}, {"n": 1}], batch_size=1) | Array("n")).epoch(0)
+    assert first["extra"] == [5] and second.get("extra") is None and "extra" not in second
+    with pytest.raises(DataError, match=r"^the batch that starts with .*record 1 has no field 'extra'") as raised:
+        second["extra"]
+    assert isinstance(raised.value, KeyError)
