@@ -72,11 +72,13 @@ def build(
     size: int = 224,
     max_bad_records: int = 0,
     weights: str | None = None,
+    value_range: tuple[float, float] | None = None,
 ) -> Job:
     """Trains a new head and, more gently, the stages from `frozen_stages` on; 5 leaves only the head.
 
     Each class is dealt into `folds` parts, and part `fold` is the test set. With None, all photos are trained on.
     A folder that is already split, into `train` and `val` or `test`, is trained and tested on those.
+    `value_range` gives the stored values of black and white, for files of more than 8 bits.
     """
     train, test = _sources(folder, folds, fold, batch_size=batch_size, max_bad_records=max_bad_records)
     if frozen_stages not in range(6):
@@ -86,8 +88,9 @@ def build(
     head = layers.InnerProduct(len(train.classes or ()), weight=Parameter(Constant(0), rate=10), name="scores")
     backbone = Model(Net(features), device="cpu")
     backbone.load_weights(weights or pretrained_weights())  # Only the head may go without weights.
-    augment = parsers.Image(size, crop="random_resized", area=(0.5, 1), mirror=True, color="rgb", **IMAGENET)
-    centre = parsers.Image(size, resize=size, crop="center", color="rgb", **IMAGENET)
+    pixels: dict[str, Any] = {"color": "rgb", "value_range": value_range, **IMAGENET}
+    augment = parsers.Image(size, crop="random_resized", area=(0.5, 1), mirror=True, **pixels)
+    centre = parsers.Image(size, resize=size, crop="center", **pixels)
     return Job(
         Net(layers.SoftmaxLoss(smoothing=0.1)(head(features), Input("label"))),
         train=_TrainingStream(train, (augment, parsers.Label()), Prefetch(), evaluation=centre),

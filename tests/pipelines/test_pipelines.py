@@ -69,6 +69,18 @@ def test_finetune_trains_a_new_head_and_leaves_frozen_stages(photos, backbone, t
     assert read_metrics(tmp_path / "run")[-1]["accuracy"] == 1
 
 
+def test_finetune_passes_a_value_range_to_both_parts(tmp_path, backbone):
+    for number in range(4):
+        (folder := tmp_path / "scans" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(str(folder / f"{number}.png"), np.full((40, 40), 4095, np.uint16))
+    job = finetune.build(
+        str(tmp_path / "scans"), folds=2, batch_size=2, size=32, weights=backbone, value_range=(0, 4095)
+    )
+    for stream in (job.train, job.test):
+        np.testing.assert_allclose(next(stream.epoch(0))["image"][:, 0], (255 - 123.675) / 58.395, rtol=1e-5)
+    assert job.train.preprocessing()["fields"]["image"]["value_range"] == [0, 4095]
+
+
 def test_five_folds_test_each_photo_once_and_never_train_on_it(photos, backbone):
     tested = []
     for fold in range(5):
