@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from flowlayers import data, errors, init, interop, layers, optim, parsers, report, testing
     from flowlayers.layers.parameter import Parameter
     from flowlayers.layers.wiring import Input
-    from flowlayers.net.net import Net
+    from flowlayers.model.loading import load
+    from flowlayers.model.model import Model
+    from flowlayers.model.net import Net
     from flowlayers.stream import Batch, Prefetch, Stream
+    from flowlayers.training.callbacks import Progress
     from flowlayers.training.job import Job
-    from flowlayers.training.loading import load
-    from flowlayers.training.model import Model
-    from flowlayers.training.runs.callbacks import Progress
 
 __all__ = [
     "Batch",
@@ -43,13 +43,13 @@ _HOMES = {
     "Batch": "stream",
     "Input": "layers.wiring",
     "Job": "training.job",
-    "Model": "training.model",
-    "Net": "net.net",
+    "Model": "model.model",
+    "Net": "model.net",
     "Parameter": "layers.parameter",
     "Prefetch": "stream",
-    "Progress": "training.runs.callbacks",
+    "Progress": "training.callbacks",
     "Stream": "stream",
-    "load": "training.loading",
+    "load": "model.loading",
 }
 
 

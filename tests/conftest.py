@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from flowlayers.kernels import cuda
+from flowlayers.backends import cuda
 from tests.emulator import build
 
 # "cuda" is the emulator, in this process alone. With NUMBA_ENABLE_CUDASIM=0 it is whatever GPU the machine has.

@@ -9,13 +9,13 @@ import click
 import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.layers.call import Call
+from flowlayers.model.dump import Dump
+from flowlayers.model.profile import LayerTime, Profile
+from flowlayers.model.weights import LoadReport
 from flowlayers.stream import AsyncBatches, Batches
 from flowlayers.stream.settings import Settings
 from flowlayers.stream.statistics import StageTimes
 from flowlayers.testing.check import Report
-from flowlayers.training.dump import Dump
-from flowlayers.training.profile import LayerTime, Profile
-from flowlayers.training.weights import LoadReport
 
 HANDED_OUT = (AsyncBatches, Batches, Dump, LayerTime, LoadReport, Profile, Report, StageTimes)
 """Users get these from us, and do not make them."""

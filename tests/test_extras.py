@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import flowlayers as fl
+from flowlayers.backends.opening import open_device
 from flowlayers.errors import DeviceError, SettingError
-from flowlayers.kernels.device import open_device
 
 PROJECT = tomllib.loads((Path(__file__).resolve().parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
 

@@ -62,7 +62,7 @@ def first_step() -> None:
 
 
 def one_resnet_step() -> None:
-    from flowlayers.kernels.cuda import self_check
+    from flowlayers.backends.cuda import self_check
 
     self_check.check = lambda device: None  # With only some of its blocks run, it would fail.
     step_of("resnet", "cuda")()

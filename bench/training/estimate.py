@@ -22,8 +22,8 @@ import numpy as np
 from nets import CASES, Case
 
 import flowlayers as fl
-from flowlayers.training.parallel.in_process import in_one_process
-from flowlayers.training.runs.start import Options, run_on
+from flowlayers.distributed.in_process import in_one_process
+from flowlayers.training.start import Options, run_on
 
 RANKS = 64
 NETWORKS = {"10 Gbit/s, 30 µs": (10e9 / 8, 30e-6), "100 Gbit/s, 2 µs": (100e9 / 8, 2e-6)}

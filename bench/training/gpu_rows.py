@@ -18,11 +18,11 @@ from contenders import DECAY, MOMENTUM, RATE, our_net
 from nets import CASES, Case, chain
 
 import flowlayers as fl
-from flowlayers.kernels.cuda.driver import Array, Stream
-from flowlayers.kernels.device import open_device
+from flowlayers.backends.cuda.driver import Array, Stream
+from flowlayers.backends.opening import open_device
 from flowlayers.tools.jobs import load_job
-from flowlayers.training.runs.evaluating import feeding
-from flowlayers.training.runs.journal import read_metrics
+from flowlayers.training.evaluating import feeding
+from flowlayers.training.journal import read_metrics
 
 TOY = "EMULATOR_DRY" in os.environ
 OPTIMIZER = fl.optim.SGD(RATE, momentum=MOMENTUM, weight_decay=DECAY)

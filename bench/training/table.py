@@ -82,8 +82,8 @@ def entries_for(case: Case, folder: Path) -> dict[str, Entry]:
 
 def direct_flops(case: Case) -> int:
     """The multiplications and additions of a step's matrix products, done directly."""
-    from flowlayers.kernels.operations import Product, flops
-    from flowlayers.kernels.sketch import Sketch
+    from flowlayers.compiler.kernels import Product, flops
+    from flowlayers.compiler.sketch import Sketch
     from flowlayers.net.algorithms import BackPropagation
     from flowlayers.net.plan import Plan, Request
     from flowlayers.net.store import Store

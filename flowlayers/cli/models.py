@@ -53,10 +53,10 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
     JOB is a Python file that defines build(data, **settings), a Caffe solver, a SINGA job.conf, or the word `finetune`
     for a folder of photos. Under `mpiexec -n N`, N ranks train it together.
     """
+    from flowlayers.distributed.mpi import ending_together, world
     from flowlayers.net.ranks import Ranks
     from flowlayers.tools.jobs import default_folder, load_job, told_once
-    from flowlayers.training.parallel.mpi import ending_together, world
-    from flowlayers.training.runs.folder import MODEL_FILE
+    from flowlayers.training.folder import MODEL_FILE
 
     names = ("device", "threads", "precision", "ranks", "resume", "overwrite", "tensorboard")
     running = {name: options.pop(name) for name in names}
@@ -126,11 +126,11 @@ def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **opt
 @PRECISION
 def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     """Pack a sample of Fashion-MNIST into LMDBs, stream them, train a small conv net and test it."""
+    from flowlayers.distributed.mpi import launched
     from flowlayers.tools import demo as tool
     from flowlayers.tools.jobs import default_folder
-    from flowlayers.training.parallel.mpi import launched
-    from flowlayers.training.runs.folder import MODEL_FILE, claimed
-    from flowlayers.training.runs.journal import read_metrics
+    from flowlayers.training.folder import MODEL_FILE, claimed
+    from flowlayers.training.journal import read_metrics
 
     if launched() not in (1, None):
         raise SettingError("the demo is one process; run it without mpiexec, or use `flowlayers train`")

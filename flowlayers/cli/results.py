@@ -33,7 +33,7 @@ def evaluate(model_path: str, data: str, as_json: bool, root: str | None, **opti
     """
     from tqdm import tqdm
 
-    from flowlayers.net.summary import table
+    from flowlayers.model.summary import table
     from flowlayers.report.classes import COLUMNS, weakest
     from flowlayers.report.curves import figure
     from flowlayers.tools import evaluate as tool

@@ -15,10 +15,10 @@ from flowlayers.data import Arrays
 from flowlayers.data.combine import Abreast
 from flowlayers.data.source import Source
 from flowlayers.errors import SettingError
-from flowlayers.kernels.views import Shape
 from flowlayers.parsers import Image, Label, Mnist
 from flowlayers.stream import Prefetch, Stream
 from flowlayers.stream.stream import PREPROCESSING_VERSION
+from flowlayers.tensor.shapes import Shape
 
 MOST_PIXELS = 2**25
 """The largest image that a data layer may make. One is made as the file is read, to find the input's shape."""

@@ -17,8 +17,8 @@ import numpy as np
 from flowlayers.errors import ModelFileError
 from flowlayers.extras import extra
 from flowlayers.files import replacing
-from flowlayers.net.net import Net
-from flowlayers.training.model_file import KEY, decode_header, encode_header
+from flowlayers.model.model_file import KEY, decode_header, encode_header
+from flowlayers.model.net import Net
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MOST_COMPRESSION = 1100

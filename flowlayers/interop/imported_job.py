@@ -7,13 +7,13 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from flowlayers.backends.cpu.device import Cpu
+from flowlayers.compiler.device import Device
 from flowlayers.errors import ModelFileError
-from flowlayers.kernels.cpu.device import Cpu
-from flowlayers.kernels.device import Device
+from flowlayers.model.model import Model
 from flowlayers.net.ranks import Ranks
+from flowlayers.training.callbacks import Callback, Progress
 from flowlayers.training.job import Job
-from flowlayers.training.model import Model
-from flowlayers.training.runs.callbacks import Callback, Progress
 
 _log = logging.getLogger("flowlayers")
 

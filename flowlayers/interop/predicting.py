@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from flowlayers.errors import ModelFileError
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
+from flowlayers.net.node import LayerNode
 from flowlayers.net.recording import nodes_for
-from flowlayers.training.model import Model
 
 
 class Inexpressible(Exception):
@@ -27,7 +27,7 @@ class Predicting:
         if not self.nodes:
             raise ModelFileError("the net has no layer that runs when it predicts, so there is nothing to export")
 
-    def translate(self, target: str, write: Callable[[Node], None]) -> None:
+    def translate(self, target: str, write: Callable[[LayerNode], None]) -> None:
         """Calls `write` for each node, and then names all those that it could not express."""
         failed = []
         for node in self.nodes:

@@ -18,10 +18,10 @@ from flowlayers.interop.hdf5 import read_hdf5
 from flowlayers.interop.singa.job import read_for_predicting, read_job
 from flowlayers.interop.weights import fitting_weights, format_of
 from flowlayers.interop.whereabouts import Whereabouts
-from flowlayers.net.net import Net
-from flowlayers.training import loading
+from flowlayers.model import loading
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
 from flowlayers.training.job import Job
-from flowlayers.training.model import Model
 
 PathLike = str | os.PathLike[str]
 _log = logging.getLogger("flowlayers")

@@ -15,7 +15,7 @@ from flowlayers.interop.hdf5 import write_hdf5
 from flowlayers.interop.onnx.export import write_onnx
 from flowlayers.interop.singa.checkpoint import write_checkpoint
 from flowlayers.interop.weights import write_caffe_weights
-from flowlayers.training.model import Model
+from flowlayers.model.model import Model
 
 _FORMATS = {
     "flowlayers": r".*\.safetensors",

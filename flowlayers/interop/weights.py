@@ -15,9 +15,9 @@ from flowlayers.interop.caffe.blobs import Blobs, from_blobs, to_blobs
 from flowlayers.interop.caffe.caffemodel import read_caffemodel, write_caffemodel
 from flowlayers.interop.predicting import masked
 from flowlayers.interop.singa.checkpoint import FIRST_BYTE, read_checkpoint
-from flowlayers.net.net import Net
-from flowlayers.training import model_file
-from flowlayers.training.model import Model
+from flowlayers.model import model_file
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
 
 
 def format_of(path: Path) -> str:

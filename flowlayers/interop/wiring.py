@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flowlayers.errors import NetError, SettingError
-from flowlayers.kernels.views import Shape
 from flowlayers.layers import Accuracy, BatchNorm, Identity, Layer, Loss
 from flowlayers.layers.wiring import Input, Output
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node, as_list
+from flowlayers.model.net import Net
+from flowlayers.net.node import LayerNode, as_list
+from flowlayers.tensor.shapes import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +113,7 @@ class Wiring:
         # A BatchNorm's statistics belong to the layer object, so each phase must call the same one.
         if self._group != self._phases and not isinstance(layer, BatchNorm):
             layer = replace(layer, phases=self._group)
-        node = Node(name, layer, tuple(value.name for value in inputs), {})
+        node = LayerNode(name, layer, tuple(value.name for value in inputs), {})
         shapes = {value.name: value.shape for value in inputs}
         made = node.output_shapes(shapes)
         node.check_sizes(shapes | made)

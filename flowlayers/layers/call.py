@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from flowlayers.kernels import randomness
-from flowlayers.kernels.program import Program
-from flowlayers.kernels.tensor import Tensor
-from flowlayers.kernels.views import Shape, resized
+from flowlayers.compiler.program import Program
+from flowlayers.compiler.views import Shape, resized
+from flowlayers.tensor import randomness
+from flowlayers.tensor.tensor import Tensor
 
 Region = tuple[slice, ...]
 

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from flowlayers.errors import SettingError
-from flowlayers.kernels.views import Shape
+from flowlayers.tensor.shapes import Shape
 
 Fan = Literal["in", "out", "average", "in+units"]
 

@@ -8,11 +8,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from flowlayers.errors import NetError, SettingError
-from flowlayers.kernels.views import Shape
 from flowlayers.layers.call import Call
 from flowlayers.layers.initializers import Slot
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input, Output, Use
+from flowlayers.tensor.shapes import Shape
 
 Span = tuple[int, int]
 """The first and the last position along one axis."""

@@ -10,11 +10,11 @@ from typing import Any
 
 from flowlayers.checks import whole
 from flowlayers.errors import NetError, SettingError
-from flowlayers.kernels.tensor import Tensor
-from flowlayers.layers.loss.loss import Loss
-from flowlayers.layers.neuron.rbm import RBM
-from flowlayers.net.node import Node
+from flowlayers.layers.loss import Loss
+from flowlayers.layers.rbm import RBM
+from flowlayers.net.node import LayerNode
 from flowlayers.net.recording import Recording
+from flowlayers.tensor.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class ContrastiveDivergence:
             chain[:] = dream
         return {node.parameters[field]: gradient for field, gradient in gradients.items()}
 
-    def _opened(self, recording: Recording, node: Node) -> tuple[RBM, Tensor, dict[str, Tensor]]:
+    def _opened(self, recording: Recording, node: LayerNode) -> tuple[RBM, Tensor, dict[str, Tensor]]:
         if not isinstance(node.layer, RBM):
             raise NetError(f"{node.name}: ContrastiveDivergence needs a net that ends in an RBM")
         (data,), parameters = recording.arguments(node)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowlayers.errors import NetError
-from flowlayers.kernels.views import Shape
 from flowlayers.layers import checks
 from flowlayers.layers.initializers import Slot
 from flowlayers.layers.layer import Layer, parameter_fields
 from flowlayers.layers.parameter import Parameter
+from flowlayers.tensor.shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class LayerNode:
     """`inputs` and `outputs` name values; `parameters` maps the layer's fields to the net's names for them."""
 
     name: str

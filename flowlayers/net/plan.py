@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.kernels.linking import Layout, bind
-from flowlayers.kernels.program import Program
-from flowlayers.kernels.tensor import Tensor
-from flowlayers.kernels.views import Shape, View, channels_last
+from flowlayers.compiler.allocate import Layout, bind
+from flowlayers.compiler.program import Program
+from flowlayers.compiler.views import Shape, View, channels_last
 from flowlayers.layers.call import RANDOM_KEY, Region
-from flowlayers.layers.loss.classification import Classifier
-from flowlayers.layers.loss.loss import Loss
+from flowlayers.layers.classification import Classifier
+from flowlayers.layers.loss import Loss
 from flowlayers.net.algorithms import Algorithm
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node
+from flowlayers.net.node import LayerNode
 from flowlayers.net.recording import Recording, nodes_for
 from flowlayers.net.store import Store
+from flowlayers.net.topology import Topology
+from flowlayers.tensor.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Request:
         """Whether the caller is done with the plan once it has read the outputs, so that plans can share an arena."""
         return not self.measured and self.reverse is None
 
-    def wanted(self, net: Net) -> list[str]:
+    def wanted(self, net: Topology) -> list[str]:
         """The values that must be computed."""
         return [*self.outputs, *self.seeds, *(net.outputs * self.measured)]
 
@@ -67,7 +67,7 @@ class Plan:
         self._state = _State(store, self._program)
         self.seeds: dict[str, View] = {}
         self.gradients: dict[str, View] = {}
-        self.other_spans: list[tuple[Node, int, range]] = []
+        self.other_spans: list[tuple[LayerNode, int, range]] = []
         """Operations that no layer's method added: on whose behalf, and in the forward (0) or the reverse pass (1)."""
         self.nodes = nodes_for(store.net, request.phase, request.wanted(store.net))
         self._record(algorithm, fuse and not request.inspect)
@@ -146,7 +146,7 @@ class Plan:
         return {name: np.empty(v.shape, np.float32) if 0 in v.shape else read(v) for name, v in views.items()}
 
     @contextlib.contextmanager
-    def _charged(self, nodes: Sequence[Node], part: int) -> Iterator[None]:
+    def _charged(self, nodes: Sequence[LayerNode], part: int) -> Iterator[None]:
         start = len(self._program.operations)
         yield
         self.other_spans += [(node, part, range(start, len(self._program.operations))) for node in nodes[:1]]
@@ -185,13 +185,13 @@ class _State:
         return self._program.tensor(memory.view.select(region))
 
 
-def metric_sources(recording: Recording, with_losses: bool) -> dict[str, tuple[Node, str | None]]:
+def metric_sources(recording: Recording, with_losses: bool) -> dict[str, tuple[LayerNode, str | None]]:
     """For each metric but the total loss: its node, and its report, or None for the node's output.
 
     The first accuracy is plain `accuracy`.
     """
     losses = [node for node in recording.nodes if isinstance(node.layer, Loss)]
-    sources: dict[str, tuple[Node, str | None]] = {}
+    sources: dict[str, tuple[LayerNode, str | None]] = {}
     if with_losses and len(losses) > 1:
         sources |= {f"{node.name}.loss": (node, None) for node in losses}
     for node, call in recording.calls.items():

@@ -5,19 +5,19 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from flowlayers.compiler.program import Program
+from flowlayers.compiler.views import Shape, View
 from flowlayers.errors import NetError
-from flowlayers.kernels.program import Program
-from flowlayers.kernels.tensor import Tensor
-from flowlayers.kernels.views import Shape, View
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call, Region
-from flowlayers.layers.connection.passing import Identity, Probe, Split
-from flowlayers.layers.neuron.linear import Linear
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node, as_list
+from flowlayers.layers.linear import Linear
+from flowlayers.layers.passing import Identity, Probe, Split
+from flowlayers.net.node import LayerNode, as_list
+from flowlayers.net.topology import Topology
+from flowlayers.tensor.tensor import Tensor
 
 
-def nodes_for(net: Net, phase: str, wanted: Collection[str]) -> list[Node]:
+def nodes_for(net: Topology, phase: str, wanted: Collection[str]) -> list[LayerNode]:
     """The nodes that `phase` runs to give what it can of the `wanted` values."""
     shapes, present, nodes = net.shapes(), set(net.inputs), []
     for node in net.nodes:
@@ -27,7 +27,7 @@ def nodes_for(net: Net, phase: str, wanted: Collection[str]) -> list[Node]:
             if [shapes[name] for name in node.outputs] != [shapes[node.inputs[0]]]:
                 continue
             placed = Identity(partition_dim=node.layer.partition_dim, on_rank=node.layer.on_rank)
-            node = Node(node.name, placed, node.inputs[:1], {})
+            node = LayerNode(node.name, placed, node.inputs[:1], {})
         present.update(node.outputs)
         nodes.append(node)
     needed, kept = set(wanted), []
@@ -46,8 +46,8 @@ class Recording:
 
     def __init__(
         self,
-        net: Net,
-        nodes: Sequence[Node],
+        net: Topology,
+        nodes: Sequence[LayerNode],
         program: Program,
         sources: Mapping[str, View],
         state: Callable[[str, Shape, float, Region], Tensor],
@@ -61,9 +61,9 @@ class Recording:
         self.values = {name: program.tensor(view) for name, view in sources.items()}
         self.shapes = {name: view.shape for name, view in sources.items()}
         self.calls = {node: self._call(node, Call(program, node.name, training, state)) for node in nodes}
-        self.spans: dict[Node, range] = {}
+        self.spans: dict[LayerNode, range] = {}
         """The operations that each node's forward pass added."""
-        self.reverse_spans: dict[Node, range] = {}
+        self.reverse_spans: dict[LayerNode, range] = {}
         self.gradients: dict[str, Tensor] = {}
         """What the reverse pass has brought to each value and parameter."""
         readers = collections.Counter(name for node in nodes for name in node.inputs)
@@ -81,11 +81,11 @@ class Recording:
             self.spans[node] = range(start, len(program.operations))
 
     @property
-    def top(self) -> Node | None:
+    def top(self) -> LayerNode | None:
         """The node that ends the net, if this rank works on it."""
         return self.nodes[-1]
 
-    def arguments(self, node: Node) -> tuple[list[Tensor], dict[str, Tensor]]:
+    def arguments(self, node: LayerNode) -> tuple[list[Tensor], dict[str, Tensor]]:
         parameters = {field: self.values[name] for field, name in node.parameters.items()}
         return [self.values[name] for name in node.inputs], parameters
 
@@ -109,16 +109,16 @@ class Recording:
                 self._reverse(node, method)
         return self.gradients
 
-    def _call(self, node: Node, call: Call) -> Call:
+    def _call(self, node: LayerNode, call: Call) -> Call:
         return call
 
-    def _reverse(self, node: Node, method: str) -> None:
+    def _reverse(self, node: LayerNode, method: str) -> None:
         start, gradients = len(self.program.operations), self.gradients
         for name, gradient in self._backward(node, method, gradients):
             gradients[name] = gradients[name] + gradient if name in gradients else gradient
         self.reverse_spans[node] = range(start, len(self.program.operations))
 
-    def _forward(self, node: Node) -> None:
+    def _forward(self, node: LayerNode) -> None:
         self.shapes.update(node.output_shapes(self.shapes))
         slots = node.slots(self.shapes)
         inputs, parameters = self.arguments(node)
@@ -133,7 +133,7 @@ class Recording:
         results = [self.values[name] for name in node.outputs]
         self.calls[node].output = results[0] if len(results) == 1 else results
 
-    def _backward(self, node: Node, method: str, gradients: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    def _backward(self, node: LayerNode, method: str, gradients: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
         arriving = [gradients.get(name, self.program.full(self.shapes[name], 0)) for name in node.outputs]
         for gradient in arriving:
             if not self.fuse or (len(node.inputs) > 1 and gradient.ndim):

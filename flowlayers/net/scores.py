@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from flowlayers.layers import Dropout, Flatten, Identity, Reshape, Softmax, Split, StopGradient
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node
+from flowlayers.net.node import LayerNode
+from flowlayers.net.topology import Topology
 
 _KEEP_VALUES = (Dropout, Flatten, Identity, Reshape, Split, StopGradient)
 """Outside training, these give their input's values in the same order."""
 
 
-def softmax_behind(net: Net, name: str) -> Node | None:
+def softmax_behind(net: Topology, name: str) -> LayerNode | None:
     """The Softmax that gives the value `name`, directly or through layers that only rename or reshape it."""
     for node in reversed(net.nodes):
         if name in node.outputs:

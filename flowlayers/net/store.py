@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.compiler.allocate import SharedMemory
+from flowlayers.compiler.device import Device
+from flowlayers.compiler.views import Shape, View
 from flowlayers.errors import NetError
-from flowlayers.kernels.device import Device
-from flowlayers.kernels.linking import SharedMemory
-from flowlayers.kernels.views import Shape, View
 from flowlayers.layers.call import Region
-from flowlayers.net.net import Net
-from flowlayers.net.partition.spread import Spread
 from flowlayers.net.ranks import Ranks
+from flowlayers.net.spread import Spread
+from flowlayers.net.topology import Topology
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Store:
     """
 
     def __init__(
-        self, net: Net, device: Device, ranks: Ranks | None = None, spreads: Mapping[str, Spread] | None = None
+        self, net: Topology, device: Device, ranks: Ranks | None = None, spreads: Mapping[str, Spread] | None = None
     ) -> None:
         self.net, self.device, self.version = net, device, 0
         self.ranks, self.spreads = ranks or Ranks(), spreads or {}

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.model.review import Review
 from flowlayers.report.classes import COLUMNS, ClassFigures, class_figures, weakest
 from flowlayers.report.markup import Content, Markup, Omitted, drawing, note, png, shortened, table, tag
 from flowlayers.report.run import Run
 from flowlayers.report.style import RIGHT, WRONG
-from flowlayers.training.review import Review
 
 MOST_NAMED, _MOST_CELLS, _MOST_ROWS = 24, 250, 50
 _LONGEST_NAME, _LETTER = 18, 7

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from flowlayers.layers import RBM, Convolution, InnerProduct
+from flowlayers.model.pictures import is_picture, shrunk
 from flowlayers.report.markup import Content, Omitted, note, png, sides_of, tag
 from flowlayers.report.run import Run
-from flowlayers.training.pictures import is_picture, shrunk
 
 _MOST_TILES, _LONGEST_SIDE = 128, 64
 _FAINTEST = 0.1

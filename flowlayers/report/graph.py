@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from flowlayers.layers import BatchNorm, Scale
-from flowlayers.layers.loss.classification import Classifier
-from flowlayers.layers.loss.loss import Loss
-from flowlayers.net.net import Net
+from flowlayers.layers.classification import Classifier
+from flowlayers.layers.loss import Loss
+from flowlayers.model.net import Net
 from flowlayers.report.layout import Graph, Spot, lay_out, ranks
 from flowlayers.report.markup import Content, Markup, drawing, legend, note, shortened, sides_of, tag
 from flowlayers.report.run import Run

@@ -9,13 +9,13 @@ from typing import Any
 
 from flowlayers.errors import DataError, ModelFileError
 from flowlayers.files import read_bytes
-from flowlayers.layers.neuron.rbm import RBM
+from flowlayers.layers.rbm import RBM
+from flowlayers.model.loading import load
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
 from flowlayers.net.algorithms import Algorithm, BackPropagation, ContrastiveDivergence
-from flowlayers.net.net import Net
 from flowlayers.report.markup import Omitted
-from flowlayers.training.loading import load
-from flowlayers.training.model import Model
-from flowlayers.training.runs.folder import DETAILS_FILE, DETAILS_VERSION, METRICS_FILE, MODEL_FILE, checkpoints_in
+from flowlayers.training.folder import DETAILS_FILE, DETAILS_VERSION, METRICS_FILE, MODEL_FILE, checkpoints_in
 
 
 @dataclass(frozen=True)

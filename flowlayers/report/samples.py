@@ -15,8 +15,8 @@ import numpy as np
 
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import write_bytes
+from flowlayers.model.pictures import as_pixels, as_png, is_picture, shrunk
 from flowlayers.stream import Stream
-from flowlayers.training.pictures import as_pixels, as_png, is_picture, shrunk
 from flowlayers.wire.labels import class_number
 
 SAMPLES = 48

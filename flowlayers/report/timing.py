@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from flowlayers.errors import Error
+from flowlayers.model.model import Model
 from flowlayers.report.markup import Content, Omitted, bar, legend, note, sides_of, table, tag
 from flowlayers.report.run import Run, algorithm_for
-from flowlayers.training.model import Model
 
 _STATES = {"busy": "busy", "starved": "starved of input", "blocked": "blocked by a full output"}
 _REPEATS, _USUAL_BATCH = 5, 16

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.distributed.placement import is_dense
 from flowlayers.errors import DeviceError, DivergedError, ModelFileError, NetError
 from flowlayers.layers.layer import Layer, NoCurvature
-from flowlayers.layers.loss.loss import Loss
+from flowlayers.layers.loss import Loss
 from flowlayers.layers.wiring import Input
-from flowlayers.net.description import describe
-from flowlayers.net.net import Net
+from flowlayers.model.description import describe
+from flowlayers.model.dump import Dump
+from flowlayers.model.loading import load
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
 from flowlayers.net.node import as_list
-from flowlayers.net.partition.placement import is_dense
 from flowlayers.testing.differences import NEGLIGIBLE, Columns, along, columns
 from flowlayers.testing.ranks import whole_and_split
-from flowlayers.training.dump import Dump
-from flowlayers.training.loading import load
-from flowlayers.training.model import Model
 
 TOLERANCE = 1e-4
 """The largest error, as a share of the largest expected value, however small that is."""

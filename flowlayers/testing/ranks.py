@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.distributed.in_process import in_one_process
 from flowlayers.layers import Layer, Loss, Scale, SumLoss, Tanh
 from flowlayers.layers.wiring import Input
-from flowlayers.net.net import Net
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
+from flowlayers.model.rank_model import ModelPart
 from flowlayers.net.node import as_list
 from flowlayers.net.ranks import Ranks
-from flowlayers.training.model import Model
-from flowlayers.training.parallel.in_process import in_one_process
-from flowlayers.training.parallel.model import ModelPart
 
 
 def whole_and_split(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowlayers.extras import extra
-from flowlayers.kernels.views import Shape
+from flowlayers.tensor.shapes import Shape
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

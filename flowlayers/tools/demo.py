@@ -8,11 +8,11 @@ import cv2
 
 from flowlayers import data, layers, parsers
 from flowlayers.layers.wiring import Input
-from flowlayers.net.net import Net
+from flowlayers.model.net import Net
+from flowlayers.optim.optimizers import SGD
+from flowlayers.optim.schedules import Cosine
 from flowlayers.stream import Prefetch
 from flowlayers.training.job import Job
-from flowlayers.training.optimizers import SGD
-from flowlayers.training.schedules import Cosine
 
 SAMPLE = Path(__file__).parent / "fashion_sample"
 CLASSES = ("T-shirt", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "trainer", "bag", "ankle boot")

@@ -9,20 +9,20 @@ from typing import Any
 
 from flowlayers.data import Source
 from flowlayers.errors import NetError
-from flowlayers.layers.loss.classification import Classifier
-from flowlayers.layers.loss.loss import Loss
+from flowlayers.layers.classification import Classifier
+from flowlayers.layers.loss import Loss
+from flowlayers.model.description import describe, rebuild
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
+from flowlayers.model.review import Review
 from flowlayers.net.algorithms import ContrastiveDivergence
-from flowlayers.net.description import describe, rebuild
-from flowlayers.net.net import Net
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
 from flowlayers.report.classes import ClassFigures, class_figures
 from flowlayers.report.run import algorithm_for
 from flowlayers.stream import Batch
 from flowlayers.tools.evaluation_data import stream_for
-from flowlayers.training.model import Model
-from flowlayers.training.review import Review
-from flowlayers.training.runs.evaluating import feeding
+from flowlayers.training.evaluating import feeding
 
 
 @dataclass(frozen=True)

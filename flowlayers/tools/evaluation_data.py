@@ -17,7 +17,9 @@ from flowlayers.data.names import some_of
 from flowlayers.data.relabelling import relabelled
 from flowlayers.data.train_test import held_out_part, image_parts, is_packed
 from flowlayers.errors import DataError
-from flowlayers.layers.loss.classification import Classifier
+from flowlayers.layers.classification import Classifier
+from flowlayers.model.model import Model
+from flowlayers.model.pictures import is_picture
 from flowlayers.net.recording import nodes_for
 from flowlayers.parsers import Array, Label, Map
 from flowlayers.parsers.prepare import preparer
@@ -27,8 +29,6 @@ from flowlayers.stream.rows import Record
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tools.inspect import has_unknown_colors
 from flowlayers.tools.predict import BATCH
-from flowlayers.training.model import Model
-from flowlayers.training.pictures import is_picture
 
 _log = logging.getLogger("flowlayers")
 

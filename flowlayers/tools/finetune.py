@@ -18,13 +18,13 @@ from flowlayers.errors import DataError, ModelFileError, SettingError
 from flowlayers.layers.initializers import Constant, Msra
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
-from flowlayers.net.net import Net
+from flowlayers.model import model_file
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
+from flowlayers.optim.optimizers import AdamW
+from flowlayers.optim.schedules import Cosine, WarmUp
 from flowlayers.stream import Prefetch, Stream
-from flowlayers.training import model_file
 from flowlayers.training.job import Job
-from flowlayers.training.model import Model
-from flowlayers.training.optimizers import AdamW
-from flowlayers.training.schedules import Cosine, WarmUp
 
 PRETRAINED = "timm/resnet18.a1_in1k"
 IMAGENET: dict[str, Any] = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375), "antialias": True}

@@ -8,9 +8,9 @@ from typing import Any
 
 from flowlayers.errors import SettingError
 from flowlayers.interop.feeds import stand_in
+from flowlayers.model.model import Model
 from flowlayers.parsers import Image
 from flowlayers.stream.stream import PREPROCESSING_VERSION
-from flowlayers.training.model import Model
 
 
 def set_normalisation(model: Model, mean: str | None, scale: float | None) -> None:

@@ -18,13 +18,13 @@ from flowlayers import interop
 from flowlayers.data.names import is_image_name, is_litter
 from flowlayers.errors import DataError, SettingError
 from flowlayers.layers import BatchNorm, Reshape, SoftmaxLoss
-from flowlayers.net.net import Net
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
+from flowlayers.model.preprocessing import prepare_images, prepare_pixels, takes_any_size
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
 from flowlayers.parsers import Image
 from flowlayers.tools.normalisation import set_normalisation
-from flowlayers.training.model import Model
-from flowlayers.training.preprocessing import prepare_images, prepare_pixels, takes_any_size
 
 BATCH = 64
 

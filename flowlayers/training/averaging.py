@@ -4,27 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
 import numpy as np
 
-from flowlayers.checks import whole
-from flowlayers.training.model import Model
-
-
-@dataclass(frozen=True)
-class Polyak:
-    """Evaluations and the final model use the mean of the last `size` sets of weights, taken `every` steps apart.
-
-    Training itself goes on from the live weights.
-    """
-
-    size: int
-    every: int = 1
-
-    def __post_init__(self) -> None:
-        whole("Polyak: size", self.size)
-        whole("Polyak: every", self.every)
+from flowlayers.model.model import Model
+from flowlayers.optim.polyak import Polyak
 
 
 class Snapshots:

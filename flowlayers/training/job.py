@@ -9,26 +9,26 @@ from pathlib import Path
 from typing import Any
 
 from flowlayers.checks import whole
+from flowlayers.compiler.device import Device
 from flowlayers.data.relabelling import relabelled
 from flowlayers.data.source import Source
+from flowlayers.distributed import mpi
+from flowlayers.distributed.in_process import in_one_process
 from flowlayers.errors import NetError, SettingError
-from flowlayers.kernels.device import Device
-from flowlayers.layers.loss.loss import Loss
+from flowlayers.layers.loss import Loss
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
 from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
-from flowlayers.net.net import Net
 from flowlayers.net.ranks import Ranks
 from flowlayers.net.recording import nodes_for
+from flowlayers.optim.early_stopping import EarlyStopping
+from flowlayers.optim.optimizers import Optimizer
+from flowlayers.optim.plateau import Plateau
+from flowlayers.optim.polyak import Polyak
 from flowlayers.stream import Stream
-from flowlayers.training.averaging import Polyak
-from flowlayers.training.early_stopping import EarlyStopping
-from flowlayers.training.model import Model
-from flowlayers.training.optimizers import Optimizer
-from flowlayers.training.parallel import mpi
-from flowlayers.training.parallel.in_process import in_one_process
-from flowlayers.training.plateau import Plateau
-from flowlayers.training.runs.callbacks import Callback
-from flowlayers.training.runs.journal import event_writer
-from flowlayers.training.runs.start import Options, run_on
+from flowlayers.training.callbacks import Callback
+from flowlayers.training.journal import event_writer
+from flowlayers.training.start import Options, run_on
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from hypothesis import Phase, given, settings
 
 import flowlayers as fl
-from flowlayers.kernels.cuda import compiling, product, tiling
-from flowlayers.kernels.device import open_device
+from flowlayers.backends.cuda import compiling, product, tiling
+from flowlayers.backends.opening import open_device
 from flowlayers.net.node import as_list
-from flowlayers.training.optimizers import Optimizer
+from flowlayers.optim.optimizers import Optimizer
 from tests.layers.cases import CASES
 
 OPTIMIZERS = [name for name in fl.optim.__all__ if issubclass(getattr(fl.optim, name), Optimizer)]

@@ -5,14 +5,14 @@ from importlib import metadata
 
 import pytest
 
+from flowlayers.backends import cuda
+from flowlayers.backends.opening import open_device
 from flowlayers.errors import DeviceError, SettingError
-from flowlayers.kernels import cuda
-from flowlayers.kernels.device import open_device
 from tests.emulator.running import emulated, emulated_python, succeeded
 
 OPENING = """
 from flowlayers.errors import DeviceError
-from flowlayers.kernels.device import open_device
+from flowlayers.backends.opening import open_device
 print(open_device("auto", 1, precision="PRECISION"), open_device("auto", 1, precision="PRECISION"), sep="\\n")
 try:
     open_device("cuda", precision="PRECISION")

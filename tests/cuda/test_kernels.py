@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import flowlayers as fl
 from flowlayers import layers
-from flowlayers.kernels.cuda import tiling
-from flowlayers.kernels.device import open_device
+from flowlayers.backends.cuda import tiling
+from flowlayers.backends.opening import open_device
 from flowlayers.testing import arrays
 from tests.kernels.running import run
 from tests.kernels.test_products import assert_close, check_convolution

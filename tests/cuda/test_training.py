@@ -9,11 +9,11 @@ import pytest
 from click.testing import CliRunner
 
 import flowlayers as fl
+from flowlayers.backends.cuda.driver import PackedLaunch
 from flowlayers.cli import main
-from flowlayers.kernels.cuda.driver import PackedLaunch
 from flowlayers.tools.demo import SAMPLE
 from flowlayers.tools.jobs import load_job
-from flowlayers.training.runs.journal import read_metrics
+from flowlayers.training.journal import read_metrics
 from tests.emulator.running import FLOWLAYERS, ROOT, emulated, emulated_python, read_log, succeeded
 from tests.training import job_file
 from tests.training.comparing import CPU, assert_close

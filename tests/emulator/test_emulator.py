@@ -15,7 +15,7 @@ from tests.emulator.running import FAULT_STATUS, ROOT, emulated_python, read_log
 WARP = """
 import ctypes, numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
-from flowlayers.kernels.cuda import driver
+from flowlayers.backends.cuda import driver
 
 ptx = '''.version 8.0
 .target sm_90
@@ -89,7 +89,7 @@ def test_a_dry_run_accepts_launches_and_runs_none():
 def test_streams_run_late_so_pinned_memory_must_be_left_alone():
     script = """
     import numpy as np
-    from flowlayers.kernels.cuda import driver
+    from flowlayers.backends.cuda import driver
     with (card := driver.Card(0)):
         stream, target = driver.Stream(card), driver.Array.empty(card, 1, np.int32)
         source = driver.pinned_array(card, 1, np.dtype(np.int32))
@@ -143,7 +143,7 @@ fl.Job(net, train=stream, optimizer=fl.optim.SGD(0.1), steps=20).run(device="cud
 def test_a_fault_planted_in_our_own_code_fails_a_job(file, right, wrong, message, tmp_path):
     package = Path(flowlayers.__file__).parent
     shutil.copytree(package, tmp_path / "flowlayers", ignore=shutil.ignore_patterns("__pycache__", "fashion_sample"))
-    path = tmp_path / "flowlayers" / "kernels" / "cuda" / file
+    path = tmp_path / "flowlayers" / "backends" / "cuda" / file
     assert right in path.read_text()
     path.write_text(path.read_text().replace(right, wrong))
     done = emulated_python(TRAINING, cwd=tmp_path)
@@ -187,7 +187,7 @@ def test_tensor_cores_agree_with_a_kernel_from_nvidias_headers():
     from cuda.core import Linker, LinkerOptions, Program, ProgramOptions
     from cuda.pathfinder import find_nvidia_header_directory
 
-    from flowlayers.kernels.cuda import driver
+    from flowlayers.backends.cuda import driver
 
     folders = [str(HEADERS / name) for name in ("cutlass_library/source/include", "nvidia/cu13/include")]
     folders += [f"{folders[-1]}/cccl", find_nvidia_header_directory("cudart")]

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
+from flowlayers.backends.cpu.device import Cpu
+from flowlayers.backends.opening import open_device
 from flowlayers.errors import Error
 from flowlayers.interop.caffe.caffemodel import read_caffemodel
-from flowlayers.kernels.cpu.device import Cpu
-from flowlayers.kernels.device import open_device
 from tests.interop.writing import CPU, classify, close, command, data, dense, layer, losses, run, solver, write
 
 FIXED = 'base_lr: 0.01 lr_policy: "fixed" '

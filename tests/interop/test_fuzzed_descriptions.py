@@ -20,13 +20,13 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
+from flowlayers.compiler.sketch import Sketch
 from flowlayers.errors import Error
-from flowlayers.kernels.sketch import Sketch
+from flowlayers.model.description import describe
+from flowlayers.model.preprocessing import needs_preparing, prepare_pixels
 from flowlayers.net.algorithms import BackPropagation
-from flowlayers.net.description import describe
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
-from flowlayers.training.preprocessing import needs_preparing, prepare_pixels
 from tests.interop import test_singa as singa
 from tests.interop.writing import CPU, conv, dense, layer, noise, randomised
 from tests.interop.writing import given as input_layer

@@ -1,6 +1,6 @@
-from flowlayers.kernels.device import open_device
-from flowlayers.kernels.linking import Layout
-from flowlayers.kernels.program import Program
+from flowlayers.backends.opening import open_device
+from flowlayers.compiler.allocate import Layout
+from flowlayers.compiler.program import Program
 
 
 def run(function, *arrays, device="cpu", threads=None):

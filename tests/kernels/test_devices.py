@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import flowlayers
+from flowlayers.backends.opening import open_device
 from flowlayers.errors import SettingError
-from flowlayers.kernels.device import open_device
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import flowlayers as fl
 from flowlayers import layers
-from flowlayers.kernels import winograd
-from flowlayers.kernels.convolution import Windows
+from flowlayers.compiler import winograd
+from flowlayers.compiler.convolutions import Windows
 from flowlayers.testing import arrays
 from tests.kernels.running import run
 from tests.layers import references

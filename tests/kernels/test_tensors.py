@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowlayers.compiler.views import Buffer, View
 from flowlayers.errors import NetError
-from flowlayers.kernels import randomness
-from flowlayers.kernels.views import Buffer, View
+from flowlayers.tensor import randomness
 from flowlayers.testing import arrays
 from tests.kernels.running import run
 

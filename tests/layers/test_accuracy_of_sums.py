@@ -5,7 +5,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import NetError
-from flowlayers.kernels.pixels import Links
+from flowlayers.tensor.pixels import Links
 
 L = fl.layers
 

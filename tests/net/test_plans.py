@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
+from flowlayers.backends.opening import open_device
+from flowlayers.compiler.kernels import Product
 from flowlayers.errors import NetError
-from flowlayers.kernels.device import open_device
-from flowlayers.kernels.operations import Product
 from flowlayers.net.algorithms import BackPropagation
 from flowlayers.net.node import as_list
 from flowlayers.net.plan import Plan, Request

@@ -3,12 +3,12 @@ import collections
 import pytest
 
 import flowlayers as fl
+from flowlayers.compiler.kernels import HostCall, Product
+from flowlayers.distributed.in_process import in_one_process
+from flowlayers.distributed.traffic import rewired
 from flowlayers.errors import NetError
-from flowlayers.kernels.operations import HostCall, Product
-from flowlayers.net.partition.summary import rewired
+from flowlayers.model.rank_model import ModelPart
 from flowlayers.net.plan import Request
-from flowlayers.training.parallel.in_process import in_one_process
-from flowlayers.training.parallel.model import ModelPart
 
 L = fl.layers
 

@@ -8,8 +8,8 @@ import PIL.Image
 import pytest
 
 import flowlayers as fl
-from flowlayers.training.pictures import as_pixels
-from flowlayers.training.review import MOST_MISTAKES, Review
+from flowlayers.model.pictures import as_pixels
+from flowlayers.model.review import MOST_MISTAKES, Review
 
 
 def judged(layer=None, classes=3):

@@ -11,9 +11,9 @@ import numpy as np
 from flowlayers import layers
 from flowlayers.errors import ModelFileError, NetError
 from flowlayers.interop.wiring import foreign_name
-from flowlayers.kernels.views import Shape
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node
+from flowlayers.model.net import Net
+from flowlayers.net.node import LayerNode
+from flowlayers.tensor.shapes import Shape
 
 Blobs = Mapping[str, Mapping[int, np.ndarray]]
 """By layer and number. Caffe's HDF5 files leave out the blobs that a layer shares with an earlier one."""
@@ -93,7 +93,7 @@ def from_blobs(net: Net, blobs: Blobs, path: Path) -> dict[str, np.ndarray]:
     return unused | values
 
 
-def _type(node: Node) -> str | None:
+def _type(node: LayerNode) -> str | None:
     layer = node.layer
     if isinstance(layer, layers.InnerProduct) and layer.per_pixel:
         return None if layer.transposed else "Convolution"

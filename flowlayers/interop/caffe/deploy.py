@@ -17,9 +17,9 @@ from flowlayers.interop.feeds import Feed, batch_shapes, described, missing_sour
 from flowlayers.interop.weights import read_caffe_blobs
 from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.interop.wiring import refuse
-from flowlayers.kernels.views import Shape
-from flowlayers.net.net import Net
+from flowlayers.model.net import Net
 from flowlayers.parsers import Label
+from flowlayers.tensor.shapes import Shape
 from flowlayers.wire.means import read_mean
 
 

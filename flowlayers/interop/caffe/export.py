@@ -11,9 +11,9 @@ from flowlayers import layers
 from flowlayers.interop.caffe.layers import pooled_size
 from flowlayers.interop.predicting import Inexpressible, Predicting
 from flowlayers.interop.wiring import foreign_name
-from flowlayers.kernels.views import Shape
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node
+from flowlayers.model.net import Net
+from flowlayers.net.node import LayerNode
+from flowlayers.tensor.shapes import Shape
 from flowlayers.wire.caffe_text import SCHEMA
 
 
@@ -39,7 +39,7 @@ class _Writer:
     def __init__(self, predicting: Predicting, message: Any) -> None:
         self.message, self.shapes = message, predicting.shapes
         self.offcuts: list[str] = []
-        self.node: Node
+        self.node: LayerNode
         self._last: Any = None
         self._kept = 0
         """Which top of the last layer the chain goes on from."""
@@ -52,7 +52,7 @@ class _Writer:
     def y(self) -> Shape:
         return self.shapes[self.node.outputs[0]]
 
-    def write(self, node: Node) -> None:
+    def write(self, node: LayerNode) -> None:
         self.node, self._last = node, None
         if type(node.layer) not in _TYPES:
             raise Inexpressible

@@ -12,8 +12,8 @@ from flowlayers.interop.caffe.parameters import Parameters
 from flowlayers.interop.caffe.prototxt import essence
 from flowlayers.interop.documents import Notices
 from flowlayers.interop.wiring import Step, Wiring, by_type, merged
-from flowlayers.kernels.views import Shape
-from flowlayers.net.net import Net
+from flowlayers.model.net import Net
+from flowlayers.tensor.shapes import Shape
 
 
 def unsupported(layers: Iterable[Any]) -> list[str]:

@@ -11,10 +11,10 @@ from flowlayers.files import write_bytes
 from flowlayers.interop.onnx.graph import Graph, Symbol
 from flowlayers.interop.onnx.layers import Site, translate
 from flowlayers.interop.predicting import Predicting, masked
-from flowlayers.kernels.views import Shape
-from flowlayers.net.net import Net
-from flowlayers.net.node import Node, as_list
-from flowlayers.training.model import Model
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
+from flowlayers.net.node import LayerNode, as_list
+from flowlayers.tensor.shapes import Shape
 
 OPSET, IR_VERSION = 17, 8
 BATCH_AXIS = "batch"
@@ -29,7 +29,7 @@ def write_onnx(model: Model, path: Path) -> None:
         raise ModelFileError(f"{path}: the weights are over the 2 GB that one ONNX file can hold")
     values = {name: Symbol(graph, name) for name in shapes}
 
-    def write(node: Node) -> None:
+    def write(node: LayerNode) -> None:
         graph.scope = node.name
         arrays = {field: parameters[name] for field, name in node.parameters.items()}
         site = Site(graph, shapes[node.inputs[0]], shapes[node.outputs[0]], arrays, node.parameters)

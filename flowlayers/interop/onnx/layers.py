@@ -14,8 +14,8 @@ import numpy as np
 from flowlayers import layers
 from flowlayers.interop.onnx.graph import Graph
 from flowlayers.interop.predicting import Inexpressible
-from flowlayers.kernels.views import Shape
 from flowlayers.layers import checks
+from flowlayers.tensor.shapes import Shape
 
 
 @dataclass(frozen=True)

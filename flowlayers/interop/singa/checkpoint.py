@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 
 from flowlayers.errors import ModelFileError, NetError
 from flowlayers.files import read_bytes, write_bytes
-from flowlayers.kernels.views import Shape
-from flowlayers.net.net import Net
-from flowlayers.training.model import Model
+from flowlayers.model.model import Model
+from flowlayers.model.net import Net
+from flowlayers.tensor.shapes import Shape
 from flowlayers.wire.weights import Checkpoint, packed, shaped
 
 FIRST_BYTE = b"\x10"

@@ -11,8 +11,8 @@ from flowlayers.interop.feeds import Feed, missing_source
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, type_of
 from flowlayers.interop.singa.layers import tell_of_other_blocks
 from flowlayers.interop.whereabouts import Whereabouts
-from flowlayers.kernels.views import Shape
 from flowlayers.parsers import Image, Label, Mnist
+from flowlayers.tensor.shapes import Shape
 from flowlayers.wire.means import read_mean
 
 

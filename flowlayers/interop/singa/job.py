@@ -18,9 +18,9 @@ from flowlayers.interop.singa.net import build_net, check_supported
 from flowlayers.interop.singa.updater import optimizer_of
 from flowlayers.interop.weights import fitting_weights
 from flowlayers.interop.whereabouts import Whereabouts
-from flowlayers.kernels.views import Shape
+from flowlayers.model.net import Net
 from flowlayers.net.algorithms import ContrastiveDivergence
-from flowlayers.net.net import Net
+from flowlayers.tensor.shapes import Shape
 from flowlayers.wire.text import word
 
 _UNHONOURED = {

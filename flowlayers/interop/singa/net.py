@@ -9,8 +9,8 @@ from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, signature, typ
 from flowlayers.interop.singa.layers import TYPES, Translation, is_loss, partition_dim, registered
 from flowlayers.interop.singa.params import Params
 from flowlayers.interop.wiring import Step, Wiring, by_type, merged, refuse
-from flowlayers.kernels.views import Shape
-from flowlayers.net.net import Net
+from flowlayers.model.net import Net
+from flowlayers.tensor.shapes import Shape
 from flowlayers.wire.text import Stray
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from flowlayers.errors import SettingError
 from flowlayers.interop.documents import Notices, naming
-from flowlayers.training import optimizers, schedules
+from flowlayers.optim import optimizers, schedules
 from flowlayers.wire.text import given, word
 
 

@@ -73,4 +73,4 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
 sys.meta_path.insert(0, AfterImport("cuda.core", keep_ptx))
 if os.environ.get("EMULATOR_DRY") == "1":
-    sys.meta_path.insert(0, AfterImport("flowlayers.kernels.cuda.self_check", skip_self_check))
+    sys.meta_path.insert(0, AfterImport("flowlayers.backends.cuda.self_check", skip_self_check))

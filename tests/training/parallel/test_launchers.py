@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from flowlayers.distributed import mpi
 from flowlayers.errors import SettingError
-from flowlayers.training.parallel import mpi
 from tests.interop.writing import command
 from tests.training import job_file
 from tests.training.comparing import CPU
@@ -59,7 +59,7 @@ def test_an_mpi_that_does_not_speak_the_pmi_of_srun_is_refused():
 import os
 from mpi4py import MPI
 os.environ.update(SLURM_STEP_NUM_TASKS="2", PMIX_RANK="0")
-from flowlayers.training.parallel.mpi import world
+from flowlayers.distributed.mpi import world
 world()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from flowlayers.training.runs.checkpoints import newest
+from flowlayers.training.checkpoints import newest
 from tests.training import job_file
 from tests.training.comparing import CPU, assert_close
 
@@ -86,7 +86,7 @@ def test_without_the_extra_it_says_so_and_trains_nothing(tmp_path):
 def test_values_of_any_length_are_gathered_and_a_host_shares_its_cores():
     script = """
 from flowlayers.threads import available_cpus
-from flowlayers.training.parallel import mpi
+from flowlayers.distributed import mpi
 mpi.LONG = 1000
 ranks = mpi.world()
 values = [None, bytes(range(250)) * 11, "x" * 233]
@@ -104,7 +104,7 @@ def test_a_rank_that_hangs_ends_the_job(when, message):
     script = f"""
 import os, time
 from tests.training.job_file import RANK, build
-from flowlayers.training.parallel import mpi
+from flowlayers.distributed import mpi
 if {when == "at the start"}:
     os.environ["FLOWLAYERS_RANK_TIMEOUT"] = "2"
     time.sleep(1000 * RANK)

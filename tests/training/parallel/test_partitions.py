@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
+from flowlayers.distributed.in_process import in_one_process
 from flowlayers.errors import DataError, DivergedError
+from flowlayers.model.rank_model import ModelPart
 from flowlayers.net.node import as_list
-from flowlayers.training.parallel.in_process import in_one_process
-from flowlayers.training.parallel.model import ModelPart
 from tests.layers.cases import CASES
 
 L, either = fl.layers, st.sampled_from

@@ -14,10 +14,10 @@ import pytest
 import flowlayers as fl
 from flowlayers import files
 from flowlayers.errors import DivergedError, ModelFileError, SettingError
-from flowlayers.training import model_file
-from flowlayers.training.runs import saving
-from flowlayers.training.runs.checkpoints import newest
-from flowlayers.training.runs.journal import read_metrics
+from flowlayers.model import model_file
+from flowlayers.training import saving
+from flowlayers.training.checkpoints import newest
+from flowlayers.training.journal import read_metrics
 from tests.training.comparing import CPU, assert_close, assert_same_bits, timeless
 from tests.training.job_file import build
 
@@ -221,7 +221,7 @@ def test_another_job_cannot_resume_a_run(whole, other, message):
 
 
 def test_a_folder_in_use_is_refused_even_with_overwrite(tmp_path, monkeypatch):
-    monkeypatch.setattr("flowlayers.training.runs.folder.DYING_SECONDS", 0)
+    monkeypatch.setattr("flowlayers.training.folder.DYING_SECONDS", 0)
 
     def intrude():
         for options in ({}, {"overwrite": True}, {"resume": True}):

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import flowlayers as fl
 from flowlayers.errors import SettingError
-from flowlayers.training.runs.display import Display
-from flowlayers.training.runs.journal import read_metrics
+from flowlayers.training.display import Display
+from flowlayers.training.journal import read_metrics
 from tests.training.comparing import CPU, assert_close, timeless
 from tests.training.job_file import build
 

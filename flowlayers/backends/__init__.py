@@ -1,0 +1,1 @@
+"""The devices that run Map, Reduce, Product and Gather. They know nothing of layers."""

@@ -1,0 +1,44 @@
+"""Compares each kind of kernel with NumPy on the CPU, so that a failing card, driver or compiler is not trusted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flowlayers.compiler.allocate import Layout
+from flowlayers.compiler.device import Device
+from flowlayers.compiler.program import Program
+from flowlayers.compiler.views import channels_last
+from flowlayers.errors import DeviceError
+from flowlayers.tensor.pixels import Links
+
+
+def check(device: Device) -> None:
+    """The inputs are small whole numbers, so that tensor cores must give the same products as float32."""
+    random, program = np.random.default_rng(0), Program(device)
+    pixels = random.integers(16, size=(4, 8, 6, 6), dtype=np.uint8)
+    left, right = (random.integers(-8, 9, size=shape).astype(np.float64) for shape in ((300, 24), (36, 24)))
+    view = device.array(pixels.shape, order=channels_last(4))
+    upload = device.uploader({"pixels"}, 1) or dict
+    device.write(view, upload({"pixels": pixels})["pixels"])
+    x: Any = program.tensor(view)
+    a: Any = program.constant(left)
+    pairs = [{2 * k: 1.0, 2 * k + 1: 1.0} for k in range(3)]
+    pooled, _ = Links.separable((6, 6), pairs, pairs).maximum(x)
+    cases = {
+        "an upload": (x, pixels),
+        "an elementwise formula": (np.exp(a / 8) * a + 1, np.exp(left / 8) * left + 1),
+        "a sum": (a.sum(0), left.sum(0)),
+        "a matrix product": (a @ program.constant(right).T, left @ right.T),
+        "pooling": (pooled, pixels.reshape(4, 8, 3, 2, 3, 2).max((3, 5))),
+    }
+    views = [tensor.stored() for tensor, _ in cases.values()]
+    (run,) = Layout(program, views).link()
+    for way in ("launches", "a graph"):
+        run()
+        for (name, (_, expected)), result in zip(cases.items(), views, strict=True):
+            if not np.allclose(device.read(result), expected, rtol=1e-5, atol=1e-5):
+                raise DeviceError(f"it failed its self-check: {name} differs from the CPU's when run as {way}")
+            if result is not view:
+                device.write(result, np.nan)

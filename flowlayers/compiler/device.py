@@ -1,0 +1,95 @@
+"""The interface that both back ends stand behind."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowlayers.compiler.kernels import Operation
+from flowlayers.compiler.views import Buffer, Shape, View, channels_last
+
+
+class Device(ABC):
+    """Memory, and a way to run operations on it. `str(device)` says which hardware it is."""
+
+    precision = "float32"
+
+    suits_winograd = False
+    """Whether a kernel may take the dozens of arrays of a Winograd transform."""
+
+    queues_work = False
+    """Whether a call returns before its work is done, so that reading a result makes the host wait."""
+
+    weights_channels_last = False
+    """Whether arrays of four axes, such as a convolution's weights, are stored channels-last and not row-major."""
+
+    splits_biased_sums = False
+    """Whether a Product may have both `splits` and a bias."""
+
+    max_padding_overhead = 1.2
+    """A convolution's input gradient pads dy instead of scattering it, while that is at most this times the work."""
+
+    @abstractmethod
+    def allocate(self, size: int, fill: float) -> Any:
+        """A flat float32 array."""
+
+    @abstractmethod
+    def write(self, view: View, values: Any) -> None:
+        """Copies from the host to a view that covers its whole buffer."""
+
+    @abstractmethod
+    def read(self, view: View) -> np.ndarray:
+        """A host copy that no later step changes."""
+
+    @abstractmethod
+    def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
+        """Into how many parts to cut the sum of a matrix product, so that a small result still occupies the device."""
+
+    @abstractmethod
+    def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
+        """Compiles what is missing and fixes every argument. Calling the result runs the operations in order."""
+
+    def run_length(self, length: int, columns: int) -> int:
+        """How many of `length` rows one Reduce combines. The next combines the results."""
+        return min(256, max(32, 8192 // columns))
+
+    def batched_launches(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which bound operations may be held back, to be started as one. Their order is kept."""
+        return contextlib.nullcontext()
+
+    def flush(self) -> None:  # noqa: B027  A CPU holds nothing back.
+        """Starts what `batched_launches` has held back so far."""
+
+    def part(self, storage: Any, start: int, size: int) -> Any:
+        """A stretch of what `allocate` gave."""
+        return storage[start : start + size]
+
+    def wait(self) -> None:  # noqa: B027  On a CPU, a call has finished when it returns.
+        """Returns once all that was started has finished."""
+
+    def uploader(self, fields: Collection[str], depth: int) -> Callable[[Mapping[str, Any]], Mapping[str, Any]] | None:
+        """For a Prefetch of `depth`: starts the copies of `fields` that `write` will finish. A CPU needs none."""
+        return None
+
+    def array(self, shape: Shape, fill: float = 0.0, order: Sequence[int] | None = None) -> View:
+        """An array that outlives the programs that use it."""
+        if order is None and self.weights_channels_last:
+            order = channels_last(len(shape))
+        buffer = Buffer(math.prod(shape))
+        buffer.storage = self.allocate(buffer.size, fill)
+        return View.dense(shape, order, buffer)
+
+
+class HostMemory(Device):
+    """A device whose arrays are NumPy's."""
+
+    def write(self, view: View, values: Any) -> None:
+        view.over(view.buffer.storage)[...] = values
+
+    def read(self, view: View) -> np.ndarray:
+        return view.over(view.buffer.storage).copy()

@@ -1,0 +1,133 @@
+"""The four operations that a back end runs. Every layer, loss and optimizer is a list of these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from flowlayers.compiler.formula import Formula
+from flowlayers.compiler.views import Buffer, View
+
+
+@dataclass(frozen=True)
+class Map:
+    """outputs[i] = formula(inputs[i]). All views have the same four axes, the last of them best to vectorise."""
+
+    formula: Formula
+    constants: tuple[float, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in self.inputs]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.outputs]
+
+
+@dataclass(frozen=True)
+class Reduce(Map):
+    """A Map whose results are combined in runs of `chunk` along axis 2; the outputs have one entry there per run."""
+
+    combine: Literal["add", "maximum"]
+    chunk: int
+
+
+@dataclass(frozen=True, eq=False)
+class Matrices:
+    """A stack of matrices scattered over a buffer: [g, i, j] is `buffer[stack[g] + rows[i] + columns[j]]`.
+
+    The tables let a convolution's windows be a matrix without being copied into one.
+    """
+
+    buffer: Buffer
+    stack: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[g] = a[g] @ b[g] + bias[g].
+
+    With `splits` over 1 the sum is cut into that many parts, and each goes to its own copy of `out`, the copies
+    filling the buffer one after another. The bias goes to the first.
+
+    With `scatter` the product is added to `out`, whose entries may then coincide. It gives (images, taps): the rows
+    fall into `images` equal blocks that never meet, and the columns into `taps` equal blocks, each free of repeats.
+    """
+
+    a: Matrices
+    b: Matrices
+    out: Matrices
+    bias: View | None = None
+    splits: int = 1
+    scatter: tuple[int, int] | None = None
+    rectify: bool = False
+    """Whether negative results become 0."""
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.a.buffer, self.b.buffer, *([self.bias.buffer] if self.bias else [])]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """out[n, p, :] is made from x[n, q, :] for the pixels q in `sources[starts[p]:starts[p + 1]]`.
+
+    "sum" adds them times `weights`. "maximum" takes the first largest and notes its q in `choices`. "chosen" adds
+    those whose entry in `choices` is p, which is the gradient of "maximum". Views are dense (images, pixels, channels).
+    """
+
+    rule: Literal["sum", "maximum", "chosen"]
+    x: View
+    out: View
+    choices: View
+    starts: np.ndarray
+    sources: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.x.buffer, *([self.choices.buffer] if self.rule == "chosen" else [])]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer, *([self.choices.buffer] if self.rule == "maximum" else [])]
+
+
+Operation = Map | Product | Gather
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Python that runs between two operations, such as a message to another rank. It is never dropped or moved."""
+
+    call: Callable[[], None]
+    reads: Sequence[Buffer] = ()
+    writes: Sequence[Buffer] = ()
+
+
+Step = Operation | HostCall
+
+
+def flops(operation: Step) -> int:
+    """A multiply-add counts as two, and any other step as one."""
+    if isinstance(operation, HostCall):
+        return 0
+    if isinstance(operation, Product):
+        return 2 * len(operation.a.stack) * len(operation.a.rows) * len(operation.b.rows) * len(operation.b.columns)
+    if isinstance(operation, Gather):
+        return len(operation.sources) * operation.x.shape[0] * operation.x.shape[2]
+    steps = len(operation.formula.steps) + isinstance(operation, Reduce) * len(operation.outputs)
+    return math.prod(operation.outputs[0].shape) * steps

@@ -1,0 +1,1 @@
+"""Training on several ranks: placing layers, rewiring the net, and MPI."""

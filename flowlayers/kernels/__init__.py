@@ -1,1 +1,0 @@
-"""Arrays in, arrays out: tensors that record a program, and the two back ends that run it."""

@@ -1,0 +1,97 @@
+"""Layers that compare scores (N, classes, ...) with whole-number labels (N, ...)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar, get_args
+
+import numpy as np
+
+from flowlayers.layers import checks
+from flowlayers.layers.call import Call
+from flowlayers.layers.layer import Layer, register
+from flowlayers.layers.loss import Loss, Normalization, divisor
+from flowlayers.tensor.shapes import Shape
+from flowlayers.tensor.tensor import Tensor
+
+
+class Classifier(Layer):
+    """Reports `accuracy`: the share of labels among the `top_k` scores, where a tie counts against the label."""
+
+    top_k: int = 1
+    ignore_label: int | None = None
+
+    takes: ClassVar[tuple[int, int | None]] = (2, 2)
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, scores: Shape, labels: Shape) -> Shape:
+        classes = checks.channels(scores)
+        checks.require(checks.whole("top_k", self.top_k) <= classes, f"top_k is {self.top_k}, of {classes} classes")
+        checks.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
+        places, given = ([size for size in sizes if size > 1] for sizes in (scores[2:], labels[1:]))
+        fits = labels[:1] == scores[:1] and (places == given or [math.prod(places)] == given)
+        checks.require(fits, f"expects scores and then labels {(scores[0], *scores[2:])}")
+        return ()
+
+    def _compare(self, call: Call, scores: Any, labels: Any) -> tuple[Any, Any, Any]:
+        """Reports the accuracy. Returns where the label's class is, whether the label counts, and its score."""
+        scores.stored()
+        labels = labels.reshape(scores.shape[0], 1, *scores.shape[2:])
+        hit = labels == np.arange(scores.shape[1]).reshape(-1, *(1,) * (scores.ndim - 2))
+        valid: Any = np.ones_like(labels) if self.ignore_label is None else np.where(labels == self.ignore_label, 0, 1)
+        picked, found = call.program.reduce("add", [np.where(hit, scores, 0), hit], [1])  # type: ignore[list-item]
+        # The model refuses a bad label in a batch. One that a layer computed ends here, as a loss of NaN.
+        picked = picked.apply("where", found > 0, picked, np.nan)
+        rivals = (scores >= picked).sum(1, keepdims=True)
+        count = valid.sum()
+        call.report("accuracy", (valid * ((rivals >= 1) & (rivals <= self.top_k))).sum() / np.maximum(count, 1), count)
+        return hit, valid, picked
+
+
+@register
+class Accuracy(Classifier):
+    """The share of labels among the `top_k` scores. Labels equal to `ignore_label` do not count."""
+
+    def forward(self, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
+        self._compare(call, scores, labels)
+        return call.reports["accuracy"][0]
+
+    def backward(self, call: Call, dy: Tensor, scores: Tensor, labels: Tensor) -> None:
+        return None
+
+    curvature = backward
+
+
+@register
+class SoftmaxLoss(Classifier, Loss):
+    """-log softmax(scores)[label], per record or per pixel, with the accuracy as a metric.
+
+    `smoothing` spreads that share of the target evenly over all classes.
+    """
+
+    smoothing: float = 0.0
+    normalization: Normalization = "valid"
+
+    def shape(self, scores: Shape, labels: Shape) -> Shape:
+        checks.require(0 <= self.smoothing <= 1, f"smoothing must be from 0 to 1, but is {self.smoothing}")
+        checks.one_of("normalization", self.normalization, *get_args(Normalization))
+        return super().shape(scores, labels)
+
+    def value(self, call: Call, scores: Any, labels: Tensor) -> Any:
+        hit, valid, picked = self._compare(call, scores, labels)
+        top = scores.max(1, keepdims=True)
+        powers = np.exp(scores - top)
+        total, count = powers.sum(1, keepdims=True), divisor(call, self.normalization, valid)
+        if self.smoothing:
+            picked = (1 - self.smoothing) * picked + self.smoothing * scores.mean(1, keepdims=True)
+        call.saved.update(hit=hit, probability=powers / total, weight=valid / count)
+        return np.where(valid > 0, np.log(total) + (top - picked), 0).sum() / count
+
+    def gradient(self, call: Call, scores: Tensor, labels: Tensor) -> list[Any]:
+        floor = self.smoothing / scores.shape[1]
+        target = np.where(call.saved["hit"], 1 - self.smoothing + floor, floor)
+        return [(call.saved["probability"] - target) * call.saved["weight"]]
+
+    def hessian(self, call: Call, scores: Tensor, labels: Tensor) -> list[Any]:
+        probability = call.saved["probability"]
+        return [probability * (1 - probability) * call.saved["weight"]]

@@ -1,0 +1,57 @@
+"""The loss for pairs."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from flowlayers.layers import checks
+from flowlayers.layers.call import Call
+from flowlayers.layers.layer import register
+from flowlayers.layers.loss import Loss
+from flowlayers.tensor.shapes import Shape
+
+
+@register
+class ContrastiveLoss(Loss):
+    """Σ(d² where `similar` is not 0, else max(margin - d, 0)²) / 2N, for the inputs a, b, similar and d = ‖a - b‖.
+
+    With `squared`, the margin is on d²: max(margin - d², 0). The accuracy takes pairs nearer than half the margin
+    (or its root) as similar. `epsilon` is added to d where the gradient divides by it.
+    """
+
+    margin: float = 1.0
+    squared: bool = False
+    epsilon: float = 0.0
+
+    takes: ClassVar[tuple[int, int | None]] = (3, 3)
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, a: Shape, b: Shape, similar: Shape) -> Shape:
+        checks.require(self.margin > 0, f"margin must be above 0, but is {self.margin}")
+        checks.channels(a)
+        fits = a == b and similar[:1] == a[:1] and math.prod(similar) == a[0]
+        checks.require(fits, "expects two batches of the same shape, and then one flag for each pair")
+        return ()
+
+    def value(self, call: Call, a: Any, b: Any, similar: Any) -> Any:
+        square = ((a - b) ** 2).sum(range(1, a.ndim), keepdims=True)
+        distance, similar = np.sqrt(square), similar.reshape(*square.shape) != 0
+        gap = np.maximum(self.margin - (square if self.squared else distance), 0)
+        # Each pair's gradient is pull·(a - b). At distance 0 no direction is better than another.
+        push = np.where(gap > 0, 1, 0) if self.squared else np.where(distance > 0, gap / (distance + self.epsilon), 0)
+        call.saved.update(pull=np.where(similar, 1, -push) / call.records(a), distance=distance)
+        near = distance < (math.sqrt(self.margin) if self.squared else self.margin) / 2
+        call.report("accuracy", (near == similar).mean())
+        return np.where(similar, square, gap if self.squared else gap * gap).sum() / (2 * call.records(a))
+
+    def gradient(self, call: Call, a: Any, b: Any, similar: Any) -> list[Any]:
+        slope = call.saved["pull"] * (a - b)
+        return [slope, -slope]
+
+    def hessian(self, call: Call, a: Any, b: Any, similar: Any) -> list[Any]:
+        pull, distance = call.saved["pull"], call.saved["distance"]
+        bend = np.where(pull < 0, 0 if self.squared else self.margin / call.records(a) / distance**3, 0)
+        return [pull + bend * (a - b) ** 2] * 2

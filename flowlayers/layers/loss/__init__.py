@@ -1,1 +1,0 @@
-"""Layers that score a batch."""

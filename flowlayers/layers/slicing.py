@@ -1,0 +1,80 @@
+"""Cutting and joining along an axis."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, ClassVar
+
+import numpy as np
+
+from flowlayers.compiler.views import Shape, resized
+from flowlayers.layers import checks
+from flowlayers.layers.call import Call
+from flowlayers.layers.layer import Layer, Span, register
+from flowlayers.tensor.tensor import Tensor
+
+
+@register
+class Slice(Layer):
+    """Cuts `axis` into equal `parts`, or before each of the rising `points`. The parts are views, not copies."""
+
+    parts: int | None = None
+    points: tuple[int, ...] | None = None
+    axis: int = 1
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
+    @property
+    def gives(self) -> int:
+        label = self.name or "Slice"
+        checks.require((self.parts is None) != (self.points is None), f"{label}: takes either parts or points")
+        parts = self.parts if self.points is None else len(self.points) + 1
+        return checks.whole(f"{label}: parts", parts, most=checks.MOST_OUTPUTS)
+
+    def shape(self, x: Shape) -> list[Shape]:
+        axis = checks.axis_of(x, self.axis)
+        return [resized(x, axis, stop - start) for start, stop in self._bounds(x)]
+
+    def forward(self, call: Call, x: Tensor) -> list[Tensor]:
+        return [x.along(self.axis, start, stop) for start, stop in self._bounds(x.shape)]
+
+    def backward(self, call: Call, dy: Any, x: Tensor) -> Any:
+        return dy if self.gives == 1 else np.concatenate(dy, self.axis)
+
+    curvature = backward
+
+    def _bounds(self, x: Shape) -> list[Span]:
+        size = x[self.axis]
+        hint = "; for the batch axis, give fl.Input a batch_size" if self.axis % len(x) == 0 else ""
+        if self.points is None:
+            checks.require(size % self.gives == 0, f"cannot cut {size} into {self.parts} equal parts{hint}")
+            return list(itertools.pairwise(range(0, size + 1, size // self.gives)))
+        bounds = list(itertools.pairwise((0, *(checks.whole("each point", point) for point in self.points), size)))
+        rising = all(start < stop for start, stop in bounds)
+        checks.require(rising, f"points {self.points} must rise, and stay under {size}{hint}")
+        return bounds
+
+
+@register
+class Concat(Layer):
+    """Joins the inputs along `axis`."""
+
+    axis: int = 1
+
+    takes: ClassVar[tuple[int, int | None]] = (1, None)
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        axis = checks.axis_of(shapes[0], self.axis)
+        others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
+        checks.require(len(others) == 1, f"expects inputs that differ only along axis {axis}")
+        return resized(shapes[0], axis, sum(shape[axis] for shape in shapes))
+
+    def forward(self, call: Call, *inputs: Any) -> Any:
+        return np.concatenate(inputs, self.axis)
+
+    def backward(self, call: Call, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+        bounds = itertools.pairwise(itertools.accumulate((x.shape[self.axis] for x in inputs), initial=0))
+        return [dy.along(self.axis, start, stop) for start, stop in bounds]
+
+    curvature = backward

@@ -1,0 +1,1 @@
+"""`Net` and `Model` as users hold them, and the model file."""

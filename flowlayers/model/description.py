@@ -1,0 +1,92 @@
+"""A net as plain data for JSON, and back. Reading one runs no code from it: layers are looked up in the registry."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import ModelFileError
+from flowlayers.layers.layer import REGISTRY, Layer
+from flowlayers.layers.parameter import Parameter
+from flowlayers.layers.wiring import Input
+from flowlayers.model.net import Net
+from flowlayers.net.node import LayerNode, as_list
+
+MOST_NAMED_VALUES = 2**17
+
+
+def describe(net: Net) -> dict[str, Any]:
+    """Initializers are left out, since a model file holds the values that they led to."""
+    first_use: dict[Layer, str] = {}
+    nodes = []
+    for node in net.nodes:
+        owner = first_use.setdefault(node.layer, node.name)
+        layer = _layer(node) if owner == node.name else {"same_as": owner}
+        nodes.append({"name": node.name, "inputs": list(node.inputs), **layer})
+    return {
+        "inputs": [
+            {"name": source.name, "shape": list(source.shape), "batch_size": source.batch_size}
+            for source in net.inputs.values()
+        ],
+        "parameters": {name: _fields(variable.settings, "initializer") for name, variable in net.variables.items()},
+        "nodes": nodes,
+        "outputs": list(net.outputs),
+        "partition_dim": net.partition_dim,
+    }
+
+
+def rebuild(description: dict[str, Any]) -> Net:
+    if missing := sorted({node["type"] for node in description["nodes"] if "type" in node} - REGISTRY.keys()):
+        raise ModelFileError(f"needs the layer types {', '.join(missing)}; first import the module that registers them")
+    values: dict[str, Any] = {entry["name"]: Input(**entry) for entry in description["inputs"]}
+    parameters = {name: Parameter(name=name, **settings) for name, settings in description["parameters"].items()}
+    layers: dict[str, Layer] = {}
+    for entry in description["nodes"]:
+        name = entry["name"]
+        if early := [source for source in entry["inputs"] if source not in values]:
+            raise ModelFileError(
+                f"{name}: reads {early[0]!r}, which nothing before it gives; a net cannot have a cycle"
+            )
+        if "same_as" in entry:
+            layer = layers[entry["same_as"]]
+        else:
+            settings = {field: _frozen(value) for field, value in entry["settings"].items()}
+            learned = {field: parameters[key] for field, key in entry["parameters"].items()}
+            layer = layers[name] = REGISTRY[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
+        outputs = as_list(layer(*(values[source] for source in entry["inputs"]), name=name))
+        values.update(zip(LayerNode(name, layer, (), {}).outputs, outputs, strict=True))
+        if len(values) > MOST_NAMED_VALUES:
+            raise ModelFileError(f"{name}: brings the net to over {MOST_NAMED_VALUES:,} outputs of layers, the limit")
+    return Net(*(values[name] for name in description["outputs"]), partition_dim=description.get("partition_dim", 0))
+
+
+def _layer(node: LayerNode) -> dict[str, Any]:
+    kind = type(node.layer).__name__
+    if kind not in REGISTRY or REGISTRY[kind].__module__ != type(node.layer).__module__:
+        raise ModelFileError(f"{node.name}: a model file cannot hold a {kind} until its class has @fl.layers.register")
+    learned = {field: name for field, name in node.parameters.items() if hasattr(node.layer, field)}
+    try:
+        return {"type": kind, "settings": _fields(node.layer, *learned), "parameters": learned}
+    except TypeError as error:
+        raise ModelFileError(f"{node.name}: {error}") from None
+
+
+def _fields(settings: Any, *omitted: str) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(settings) if field.name not in ("name", *omitted)]
+    return {name: _plain(getattr(settings, name)) for name in names}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(f"a model file holds settings that are numbers, text or tuples of these, not {value!r}")
+    return value
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

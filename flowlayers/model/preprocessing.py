@@ -1,0 +1,97 @@
+"""Applies the preprocessing that a model records to images, for `Model.predict` and for the command alike."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import DataError, Error, ModelFileError, NetError
+from flowlayers.model.net import Net
+from flowlayers.net.recording import nodes_for
+from flowlayers.parsers.image import unpacked
+from flowlayers.parsers.prepare import prepare, preparer
+from flowlayers.stream import Batch
+from flowlayers.stream.stream import PREPROCESSING_VERSION
+from flowlayers.tensor.shapes import MOST_VALUES
+
+
+def prepare_images(
+    net: Net, preprocessing: Any, field: str, images: Any, size: tuple[int, ...] | None = None
+) -> np.ndarray:
+    """Image files or raw pixels as a float32 batch for the input `field`, at `size` or else the input's own."""
+    shape = net.inputs[field].shape
+    if len(shape) != 3:
+        raise DataError(f"{field} has the shape {shape}, which is no image's; give a .npy file")
+    description = preprocessing or {"version": PREPROCESSING_VERSION, "fields": {}}
+    return prepare(description, images, {field: shape if size is None else (shape[0], *size)})[field]
+
+
+def prepare_pixels(net: Net, preprocessing: Any, field: str, pixels: np.ndarray) -> np.ndarray:
+    """As `prepare_images`, for an array of raw pixels. A net that slides over them takes them at their own size."""
+    settings, size = _settings(preprocessing, field), pixels.shape[-2:]
+    is_resized = settings is None or any(map(settings.get, ("size", "crop", "resize"))) or preprocessing.get("mapped")
+    keeps_size = not is_resized and size != net.inputs[field].shape[1:] and _slides(net, field)
+    return prepare_images(net, preprocessing, field, pixels, size if keeps_size else None)
+
+
+def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str, Any], array: np.ndarray) -> bool:
+    """Whether `array`, the `field` of `batch`, holds raw pixels that the model's preprocessing would change."""
+    shape = net.inputs[field].shape
+    if array.dtype != np.uint8 or len(shape) != 3 or (settings := _settings(preprocessing, field)) is None:
+        return False
+    if _normalises(settings):
+        return True
+    # A parser that does not normalise can give uint8 itself, and its output must not be cropped a second time.
+    if isinstance(batch, Batch):
+        return False
+    changes_pixels = settings.get("crop") or settings.get("raw_order") not in (None, settings.get("color"))
+    return array.shape[1:] != shape or (bool(changes_pixels) and settings.get("dtype") != "uint8")
+
+
+def takes_any_size(net: Net, preprocessing: Any, field: str) -> bool:
+    """Whether image files keep their size: the model says nothing of sizes, as a deploy file does, and it slides."""
+    settings = _settings(preprocessing, field)
+    return settings is not None and settings.keys().isdisjoint({"size", "crop"}) and _slides(net, field)
+
+
+def _slides(net: Net, field: str) -> bool:
+    """Whether the net slides over a larger image to give larger maps."""
+    if len(shape := net.inputs[field].shape) != 3:
+        return False
+    nodes = nodes_for(net, "test", net.predictions)
+    try:
+        usual, larger = (net.shapes({field: (1, shape[0], k * shape[1], k * shape[2])}) for k in (1, 4))
+    except NetError:
+        return False
+    reached = (node for node in nodes if all(name in larger for name in node.inputs))
+    slots = ((slot, node.parameters[key]) for node in reached for key, slot in node.slots(larger).items())
+    fits = all(slot.shape == net.variables[name].slot.shape for slot, name in slots)
+    return fits and any(usual.get(name) != larger.get(name) for name in net.predictions)
+
+
+def check_preprocessing(net: Net, preprocessing: Any) -> None:
+    """Refuses a description from a file if it is malformed, or would scale images to more than an array can hold."""
+    try:
+        for field, source in net.inputs.items():
+            if len(source.shape) == 3 and (settings := _settings(preprocessing, field)) is not None:
+                for sides in filter(None, (settings.get("resize"), settings.get("stored_size"))):
+                    if source.shape[0] * np.broadcast_to(sides, 2).prod(dtype=float) > MOST_VALUES:
+                        raise ValueError(f"it scales {field} to {sides}, which is too large")
+                # Our own errors may only mean that a Map did more than is recorded. Float inputs still work then.
+                with contextlib.suppress(Error):
+                    preparer(preprocessing, field, source.shape)
+                _normalises(settings)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise ModelFileError(f"its description of the preprocessing is damaged ({error!r})") from error
+
+
+def _normalises(settings: Mapping[str, Any]) -> bool:
+    std, scale = np.asarray(settings.get("std", 1), float), float(settings.get("scale", 1))
+    return bool(np.any(unpacked(settings.get("mean", 0))) or np.any(std != scale))
+
+
+def _settings(preprocessing: Any, field: str) -> Any:
+    return (preprocessing or {}).get("fields", {}).get(field)

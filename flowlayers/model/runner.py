@@ -1,0 +1,81 @@
+"""Finds the plan for a batch, and runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flowlayers.errors import NetError
+from flowlayers.model.feeding import arrays_for, check_labels
+from flowlayers.net.algorithms import Algorithm
+from flowlayers.net.plan import Plan, Request
+from flowlayers.net.recording import nodes_for
+from flowlayers.net.store import Store
+from flowlayers.tensor.randomness import key_for
+from flowlayers.tensor.shapes import Shape
+
+MOST_PLANS = 8
+"""Only the latest few plans are kept. Those that only predict share their working memory; any other has its own."""
+
+
+class Runner:
+    def __init__(self, store: Store, algorithm: Algorithm, fuse: bool) -> None:
+        self._store, self._algorithm, self._fuse = store, algorithm, fuse
+        self._plans: dict[Request, Plan] = {}
+        self._fields: dict[Request, list[str]] = {}
+
+    def fields(self, request: Request) -> list[str]:
+        """The inputs that a request needs."""
+        request = replace(request, shapes=())
+        if request not in self._fields:
+            net = self._store.net
+            wanted = request.wanted(net)
+            net._check_names(wanted)
+            nodes = nodes_for(net, request.phase, wanted)
+            read = {*wanted, *(name for node in nodes for name in node.inputs)}
+            if read.isdisjoint(net.inputs):
+                raise NetError(f"none of {', '.join(wanted)} exists in the {request.phase} phase; check their phases")
+            self._fields[request] = [name for name in net.inputs if name in read]
+        return self._fields[request]
+
+    def forward(self, request: Request, batch: Mapping[str, Any], clock: tuple[int, ...]) -> Plan:
+        """Runs the forward part for the batch's shapes. `clock` fixes the random draws."""
+        arrays = arrays_for(self._store.net, batch, self.fields(request), may_be_empty=self._store.ranks.size > 1)
+        plan = self._plan(self._sized(request, {name: array.shape for name, array in arrays.items()}))
+        check_labels(plan, arrays, batch)
+        for name, array in arrays.items():
+            if len(array):
+                self._store.device.write(plan.inputs[name], batch[name])
+        if plan.random_key:
+            self._store.device.write(plan.random_key, key_for(*clock))
+        plan.forward()
+        return plan
+
+    def reverse(self, plan: Plan, seeds: Mapping[str, Any]) -> None:
+        for name, view in plan.seeds.items():
+            if np.shape(seeds[name]) != view.shape:
+                raise NetError(f"{name}: is {view.shape}, but was given a gradient of {np.shape(seeds[name])}")
+            self._store.device.write(view, seeds[name])
+        plan.reverse()
+
+    def _sized(self, request: Request, shapes: dict[str, Shape]) -> Request:
+        return replace(request, shapes=tuple(shapes.items()))
+
+    def _new_plan(self, request: Request) -> Plan:
+        return Plan(self._store, request, self._algorithm, self._fuse)
+
+    def _plan(self, request: Request) -> Plan:
+        plan = self._plans.pop(request, None)
+        if plan is None:
+            plan = self._new_plan(request)
+            if request.only_predicts and plan.layout.arena_floats > self._store.shared.floats:
+                # The shared arena is about to be replaced, and these plans would keep the old one alive.
+                self._plans = {key: kept for key, kept in self._plans.items() if not key.only_predicts}
+            plan.link()
+        self._plans[request] = plan
+        if len(self._plans) > MOST_PLANS:
+            del self._plans[next(iter(self._plans))]
+        return plan

@@ -1,0 +1,42 @@
+"""Optimizers, schedules for their rate, and what else steers training."""
+
+from flowlayers.net.algorithms import ContrastiveDivergence
+from flowlayers.optim.early_stopping import EarlyStopping
+from flowlayers.optim.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, LevenbergMarquardt, Nesterov, RMSProp
+from flowlayers.optim.plateau import Plateau
+from flowlayers.optim.polyak import Polyak
+from flowlayers.optim.schedules import (
+    Cosine,
+    Exponential,
+    Inverse,
+    MultiStep,
+    Piecewise,
+    Polynomial,
+    Sigmoid,
+    Step,
+    WarmUp,
+)
+
+__all__ = [
+    "SGD",
+    "AdaDelta",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "ContrastiveDivergence",
+    "Cosine",
+    "EarlyStopping",
+    "Exponential",
+    "Inverse",
+    "LevenbergMarquardt",
+    "MultiStep",
+    "Nesterov",
+    "Piecewise",
+    "Plateau",
+    "Polyak",
+    "Polynomial",
+    "RMSProp",
+    "Sigmoid",
+    "Step",
+    "WarmUp",
+]

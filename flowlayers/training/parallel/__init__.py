@@ -1,1 +1,0 @@
-"""Training on several ranks: under MPI, or taking turns in one process."""

@@ -1,1 +1,0 @@
-"""A job as it runs: its loop, its folder, its checkpoints, and what it tells."""
