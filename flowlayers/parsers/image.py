@@ -161,11 +161,10 @@ class Image(Parser):
             "mean": mean.tolist() if mean.ndim == 1 else _packed(mean),
             "std": np.ravel(self.std).tolist(),
             "scale": float(self.scale),
+            "dtype": self.dtype,  # This tells `predict` whether uint8 pixels of the net's size may be parsed already.
         }
         if self._recipe.value_range:
             description["value_range"] = list(self._recipe.value_range)
-        if self.dtype == "uint8":  # This tells `predict` that uint8 pixels of the net's size may be parsed already.
-            description["dtype"] = "uint8"
         return {self.to or self.field: description}
 
     @functools.cached_property

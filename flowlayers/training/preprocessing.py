@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import DataError, Error, ModelFileError, NetError
-from flowlayers.kernels.views import MOST_VALUES
+from flowlayers.kernels.views import MOST_VALUES, Shape
 from flowlayers.net.net import Net
 from flowlayers.net.recording import nodes_for
 from flowlayers.parsers.image import unpacked
@@ -30,10 +30,15 @@ def prepare_images(
 
 
 def prepare_pixels(net: Net, preprocessing: Any, field: str, pixels: np.ndarray) -> np.ndarray:
-    """As `prepare_images`, for an array of raw pixels. A net that slides over them takes them at their own size."""
+    """As `prepare_images`, for raw pixels. They keep their size if the stream's did and the net can take it.
+
+    A deploy file has no stream to follow, so there they keep it only if the net slides over them.
+    """
     settings, size = _settings(preprocessing, field), pixels.shape[-2:]
     is_resized = settings is None or any(map(settings.get, ("size", "crop", "resize"))) or preprocessing.get("mapped")
-    keeps_size = not is_resized and size != net.inputs[field].shape[1:] and _slides(net, field)
+    keeps_size = False
+    if not is_resized and size != net.inputs[field].shape[1:]:
+        keeps_size = _shapes_at(net, field, size) is not None if "size" in settings else _slides(net, field)
     return prepare_images(net, preprocessing, field, pixels, size if keeps_size else None)
 
 
@@ -48,7 +53,8 @@ def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str
     if isinstance(batch, Batch):
         return False
     changes_pixels = settings.get("crop") or settings.get("raw_order") not in (None, settings.get("color"))
-    return array.shape[1:] != shape or (bool(changes_pixels) and settings.get("dtype") != "uint8")
+    # Models of the first release record no dtype, so theirs may have been uint8.
+    return array.shape[1:] != shape or (bool(changes_pixels) and settings.get("dtype", "uint8") != "uint8")
 
 
 def takes_any_size(net: Net, preprocessing: Any, field: str) -> bool:
@@ -61,15 +67,19 @@ def _slides(net: Net, field: str) -> bool:
     """Whether the net slides over a larger image to give larger maps."""
     if len(shape := net.inputs[field].shape) != 3:
         return False
-    nodes = nodes_for(net, "test", net.predictions)
+    usual, larger = (_shapes_at(net, field, (k * shape[1], k * shape[2])) for k in (1, 4))
+    return usual is not None and larger is not None and any(usual.get(n) != larger.get(n) for n in net.predictions)
+
+
+def _shapes_at(net: Net, field: str, size: tuple[int, ...]) -> dict[str, Shape] | None:
+    """The shapes of the values for one image of `size`, or None if the layers or their parameters do not fit it."""
     try:
-        usual, larger = (net.shapes({field: (1, shape[0], k * shape[1], k * shape[2])}) for k in (1, 4))
+        shapes = net.shapes({field: (1, net.inputs[field].shape[0], *size)})
     except NetError:
-        return False
-    reached = (node for node in nodes if all(name in larger for name in node.inputs))
-    slots = ((slot, node.parameters[key]) for node in reached for key, slot in node.slots(larger).items())
-    fits = all(slot.shape == net.variables[name].slot.shape for slot, name in slots)
-    return fits and any(usual.get(name) != larger.get(name) for name in net.predictions)
+        return None
+    reached = (node for node in nodes_for(net, "test", net.predictions) if all(name in shapes for name in node.inputs))
+    slots = ((slot, node.parameters[key]) for node in reached for key, slot in node.slots(shapes).items())
+    return shapes if all(slot.shape == net.variables[name].slot.shape for slot, name in slots) else None
 
 
 def check_preprocessing(net: Net, preprocessing: Any) -> None:

@@ -132,6 +132,27 @@ def test_pixels_keep_their_size_if_the_stream_did_not_resize_and_the_net_slides(
     close(model.predict({"image": PIXELS})["y"], PIXELS - 9.0, 0)
 
 
+@pytest.mark.parametrize("parser", [fl.parsers.Image(dtype="uint8"), fl.parsers.Image(mean=9)])
+def test_pixels_keep_their_size_if_the_stream_did_not_resize_and_the_net_pools_any_size(parser):
+    model = fl.Model(fl.Net(L.Pooling("max", "global", name="y")(fl.Input("image", (3, 4, 4)))), **CPU)
+    model.preprocessing = (fl.data.Arrays({"image": PIXELS}) | parser).preprocessing()
+    expected = PIXELS.max((2, 3), keepdims=True) - np.float32(parser.mean)
+    close(model.predict({"image": PIXELS})["y"], expected, 0)
+    model.save("model.safetensors")
+    np.save("pixels.npy", PIXELS)
+    command("predict", "model.safetensors", "pixels.npy", "--output", "out.npz")
+    close(np.load("out.npz")["y"], expected, 0)
+
+
+def test_a_model_of_the_first_release_does_not_crop_parsed_uint8_again():
+    model = fl.Model(fl.Net(L.Identity(name="y")(fl.Input("image", (3, 4, 4)))), **CPU)
+    stream = fl.data.Arrays({"image": PIXELS}, batch_size=6) | fl.parsers.Image(4, crop="center", dtype="uint8")
+    model.preprocessing = stream.preprocessing()
+    del model.preprocessing["fields"]["image"]["dtype"]  # That release did not record it.
+    for pixels in (PIXELS[..., 2:6, 2:6], PIXELS):
+        close(model.predict({"image": pixels})["y"], PIXELS[..., 2:6, 2:6], 0)
+
+
 def test_one_colour_image_in_an_array_is_not_taken_for_grey_ones():
     model, _ = trained(fl.parsers.Image(6, scale=0.01), (3, 6, 6))
     np.save("one.npy", PIXELS[0])
