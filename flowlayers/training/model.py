@@ -315,6 +315,7 @@ class Model:
             place = first_fault(self.net, self._inspect(fault.batch, fault.phase, None, {}).values, self.parameters)
             raise DivergedError(f"the {fault.phase} loss is not finite after {self.step} updates: {place}")
 
+    @_locked
     def _inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
         request = Request(phase, (), reverse=reverse, seeds=tuple(sorted(gradients)), inspect=True)
         with self._store.preserved():

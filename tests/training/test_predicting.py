@@ -1,6 +1,7 @@
 """`Model.predict` as a server uses it, and beside the command."""
 
 import gc
+import itertools
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,6 +49,39 @@ def test_a_prediction_sees_the_old_weights_or_the_new_and_never_a_mix():
             y = model.predict(batch)["y"]
             assert any(np.array_equal(y, each) for each in expected)
     close(model.predict(batch)["y"], expected[1], 0)
+
+
+def test_predictions_from_another_thread_leave_training_as_it_would_be():
+    def train(model):
+        for step in range(60):  # There are more sizes than plans, so that the threads evict each other's.
+            model.forward({"x": noise(2, 16, 6 + step % 3, 6, seed=step)})
+            model.backward({"y": noise(2, 16, 1, 1, seed=step)})
+            model.update(fl.optim.SGD(0.01))
+
+    alone, model, batches = sliding(), sliding(), [{"x": noise(1, 16, 4 + k, 6)} for k in range(10)]
+    train(alone)
+    with ThreadPoolExecutor(1) as pool:
+        training, turns = pool.submit(train, model), itertools.cycle(batches)
+        while not training.done():
+            assert np.isfinite(model.predict(next(turns))["y"]).all()
+        training.result()
+    for batch in batches:
+        close(model.predict(batch)["y"], alone.predict(batch)["y"], 0)
+
+
+def test_the_search_for_where_a_loss_diverged_takes_its_turn(monkeypatch):
+    model = fl.Model(fl.Net(L.EuclideanLoss()(L.ReLU()(fl.Input("x", (2,))), fl.Input("t", (2,)))), **CPU)
+    forward, was_free = model._runner.forward, []
+
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            was_free.append(pool.submit(model._store.lock.acquire, blocking=False).result())
+        return forward(*arguments)
+
+    monkeypatch.setattr(model._runner, "forward", watched)
+    with pytest.raises(fl.errors.DivergedError):
+        model.evaluate([{"x": [[1.0, 1.0]], "t": [[np.nan, 0.0]]}])
+    assert was_free == [False, False]
 
 
 def test_plans_that_share_memory_each_follow_the_weights():
