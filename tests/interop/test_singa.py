@@ -286,3 +286,23 @@ def test_partition_dim_and_the_cluster_map_onto_ranks(folder, caplog):
     assert "start it with mpiexec -n 2" in caplog.text
     with pytest.raises(NetError, match="partition_dim must be 0, 1, or -1 for none, but is 2"):
         fl.interop.load_job("job.conf", settings={"neuralnet.partition_dim": 2})
+
+
+@pytest.mark.parametrize(
+    ("conf", "is_refused"),
+    [
+        ("slice_conf { slice_dim: 1 slice_num: 1 }", False),
+        ("split_conf { split_num: 1 }", False),
+        ("rbm_conf { bias_term: true }", False),
+        ("rbm_conf { bias_term: false }", True),
+        ("slice_conf { slice_dim: 1 overlap: 1 }", True),
+    ],
+)
+def test_singas_own_fields_that_change_nothing_are_skipped(conf, is_refused, folder, flat):
+    kind = "kSlice" if conf.startswith("slice") else "kSplit"
+    path = job(*inputs(), layer("passed", kind, "rgb", conf), classify("passed"))
+    if is_refused:
+        with pytest.raises(Error, match="may change the result"):
+            start(path)
+    else:
+        assert start(path).parameters["ip.weight"].shape == (4, flat.shape[1])

@@ -13,6 +13,9 @@ from flowlayers.kernels.views import Shape
 from flowlayers.net.net import Net
 from flowlayers.wire.text import Stray
 
+_COUNTS_OF_PARTS = {("slice_conf", "slice_num"), ("split_conf", "split_num")}
+"""SINGA's own fields for what the layers that read a kSlice or a kSplit already say."""
+
 
 def check_supported(conf: Conf, notices: Notices) -> None:
     layers, known = conf.all_layers, (*TYPES, *SOURCES, *PARSERS, "kPrefetch")
@@ -26,7 +29,9 @@ def check_supported(conf: Conf, notices: Notices) -> None:
 
 def _may_change_result(stray: Stray) -> bool:
     """Whether a field that we do not know lies among the settings of a layer, a param or the updater."""
-    block = stray.owner.DESCRIPTOR.name
+    block, name = stray.owner.DESCRIPTOR.name, stray.entry.name
+    if (block, name) in _COUNTS_OF_PARTS or (name == "bias_term" and stray.entry.value == "true"):
+        return False
     return block.endswith("_conf") or block in ("init", "learning_rate", "updater")
 
 
