@@ -155,6 +155,12 @@ def test_a_forks_training_rule_is_refused_but_does_not_stop_predicting(folder):
     assert "y.weight" in fl.interop.load("net.prototxt", **CPU).parameters
 
 
+def test_a_forks_transform_is_refused_in_the_training_layer_that_describes_the_input(folder, records):
+    resized = data("include { phase: TRAIN }", transform="resize_param { height: 4 width: 4 }")
+    with pytest.raises(SettingError, match=r"resize_param .* may change the result"):
+        fl.interop.load(write("net.prototxt", resized, dense("y", "data")), **CPU)
+
+
 def test_fields_that_change_nothing_are_let_through(folder, caplog):
     settings = "kernel_size: 3 relu: false engine: MKLDNN cudnn_convolution_algo_seeker: FINDEX"
     close(output(conv("y", "data", settings, "forward_type: FLOAT")), output(conv("y", "data")), 0)

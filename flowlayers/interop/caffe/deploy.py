@@ -30,12 +30,12 @@ def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> t
     state = state_of(document.message, "TEST")
     state.phase = "TEST"  # As in Caffe, the phase that a net is opened in overrides the one in its own state.
     layers = active(written, state)
-    sources = [layer for layer in written if layer.type in BLOCKS]
+    sources, borrowed = [layer for layer in written if layer.type in BLOCKS], None
     if sources and not any(layer.type in (*BLOCKS, "Input") for layer in layers):
         notices.say(f"{path}: the TEST phase has no data layer without a stage, so the last one describes the input")
-        layers.insert(0, sources[-1])
+        layers.insert(0, borrowed := sources[-1])
     refuse(path, unsupported(layers))
-    document.report_strays(notices, lambda stray: may_change_result(stray, [state], training=False))
+    document.report_strays(notices, lambda stray: may_change_result(stray, [state], training=False, borrowed=borrowed))
     notices.unheeded(path, document.message, ("debug_info", "force_backward"))
     declared: dict[str, Shape] = {}
     feeds = []

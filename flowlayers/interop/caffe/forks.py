@@ -36,11 +36,12 @@ _CHANGES_TRAINING = re.compile(
 )
 
 
-def may_change_result(stray: Stray, states: Sequence[Any], training: bool) -> bool:
+def may_change_result(stray: Stray, states: Sequence[Any], training: bool, borrowed: Any = None) -> bool:
     """Whether to refuse a field that we do not know, in a net that is built for `states`.
 
     A fork changes what a layer computes through that layer's blocks of settings, so any field in one counts. Outside
     them most fields concern the fork's own layer types or its hardware, and only the names of known kinds count.
+    `borrowed` is a layer that is used although its rules leave it out.
     """
     name, blocks = stray.entry.name, [message.DESCRIPTOR.name for message in stray.parents]
     layer = next((each for each in stray.parents if each.DESCRIPTOR.name in ("layer", "layers")), None)
@@ -48,7 +49,10 @@ def may_change_result(stray: Stray, states: Sequence[Any], training: bool) -> bo
         return blocks == ["solver"] and bool(_CHANGES_TRAINING.fullmatch(name))
     if blocks[-1] == "Rule":
         return True
-    if not any(is_active(layer, state) for state in states):
+    is_borrowed = borrowed is not None and all(
+        getattr(layer, field) == getattr(borrowed, field) for field in ("name", "top", "include", "exclude")
+    )
+    if not is_borrowed and not any(is_active(layer, state) for state in states):
         return False
     if stray.owner is layer:
         return bool(_CHANGES_LAYER.fullmatch(name))
