@@ -34,6 +34,7 @@ DIRECTION_TOLERANCE = 0.1
 """For a difference in which all elements move at once, so that some of them cross kinks."""
 MOST_PROBES = 48
 """Elements of each input and parameter at which differences are taken."""
+_MAY_BE_ROUNDING = "; if larger terms cancel here in float32, as where inputs saturate a layer, try other inputs"
 
 
 @dataclass
@@ -254,7 +255,8 @@ def _compare(what: str, actual: Any, expected: Any, tolerance: float, noise: flo
     size = np.abs(expected).max()
     rounding = ROUNDING if size <= noise else min(ROUNDING, ROUGH_TOLERANCE * size)
     close = errors.flat[worst] <= (tolerance * size + max(noise, rounding) if tolerance else 0)
-    _assert(close, f"{what}: got {actual.flat[worst]:.7g}, expected {expected.flat[worst]:.7g}")
+    hint = _MAY_BE_ROUNDING if tolerance and errors.flat[worst] <= 10 * ROUNDING else ""
+    _assert(close, f"{what}: got {actual.flat[worst]:.7g}, expected {expected.flat[worst]:.7g}{hint}")
 
 
 def _assert(condition: bool, message: str) -> None:

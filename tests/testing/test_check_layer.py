@@ -210,3 +210,10 @@ def test_a_loss_may_give_its_one_gradient_without_a_list():
             return super().gradient(call, a, b)[0]
 
     assert "gradients" in check_layer(Bare(), X, X[::-1], constant=[1]).passed
+
+
+def test_a_failure_that_rounding_could_explain_says_so(cpu_only):
+    with pytest.raises(AssertionError, match=r"the gradient of input0: .*saturate"):
+        check_layer(fl.layers.Sigmoid(), abs(X) + 20, reference=lambda x: 1 / (1 + np.exp(-x)))
+    with pytest.raises(AssertionError, match=r"expected [-.\d]+$"):
+        check_layer(Cube(2), X)
