@@ -82,16 +82,16 @@ def entries_for(case: Case, folder: Path) -> dict[str, Entry]:
 
 def direct_flops(case: Case) -> int:
     """The multiplications and additions of a step's matrix products, done directly."""
+    from flowlayers.compiler.device import MetaDevice
     from flowlayers.compiler.kernels import Product, flops
-    from flowlayers.compiler.sketch import Sketch
-    from flowlayers.net.algorithms import BackPropagation
+    from flowlayers.net.algorithms import Algorithm
     from flowlayers.net.plan import Plan, Request
     from flowlayers.net.store import Store
 
     shapes = (("image", (case.batch, *case.image)), ("label", (case.batch,)))
     request = Request("train", shapes, reverse="backward" if case.trains else None)
-    plan = Plan(Store(contenders.our_net(case), Sketch()), request, BackPropagation(), fuse=True)
-    return sum(flops(operation) for operation in plan.layout.operations.values() if isinstance(operation, Product))
+    plan = Plan(Store(contenders.our_net(case), MetaDevice()), request, Algorithm(), fuse=True)
+    return sum(flops(operation) for operation in plan.allocation.operations.values() if isinstance(operation, Product))
 
 
 def main() -> None:

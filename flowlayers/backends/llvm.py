@@ -21,7 +21,7 @@ COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="
 BITWISE = {"bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor", "invert": "not_", "right_shift": "ashr"}
 
 
-class Lowering:
+class Emitter:
     """Emits arithmetic on `lanes` floats at once, or on plain floats where `lanes` is None."""
 
     def __init__(self, builder: ir.IRBuilder, lanes: int | None) -> None:
@@ -70,15 +70,43 @@ class Lowering:
         return (self.builder.sitofp if x.type == self.ints else self.builder.uitofp)(x, self.floats)
 
     def to_int(self, x: ir.Value) -> ir.Value:
-        return self.builder.fptosi(x, self.ints)
+        return (self.builder.fptosi if x.type == self.floats else self.builder.zext)(x, self.ints)
+
+    def from_word(self, x: ir.Value) -> ir.Value:
+        return self.bits(x)
+
+    def to_word(self, x: ir.Value) -> ir.Value:
+        return self.builder.bitcast(x, self.floats)
+
+    def add_int(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.to_word(self.builder.add(self.bits(a), self.bits(b)))
+
+    def maximum_int(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.to_word(self.maximum(self.bits(a), self.bits(b)))
+
+    def floor_divide(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """For whole numbers. A divisor of 0 gives 0, as in NumPy. The processor would trap on that, and on -2³¹ / -1."""
+        step, builder = self.primitive, self.builder
+        by_zero, by_minus_one = step("equal", b, 0), step("equal", b, -1)
+        divisor = self.where(builder.or_(by_zero, by_minus_one), 1, b)
+        quotient = builder.sdiv(a, divisor)
+        remainder = step("subtract", a, step("multiply", quotient, divisor))
+        rounded_up = builder.and_(step("not_equal", remainder, 0), step("less", step("bitwise_xor", a, divisor), 0))
+        quotient = self.where(rounded_up, step("subtract", quotient, 1), quotient)
+        return self.where(by_zero, 0, self.where(by_minus_one, self.negative(a), quotient))
+
+    def relu(self, x: ir.Value) -> ir.Value:
+        return self.where(self.primitive("less_equal", x, 0.0), 0.0, x)
 
     def where(self, condition: ir.Value, yes: Any, no: Any) -> ir.Value:
         return self.builder.select(condition, self.literal(yes), self.literal(no))
 
     def negative(self, x: ir.Value) -> ir.Value:
-        return self.primitive("subtract", -0.0, x)
+        return self.primitive("subtract", -0.0 if x.type == self.floats else 0, x)
 
     def absolute(self, x: ir.Value) -> ir.Value:
+        if x.type == self.ints:
+            return self.maximum(x, self.negative(x))
         return self.builder.bitcast(self.primitive("bitwise_and", self.bits(x), 0x7FFFFFFF), self.floats)
 
     def maximum(self, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Makes a program runnable: drops work that nobody reads, and lets temporaries share memory."""
+"""The pass that gives each temporary of a program its place, so that those with separate lifetimes share memory."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import collections
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from flowlayers.compiler.device import Device
 from flowlayers.compiler.kernels import HostCall, Map, Operation, Step
@@ -39,55 +41,71 @@ class SharedMemory:
         return buffer
 
 
-class Layout:
-    """The operations of a program that matter, and a place in one arena for each temporary.
+def allocate(program: Program, steady: Iterable[View] = ()) -> Allocation:
+    """Operations that depend on the `steady` views alone are set apart as the preparation, whose results last."""
+    pinned = {view.buffer for view in (*program.inputs, *program.outputs.values()) if view.buffer.size}
+    operations = dict(enumerate(program.operations))
+    early = _steady(operations, {view.buffer for view in steady})
+    preparation = {number: operations.pop(number) for number in early}
+    prepared = {buffer for operation in preparation.values() for buffer in operation.writes}
+    lasting = prepared & pinned.union(buffer for operation in operations.values() for buffer in operation.reads)
+    spans = _lifetimes([*preparation.values(), *operations.values()], pinned)
+    places, floats = _place({buffer: span for buffer, span in spans.items() if buffer not in lasting})
+    return Allocation(program, preparation, operations, places, floats, lasting)
 
-    The host may write or read the `visible` views at any time. Any other temporary lives only from its first use to
-    its last, so an operation may be run again only after those before it.
+
+@dataclass(eq=False)
+class Allocation:
+    """A program's operations by their numbers, and the place in one arena of each temporary.
+
+    The host may write or read the program's inputs and outputs at any time. Any other temporary lives only from its
+    first use to its last, so an operation may be run again only after those before it.
     """
 
-    def __init__(self, program: Program, visible: Iterable[View] = (), steady: Iterable[View] = ()) -> None:
-        """Operations that depend on `steady` views alone are set apart as the `preparation`, whose results last."""
-        pinned = {view.buffer for view in visible}
-        self._program = program
-        self.operations = _needed(program.operations, pinned)
-        early = _steady(self.operations, {view.buffer for view in steady})
-        self.preparation = [self.operations.pop(number) for number in early]
-        prepared = {buffer for operation in self.preparation for buffer in operation.writes}
-        read = pinned.union(buffer for operation in self.operations.values() for buffer in operation.reads)
-        self._lasting = prepared & read
-        spans = _lifetimes([*self.preparation, *self.operations.values()], pinned)
-        self._places, self.arena_floats = _place({key: span for key, span in spans.items() if key not in self._lasting})
-        self.floats = self.arena_floats + sum(map(_aligned_size, self._lasting))
+    program: Program
+    preparation: dict[int, Step]
+    operations: dict[int, Step]
+    places: dict[Buffer, int]
+    arena_floats: int
+    lasting: set[Buffer]
+    """The results of the preparation."""
 
-    def link(self, *cuts: int, shared: SharedMemory | None = None, own_arena: bool = True) -> list[Callable[[], None]]:
-        """The program as functions to call in turn, cut before the operations numbered in `cuts`.
+    @property
+    def floats(self) -> int:
+        return self.arena_floats + sum(map(_aligned_size, self.lasting))
 
-        The results of its preparation lie in `shared`, and without `own_arena` so do its temporaries.
+    def link(self, shared: SharedMemory | None = None, own_arena: bool = True) -> list[Callable[[], None]]:
+        """Takes the memory, and gives a function for each stage of the program.
+
+        The results of the preparation lie in `shared`, and without `own_arena` so do the temporaries.
         """
-        device = self._program.device
-        shared, recipes = shared or SharedMemory(device), _recipes(self.preparation)
+        device = self.program.device
+        shared, recipes = shared or SharedMemory(device), _recipes(list(self.preparation.values()))
         # NaN makes a kernel that reads what nobody wrote fail loudly.
         arena = device.allocate(self.arena_floats, float("nan")) if own_arena else shared.arena(self.arena_floats)
-        for buffer, start in self._places.items():
+        for buffer, start in self.places.items():
             buffer.storage = device.part(arena, start, buffer.size)
-        self._prepared = {buffer: shared.prepared(recipes[buffer], buffer.size) for buffer in self._lasting}
+        self._prepared = {buffer: shared.prepared(recipes[buffer], buffer.size) for buffer in self.lasting}
         for buffer, common in self._prepared.items():
             buffer.storage = common.storage
         return [
             bind(device, [operation for number, operation in self.operations.items() if start <= number < stop])
-            for start, stop in itertools.pairwise([0, *cuts, len(self._program.operations)])
+            for start, stop in itertools.pairwise([0, *self.program.pauses, len(self.program.operations)])
         ]
 
     def release(self) -> None:
         """Frees the memory of a program that will not run again.
 
-        Tensors and programs refer to each other, so left alone they would hold it until the next full garbage
-        collection, and that is triggered by a count of objects and not by their size.
+        A graph's gradient rules refer to the graph, so left alone its buffers would hold their memory until the next
+        full garbage collection, and that is triggered by a count of objects and not by their size.
         """
-        for buffer in (*self._places, *self._lasting):
+        for buffer in (*self.places, *self.lasting):
             buffer.storage = None
-        self._program.operations.clear()
+
+    def __str__(self) -> str:
+        parts = {"once for each set of weights": self.preparation, "for each batch": self.operations}
+        lines = [f"# {title}\n{self.program.listing(steps, self.places)}" for title, steps in parts.items() if steps]
+        return "\n".join([f"# an arena of {self.arena_floats:,} words", *lines])
 
 
 def bind(device: Device, steps: Sequence[Step]) -> Callable[[], None]:
@@ -135,16 +153,6 @@ def _recipes(preparation: Sequence[Step]) -> dict[Buffer, Hashable]:
     return recipes
 
 
-def _needed(operations: Sequence[Step], pinned: set[Buffer]) -> dict[int, Step]:
-    wanted, needed = set(pinned), []
-    for number, operation in reversed(list(enumerate(operations))):
-        seen = any(buffer in wanted or buffer.storage is not None for buffer in operation.writes)
-        if seen or isinstance(operation, HostCall):
-            wanted.update(operation.reads)
-            needed.append((number, operation))
-    return dict(reversed(needed))
-
-
 def _lifetimes(operations: Sequence[Step], pinned: set[Buffer]) -> dict[Buffer, tuple[int, int]]:
     spans: dict[Buffer, tuple[int, int]] = {}
     for number, operation in enumerate(operations):
@@ -159,16 +167,18 @@ def _aligned_size(buffer: Buffer) -> int:
 
 
 def _place(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Largest first, each buffer takes the lowest place that is free for all its life."""
-    taken: list[tuple[int, int, int, int]] = []
+    """Largest first, each buffer takes the lowest place that is free for all its life. Gives the arena's size too."""
+    taken = np.zeros((4, len(spans)), np.int64)
+    """The start, end, first use and last use of the buffers so far, in the order of their starts."""
     places = {}
-    for buffer in sorted(spans, key=lambda buffer: -buffer.size):
-        born, dies = spans[buffer]
-        size, start = _aligned_size(buffer), 0
-        for low, high, _, _ in sorted(other for other in taken if other[2] <= dies and born <= other[3]):
-            if start + size <= low:
-                break
-            start = max(start, high)
-        places[buffer] = start
-        taken.append((start, start + size, born, dies))
-    return places, max((high for _, high, _, _ in taken), default=ALIGNMENT)
+    for count, buffer in enumerate(sorted(spans, key=lambda buffer: -buffer.size)):
+        (born, dies), size = spans[buffer], _aligned_size(buffer)
+        starts, ends, births, deaths = taken[:, :count]
+        alive = (births <= dies) & (born <= deaths)
+        free_from = np.maximum.accumulate(np.append(0, ends[alive]))
+        fits = np.append(free_from[:-1] + size <= starts[alive], True)
+        start = places[buffer] = int(free_from[fits.argmax()])
+        at = np.searchsorted(starts, start)
+        taken[:, at + 1 : count + 1] = taken[:, at:count]
+        taken[:, at] = start, start + size, born, dies
+    return places, int(taken[1].max(initial=ALIGNMENT))

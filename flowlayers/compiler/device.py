@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from flowlayers.compiler.kernels import Operation
-from flowlayers.compiler.views import Buffer, Shape, View, channels_last
+from flowlayers.compiler.views import Buffer, View, channels_last
+from flowlayers.tensor.shapes import FLOAT, Shape
 
 
 class Device(ABC):
@@ -76,13 +77,15 @@ class Device(ABC):
         """For a Prefetch of `depth`: starts the copies of `fields` that `write` will finish. A CPU needs none."""
         return None
 
-    def array(self, shape: Shape, fill: float = 0.0, order: Sequence[int] | None = None) -> View:
+    def array(
+        self, shape: Shape, fill: float = 0.0, order: Sequence[int] | None = None, dtype: np.dtype = FLOAT
+    ) -> View:
         """An array that outlives the programs that use it."""
         if order is None and self.weights_channels_last:
             order = channels_last(len(shape))
         buffer = Buffer(math.prod(shape))
         buffer.storage = self.allocate(buffer.size, fill)
-        return View.dense(shape, order, buffer)
+        return View.dense(shape, order, buffer, dtype)
 
 
 class HostMemory(Device):
@@ -93,3 +96,22 @@ class HostMemory(Device):
 
     def read(self, view: View) -> np.ndarray:
         return view.over(view.buffer.storage).copy()
+
+
+class MetaDevice(Device):
+    """A device with no memory, for plans that are only looked at. Its products are plain, so FLOPs are as defined."""
+
+    def allocate(self, size: int, fill: float) -> object:
+        return object()
+
+    def write(self, view: View, values: Any) -> None:
+        pass
+
+    def depth_splits(self, stack: int, rows: int, columns: int, depth: int) -> int:
+        return 1
+
+    def read(self, view: View) -> np.ndarray:
+        raise TypeError("the meta device holds no values")
+
+    def bind(self, operations: Sequence[Operation]) -> Callable[[], None]:
+        raise TypeError("the meta device runs nothing")

@@ -1,4 +1,4 @@
-"""The four operations that a back end runs. Every layer, loss and optimizer is a list of these."""
+"""The four operations that a back end runs. Every graph is lowered to a list of these."""
 
 from __future__ import annotations
 
@@ -35,8 +35,13 @@ class Map:
 class Reduce(Map):
     """A Map whose results are combined in runs of `chunk` along axis 2; the outputs have one entry there per run."""
 
-    combine: Literal["add", "maximum"]
+    combine: str
+    """One of the COMBINATIONS."""
     chunk: int
+
+
+COMBINATIONS = {"add": 0.0, "maximum": -math.inf, "add_int": 0.0, "maximum_int": -0.0}
+"""What each kind of Reduce starts from, as a float32. The bits of -0.0 are those of the least int32."""
 
 
 @dataclass(frozen=True, eq=False)

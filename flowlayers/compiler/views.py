@@ -1,25 +1,21 @@
-"""Where values live: flat float32 buffers, and strided views of them."""
+"""Where values live: flat buffers of 32-bit words, and strided views of them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from flowlayers.errors import NetError
-
-Shape = tuple[int, ...]
-
-MOST_VALUES = 2**31 - 1
-"""Kernels index a buffer with 32 bits."""
+from flowlayers.tensor.shapes import FLOAT, MOST_VALUES, Shape
 
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` floats. One without `storage` is temporary, and gets its place when its program is linked."""
+    """`size` words. One without `storage` is temporary, and gets its place when its program is allocated."""
 
     size: int
     storage: Any = None
@@ -31,17 +27,20 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """Element `i` is `buffer[offset + i · strides]`."""
+    """Element `i` is `buffer[offset + i · strides]`. `dtype` tells the host whether it is a float32 or an int32."""
 
     buffer: Buffer
     offset: int
     shape: Shape
     strides: Shape
+    dtype: np.dtype = field(default=FLOAT, compare=False)
 
     @staticmethod
-    def dense(shape: Shape, order: Sequence[int] | None = None, buffer: Buffer | None = None) -> View:
+    def dense(
+        shape: Shape, order: Sequence[int] | None = None, buffer: Buffer | None = None, dtype: np.dtype = FLOAT
+    ) -> View:
         """A view with no gaps, whose axes lie in memory in `order`, outermost first."""
-        return View(buffer or Buffer(math.prod(shape)), 0, shape, dense_strides(shape, order))
+        return View(buffer or Buffer(math.prod(shape)), 0, shape, dense_strides(shape, order), dtype)
 
     @property
     def order(self) -> list[int]:
@@ -52,6 +51,12 @@ class View:
         wanted = dense_strides(self.shape, order)
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True))
 
+    def coincides_with(self, other: View) -> bool:
+        """Whether both views, which have one shape, put each element in the same place."""
+        if self.buffer is not other.buffer or self.offset != other.offset:
+            return False
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides, strict=True))
+
     def transpose(self, axes: Sequence[int]) -> View:
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
 
@@ -59,18 +64,18 @@ class View:
         strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides)
 
-    def select(self, index: Sequence[int | slice]) -> View:
+    def select(self, index: Sequence[int | slice | range]) -> View:
         offset, shape, strides = self.offset, [], []
         whole = [*index, *[slice(None)] * (len(self.shape) - len(index))]
         for item, size, stride in zip(whole, self.shape, self.strides, strict=True):
-            chosen = range(size)[item]
+            chosen = item if isinstance(item, range) else range(size)[item]
             if isinstance(chosen, int):
                 offset += chosen * stride
             else:
                 offset += chosen.start * stride
                 shape.append(len(chosen))
                 strides.append(chosen.step * stride)
-        return View(self.buffer, offset, tuple(shape), tuple(strides))
+        return View(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
 
     def reshape(self, shape: Shape) -> View | None:
         """The same elements in another shape, or None where that takes a copy."""
@@ -86,6 +91,12 @@ class View:
             left, stride = left // size, stride * size
         return replace(self, shape=shape, strides=tuple(strides))
 
+    def reshaped(self, shape: Shape) -> View:
+        """`reshape`, for a shape that only splits axes, which never takes a copy."""
+        view = self.reshape(shape)
+        assert view is not None
+        return view
+
     def offsets(self, axes: Sequence[int]) -> np.ndarray:
         """How far from the first element each combination of indices along `axes` lies."""
         table = np.zeros(1, np.int32)
@@ -95,11 +106,10 @@ class View:
 
     def over(self, flat: np.ndarray) -> np.ndarray:
         """This view of a host copy of the buffer."""
-        return np.ndarray(self.shape, np.float32, flat, 4 * self.offset, [4 * stride for stride in self.strides])
+        return np.ndarray(self.shape, self.dtype, flat, 4 * self.offset, [4 * stride for stride in self.strides])
 
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+    def __str__(self) -> str:
+        return f"strides {list(self.strides)}" + (f" from {self.offset}" if self.offset else "")
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

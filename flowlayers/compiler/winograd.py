@@ -16,10 +16,14 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import polynomial
 
+from flowlayers.compiler.formula import Formula, formula_for
 from flowlayers.compiler.program import Program
-from flowlayers.tensor.pixels import Links, zero_padded
+from flowlayers.compiler.views import View, channels_last
+from flowlayers.tensor.elementwise import Elementwise
+from flowlayers.tensor.graph import Tape
+from flowlayers.tensor.images import PixelMatrix
 from flowlayers.tensor.shapes import Shape
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.tensor.tensor import full, placeholder
 
 POINTS = np.array([0.0, 1, -1, 2, -2, 0.5, -0.5])
 """A tile takes the first few, and infinity, which stands for a polynomial's leading coefficient."""
@@ -28,7 +32,8 @@ CHUNK_FLOATS = 1 << 18
 """Images are taken a few at a time, so that about this many transformed values are alive, and stay in the cache."""
 KEPT_FLOATS = 1 << 20
 
-Grid = Sequence[Sequence[Any]]
+Grid = Sequence[Sequence[View]]
+"""An array for each place in a tile."""
 
 
 def cycles(images: int, size: Shape, channels: int, filters: int, kernel: int) -> float:
@@ -39,70 +44,72 @@ def cycles(images: int, size: Shape, channels: int, filters: int, kernel: int) -
     )
 
 
-def convolve(x: Tensor, weight: Tensor, pad: Shape, bias: Tensor | None) -> Tensor:
-    program, (filters, channels, kernel, _) = x.program, weight.shape
-    size = [x.shape[2 + axis] + 2 * pad[axis] - kernel + 1 for axis in (0, 1)]
-    side = _side(kernel)
-    step, counts = side - kernel + 1, [_tile_count(length, kernel) for length in size]
-    padded = _padded(x, pad, [count * step + kernel - 1 for count in counts])
-    kernels = _transformed(_scaled_powers(side, kernel), _taps(weight.transpose(1, 0, 2, 3)))
-    y = program.empty((x.shape[0], filters, counts[0] * step, counts[1] * step))
-    shift = 0 if bias is None else bias
+def overhang(length: int, kernel: int) -> int:
+    """How far the last tile of an output reaches past its `length`."""
+    return -length % _step(kernel)
+
+
+def convolve(program: Program, out: View, x: View, weight: View, bias: View | None = None) -> None:
+    """For an `out` of whole tiles, and an input that is padded already."""
+    filters, channels, kernel, _ = weight.shape
+    side, step = _side(kernel), _step(kernel)
+    counts = [length // step for length in out.shape[2:]]
+    kernels = _transformed(program, _scaled_powers(side, kernel), _taps(weight.transpose((1, 0, 2, 3))))
     for chunk in _chunks(x.shape[0], counts, side * side * (channels + filters)):
-        tiles = _evaluated(_interpolation(side), padded, chunk, step, counts)
-        products = _planes(program, side, (*tiles.shape[1:4], filters))
-        program.einsum("knhwc,kcf->knhwf", tiles, kernels, into=products)
-        _transform(_powers(side, step).T, _grid(products), _tiles(y[chunk], step, step, counts), shift)
-    return y[:, :, : size[0], : size[1]]
+        tiles = _evaluated(program, _interpolation(side), x, chunk, step, counts)
+        products = _planes(side, (*tiles.shape[1:4], filters))
+        program.whole_product("knhwc,kcf->knhwf", tiles, kernels, products)
+        _transform(
+            program, _powers(side, step).T, _grid(products), _tiles(out.select([chunk]), step, step, counts), bias
+        )
 
 
-def weight_gradient(x: Tensor, dy: Tensor, pad: Shape, kernel: int) -> Tensor:
+def weight_gradient(program: Program, out: View, x: View, dy: View) -> None:
     """The same products as `convolve`, differentiated."""
-    program, channels, filters = x.program, x.shape[1], dy.shape[1]
-    side = _side(kernel)
-    step, counts = side - kernel + 1, [_tile_count(length, kernel) for length in dy.shape[2:]]
-    padded = _padded(x, pad, [count * step + kernel - 1 for count in counts])
-    dy = _padded(dy, (0, 0), [count * step for count in counts])
-    total = _planes(program, side, (filters, channels))
+    filters, channels, kernel, _ = out.shape
+    side, step = _side(kernel), _step(kernel)
+    counts = [length // step for length in dy.shape[2:]]
+    total = _planes(side, (filters, channels))
     for number, chunk in enumerate(_chunks(x.shape[0], counts, side * side * (channels + filters))):
-        tiles = _evaluated(_interpolation(side), padded, chunk, step, counts)
-        slopes = _evaluated(_powers(side, step), dy, chunk, step, counts)
-        program.einsum("knhwf,knhwc->kfc", slopes, tiles, into=total, add=number > 0)
-    gradient = program.empty((kernel, kernel, filters, channels), range(4))
-    _transform(
-        _scaled_powers(side, kernel).T, _grid(total), [[gradient[i, j] for j in range(kernel)] for i in range(kernel)]
-    )
-    return gradient.transpose(2, 3, 0, 1)
+        tiles = _evaluated(program, _interpolation(side), x, chunk, step, counts)
+        slopes = _evaluated(program, _powers(side, step), dy, chunk, step, counts)
+        program.whole_product("knhwf,knhwc->kfc", slopes, tiles, total, add=number > 0)
+    _transform(program, _scaled_powers(side, kernel).T, _grid(total), _taps(out))
 
 
-def input_gradient(dy: Tensor, weight: Tensor, pad: Shape, size: Shape) -> Tensor:
+def input_gradient(program: Program, out: View, dy: View, weight: View, pad: Shape) -> None:
     """`convolve` transposed: each tile gets its gradient, and then tiles are added where they overlap.
 
     Its work goes by the size of `dy`, so it suits layers whose output is much smaller than their input.
     """
-    program, (filters, channels, kernel, _) = dy.program, weight.shape
-    side = _side(kernel)
-    step, counts = side - kernel + 1, [_tile_count(length, kernel) for length in dy.shape[2:]]
-    dy = _padded(dy, (0, 0), [count * step for count in counts])
-    kernels = _transformed(_scaled_powers(side, kernel), _taps(weight))
-    apart = program.empty((dy.shape[0], channels, counts[0] * side, counts[1] * side))
+    filters, channels, kernel, _ = weight.shape
+    side, step = _side(kernel), _step(kernel)
+    counts = [length // step for length in dy.shape[2:]]
+    kernels = _transformed(program, _scaled_powers(side, kernel), _taps(weight))
+    apart = View.dense((dy.shape[0], channels, counts[0] * side, counts[1] * side), channels_last(4))
     for chunk in _chunks(dy.shape[0], counts, side * side * (channels + filters)):
-        slopes = _evaluated(_powers(side, step), dy, chunk, step, counts)
-        products = _planes(program, side, (*slopes.shape[1:4], channels))
-        program.einsum("knhwf,kfc->knhwc", slopes, kernels, into=products)
-        _transform(_interpolation(side).T, _grid(products), _tiles(apart[chunk], side, side, counts))
+        slopes = _evaluated(program, _powers(side, step), dy, chunk, step, counts)
+        products = _planes(side, (*slopes.shape[1:4], channels))
+        program.whole_product("knhwf,kfc->knhwc", slopes, kernels, products)
+        _transform(program, _interpolation(side).T, _grid(products), _tiles(apart.select([chunk]), side, side, counts))
     rows, columns = (
         [
             {tile * side + at - tile * step: 1.0 for tile in range(count) if 0 <= at - tile * step < side}
             for at in range(before, before + length)
         ]
-        for count, before, length in zip(counts, pad, size, strict=True)
+        for count, before, length in zip(counts, pad, out.shape[2:], strict=True)
     )
-    return Links.separable(apart.shape[2:], rows, columns).sum(apart)
+    program.gather("sum", PixelMatrix.separable(apart.shape[2:], rows, columns), apart, out)
 
 
-def _taps(weight: Tensor) -> Grid:
-    return [[weight[:, :, i, j] for j in range(weight.shape[3])] for i in range(weight.shape[2])]
+def _taps(weight: View) -> Grid:
+    whole = slice(None)
+    return [[weight.select([whole, whole, i, j]) for j in range(weight.shape[3])] for i in range(weight.shape[2])]
+
+
+def _step(kernel: int) -> int:
+    """The side of a tile of the output."""
+    return _side(kernel) - kernel + 1
 
 
 def _side(kernel: int) -> int:
@@ -127,10 +134,18 @@ def _interpolation(side: int) -> np.ndarray:
     return np.array([*numerators, polynomial.polyfromroots(points)])
 
 
-def _transform(matrix: np.ndarray, source: Grid, target: Grid, shift: Any = 0) -> None:
+def _transform(program: Program, matrix: np.ndarray, source: Grid, target: Grid, shift: View | None = None) -> None:
     """target = matrix·source·matrixᵀ + shift, where each entry is an array: one kernel, with the tile in registers."""
-    program = source[0][0].program
-    constant = functools.cache(lambda value: program.full((), value))
+    formula, constants, order = _tile_formula(tuple(map(tuple, matrix)), shift is not None)
+    inputs: list[Any] = [*(entry for line in source for entry in line), shift]
+    program.map(formula, constants, [inputs[k] for k in order], [entry for line in target for entry in line])
+
+
+@functools.cache
+def _tile_formula(rows: tuple[tuple[float, ...], ...], shifted: bool) -> tuple[Formula, tuple[float, ...], list[int]]:
+    """The formula of `_transform`, its constants, and which entry of the tile each input is. The shift comes last."""
+    matrix = np.array(rows)
+    side, constant = matrix.shape[1], functools.cache(lambda value: full((), value))
 
     def mix(row: np.ndarray, values: Sequence[Any]) -> Any:
         terms = sorted(((k, value) for k, value in zip(row, values, strict=True) if k), key=lambda term: term[0] != 1)
@@ -153,53 +168,56 @@ def _transform(matrix: np.ndarray, source: Grid, target: Grid, shift: Any = 0) -
             for row in matrix
         ]
 
-    with program.uncut():
-        columns = [multiply(column) for column in zip(*source, strict=True)]
+    with Tape() as tape:
+        *entries, shift = inputs = [placeholder("", ()) for _ in range(side * side + 1)]
+        columns = [multiply(entries[column::side]) for column in range(side)]
         values = [value for line in zip(*columns, strict=True) for value in multiply(line)]
-        values = [value + shift for value in values] if isinstance(shift, Tensor) else values
-    program.assign(*zip((entry for line in target for entry in line), values, strict=True))
+        results = [(value + shift if shifted else value).node for value in values]
+    steps = {node for node in tape.nodes if isinstance(node.op, Elementwise)}
+    formula, constants, operands = formula_for(results, steps, share_constants=True)
+    return formula, constants, [[x.node for x in inputs].index(operand) for operand in operands]
 
 
-def _transformed(matrix: np.ndarray, tiles: Grid) -> Tensor:
-    planes = _planes(tiles[0][0].program, len(matrix), tiles[0][0].shape)
-    _transform(matrix, tiles, _grid(planes))
+def _transformed(program: Program, matrix: np.ndarray, tiles: Grid) -> View:
+    planes = _planes(len(matrix), tiles[0][0].shape)
+    _transform(program, matrix, tiles, _grid(planes))
     return planes
 
 
-def _evaluated(matrix: np.ndarray, images: Tensor, chunk: slice, step: int, counts: Sequence[int]) -> Tensor:
+def _evaluated(
+    program: Program, matrix: np.ndarray, images: View, chunk: slice, step: int, counts: Sequence[int]
+) -> View:
     """The transformed tiles of some images. Those of a whole small batch are kept for the next pass that needs them."""
-    program, key = images.program, (matrix.tobytes(), images[chunk].stored(), step)
-    if key in program.remembered:
-        return program.remembered[key]
-    planes = _transformed(matrix, _tiles(images[chunk], matrix.shape[1], step, counts))
-    if planes.shape[1] == images.shape[0] and planes.size <= KEPT_FLOATS:
-        program.remembered[key] = planes
+    key = matrix.tobytes(), images.select([chunk]), step
+    if key in program.cached:
+        return program.cached[key]
+    planes = _transformed(program, matrix, _tiles(images.select([chunk]), matrix.shape[1], step, counts))
+    if planes.shape[1] == images.shape[0] and math.prod(planes.shape) <= KEPT_FLOATS:
+        program.cached[key] = planes
     return planes
 
 
-def _planes(program: Program, side: int, shape: Shape) -> Tensor:
+def _planes(side: int, shape: Shape) -> View:
     """One array for each of a tile's places. They are an odd number of cache lines apart, so as not to collide."""
-    size = int(np.prod(shape))
-    return program.empty((side * side, 16 * (-(-size // 16) | 1)))[:, :size].reshape(side * side, *shape)
+    size = math.prod(shape)
+    spaced = View.dense((side * side, 16 * (-(-size // 16) | 1)))
+    return spaced.select([slice(None), slice(size)]).reshaped((side * side, *shape))
 
 
-def _grid(planes: Tensor) -> Grid:
+def _grid(planes: View) -> Grid:
     side = math.isqrt(planes.shape[0])
-    return [[planes[side * i + j] for j in range(side)] for i in range(side)]
+    return [[planes.select([side * i + j]) for j in range(side)] for i in range(side)]
 
 
-def _tiles(images: Tensor, side: int, step: int, counts: Sequence[int]) -> Grid:
+def _tiles(images: View, side: int, step: int, counts: Sequence[int]) -> Grid:
     """For each place in a tile, that pixel of every tile, as (N, tiles down, tiles across, C)."""
-    pixels = images.transpose(0, 2, 3, 1)
-    return [[pixels[:, i::step, j::step][:, : counts[0], : counts[1]] for j in range(side)] for i in range(side)]
+    pixels = images.transpose((0, 2, 3, 1))
+    rows, columns = ([range(start, start + count * step, step) for start in range(side)] for count in counts)
+    return [[pixels.select([slice(None), row, column]) for column in columns] for row in rows]
 
 
 def _tile_count(length: int, kernel: int) -> int:
-    return -(-length // (_side(kernel) - kernel + 1))
-
-
-def _padded(x: Tensor, before: Shape, size: Sequence[int]) -> Tensor:
-    return zero_padded(x, before[0], size[0] - before[0] - x.shape[2], before[1], size[1] - before[1] - x.shape[3])
+    return -(-length // _step(kernel))
 
 
 def _chunks(images: int, counts: Sequence[int], floats_per_tile: int) -> Iterator[slice]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from flowlayers.compiler.program import Program
-from flowlayers.distributed.messages import Messages
+from flowlayers.net.messages import Messages
 from flowlayers.net.node import LayerNode
 from flowlayers.net.topology import Topology
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.tensor.tensor import Tensor, full
 
 BUCKET_FLOATS = 32 * 1024
 """A bucket closes at this size, at which a fast network takes about as long for its bytes as for its latency."""
@@ -32,10 +31,8 @@ def fill_buckets(net: Topology, nodes: Sequence[LayerNode], names: Collection[st
 class Buckets:
     """Every rank starts the same buckets between the same two nodes, whichever parts it has."""
 
-    def __init__(
-        self, net: Topology, nodes: Sequence[LayerNode], names: Collection[str], program: Program, wire: Messages
-    ):
-        self._net, self._program, self._wire = net, program, wire
+    def __init__(self, net: Topology, nodes: Sequence[LayerNode], names: Collection[str], messages: Messages) -> None:
+        self._net, self._messages = net, messages
         self._waiting = fill_buckets(net, nodes, names)
         self._started: list[tuple[list[str], Callable[[], list[Tensor]]]] = []
 
@@ -43,8 +40,12 @@ class Buckets:
         """Starts the buckets that only nodes after `position` add to."""
         while self._waiting and self._waiting[0][0] > position:
             _, names = self._waiting.pop(0)
-            zeros = {name: self._program.full(self._net.variables[name].slot.shape, 0) for name in names}
-            self._started.append((names, self._wire.start_total([gradients.get(name, zeros[name]) for name in names])))
+            zeros = {name: full(self._net.variables[name].slot.shape, 0) for name in names}
+            self._started.append(
+                (names, self._messages.start_total([gradients.get(name, zeros[name]) for name in names]))
+            )
 
-    def totals(self) -> dict[str, Tensor]:
+    def totals(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Starts the buckets that are left, and waits for all."""
+        self.start_after(-1, gradients)
         return {name: total for names, finish in self._started for name, total in zip(names, finish(), strict=True)}

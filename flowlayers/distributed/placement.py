@@ -6,14 +6,15 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from flowlayers.compiler.views import Shape, resized
 from flowlayers.errors import NetError
+from flowlayers.layers.activations import Softmax
 from flowlayers.layers.classification import Classifier
 from flowlayers.layers.layer import Layer
 from flowlayers.layers.loss import Loss
 from flowlayers.net.node import LayerNode
-from flowlayers.net.spread import Spread
+from flowlayers.net.ranks import Spread
 from flowlayers.net.topology import Topology
+from flowlayers.tensor.shapes import Shape, resized
 
 Shapes = Mapping[str, Shape]
 
@@ -35,10 +36,12 @@ class Placement:
                 for field, spread in self._parameter_spreads(node, shapes).items():
                     uses[node.parameters[field]][node.name] = spread
             mixed = {name for name, spreads in uses.items() if len(set(spreads.values())) > 1}
-            torn = {user for name in mixed for user, spread in uses[name].items() if spread and spread.axis is not None}
-            if not torn:
+            conflicting = {
+                user for name in mixed for user, spread in uses[name].items() if spread and spread.axis is not None
+            }
+            if not conflicting:
                 break
-            self._by_features -= torn
+            self._by_features -= conflicting
         agreed = {name: next(iter(spreads.values())) for name, spreads in uses.items() if name not in mixed}
         self.parameters = {name: spread for name, spread in agreed.items() if spread}
 
@@ -83,7 +86,7 @@ class Placement:
         cut = [*([] if dense else inputs), *([] if adds_up else outputs)]
         if len({shape[axis : axis + 1] for shape in cut}) > 1 or len(cut[0]) <= axis:
             return False
-        if not dense and node.layer._mixes(axis, *inputs):
+        if not dense and _mixes(node.layer, axis, inputs[0]):
             return False
         try:
             for size in sizes:
@@ -92,7 +95,10 @@ class Placement:
                 if list(part.output_shapes(given).values()) != wanted:
                     return False
             return all(
-                axes == [] or (axis == 1 and len(axes) == 1 and self._may_cut(node.parameters[field], axes[0]))
+                axes == []
+                or (
+                    axis == 1 and axes is not None and len(axes) == 1 and self._may_cut(node.parameters[field], axes[0])
+                )
                 for field, axes in _growing_axes(node, shapes, axis, cut[0][axis]).items()
             )
         except NetError:
@@ -116,6 +122,11 @@ def is_dense(layer: Layer) -> bool:
     return layer.narrowed(1) is not None
 
 
+def _mixes(layer: Layer, axis: int, x: Shape) -> bool:
+    """Whether the values at one index of `axis` depend on those at another."""
+    return axis not in layer.separable or (isinstance(layer, Softmax) and axis == layer.axis % len(x))
+
+
 def _part(node: LayerNode, shapes: Shapes, axis: int, size: int) -> tuple[LayerNode, Shapes]:
     """The node, and its inputs' shapes, for `size` indices of `axis`."""
     if axis == 1 and (narrow := node.layer.narrowed(size)):
@@ -123,13 +134,14 @@ def _part(node: LayerNode, shapes: Shapes, axis: int, size: int) -> tuple[LayerN
     return node, {name: resized(shapes[name], axis, size) for name in node.inputs}
 
 
-def _growing_axes(node: LayerNode, shapes: Shapes, axis: int, length: int) -> dict[str, list[int]]:
-    """For each parameter, its axes that follow `axis` of the output. One that grows otherwise counts twice."""
+def _growing_axes(node: LayerNode, shapes: Shapes, axis: int, length: int) -> dict[str, list[int] | None]:
+    """For each parameter, its axes that follow `axis` of the output, or None if an axis grows in another way."""
     if not node.parameters:
         return {}
     wider, given = _part(node, shapes, axis, length + 1)
-    grown, found = wider.slots(given), {}
+    grown, found = wider.slots(given), dict[str, list[int] | None]()
     for field, slot in node.slots(shapes).items():
         pairs = enumerate(zip(slot.shape, grown[field].shape, strict=True))
-        found[field] = [k for k, pair in pairs if pair[0] != pair[1] for _ in range(1 + (pair != (length, length + 1)))]
+        changed = {k: pair for k, pair in pairs if pair[0] != pair[1]}
+        found[field] = list(changed) if set(changed.values()) <= {(length, length + 1)} else None
     return found

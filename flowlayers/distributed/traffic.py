@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from flowlayers.distributed.bridges import BridgeSrc
 from flowlayers.distributed.buckets import fill_buckets
 from flowlayers.distributed.placement import Placement
-from flowlayers.distributed.rank_plan import sketched
-from flowlayers.distributed.rewiring import Rewiring
-from flowlayers.net.algorithms import BackPropagation
+from flowlayers.distributed.rank_plan import uncut_and_rewired
+from flowlayers.distributed.rewiring import BridgeSrc, Rewiring
+from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Request
 from flowlayers.net.topology import Topology
 from flowlayers.stream.order import share_of
@@ -29,10 +28,12 @@ def rewired(net: Topology, size: int, ranks: int) -> tuple[Rewiring, Traffic]:
     shapes = tuple((name, (size, *source.shape)) for name, source in net.inputs.items())
     shares = (tuple(len(share_of(size, rank, ranks)) for rank in range(ranks)),) * len(shapes)
     placement = Placement(net, ranks)
-    whole, rewiring = sketched(
-        placement, Request("train", shapes, reverse="backward", shares=shares), BackPropagation()
+    whole, rewiring = uncut_and_rewired(
+        placement, Request("train", shapes, reverse="backward", shares=shares), Algorithm()
     )
-    buckets = fill_buckets(net, whole.nodes, [name for name in whole.gradients if name not in placement.parameters])
+    buckets = fill_buckets(
+        net, whole.nodes, [name for name in whole.gradient_names if name not in placement.parameters]
+    )
     return rewiring, Traffic(
         [sum(4 * math.prod(net.variables[name].slot.shape) for name in names) for _, names in buckets],
         sum(4 * math.prod(rewiring.shapes[p.name]) for p in rewiring.parts if isinstance(p.layer, BridgeSrc)),

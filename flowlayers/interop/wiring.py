@@ -11,9 +11,10 @@ from typing import Any
 
 from flowlayers.errors import NetError, SettingError
 from flowlayers.layers import Accuracy, BatchNorm, Identity, Layer, Loss
+from flowlayers.layers.layer import as_list
 from flowlayers.layers.wiring import Input, Output
 from flowlayers.model.net import Net
-from flowlayers.net.node import LayerNode, as_list
+from flowlayers.net.node import LayerNode
 from flowlayers.tensor.shapes import Shape
 
 

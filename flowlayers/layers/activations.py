@@ -1,21 +1,18 @@
-"""Elementwise layers with no parameters."""
+"""Activation functions, Softmax and Dropout: layers that keep the shape and have no parameters."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.elementwise import Elementwise
-from flowlayers.layers.layer import register
+from flowlayers.layers.layer import Layer, register
+from flowlayers.tensor.functions import relu, sigmoid
 from flowlayers.tensor.shapes import Shape
-from flowlayers.tensor.tensor import Tensor
-
-
-def sigmoid(x: Any) -> Any:
-    return 1 / (1 + np.exp(-x))
+from flowlayers.tensor.tensor import Tensor, stop_gradient
 
 
 @register
@@ -24,16 +21,8 @@ class ReLU(Elementwise):
 
     slope: float = 0.0
 
-    def forward(self, call: Call, x: Tensor, **_: Tensor) -> Tensor:
-        fused = self.slope == 0 and call.owns_input and call.program.rectify_in_place(x)
-        return x if fused else self.value(x)
-
     def value(self, x: Any) -> Any:
-        return np.where(x <= 0, self.slope * x if self.slope else 0, x)
-
-    def derivative(self, x: Any, y: Any) -> Any:
-        # Where y has the sign of x, asking y lets x go unstored.
-        return np.where((y if self.slope >= 0 else x) > 0, 1, self.slope)
+        return np.where(x <= 0, self.slope * x, x) if self.slope else relu(x)
 
 
 @register
@@ -42,9 +31,6 @@ class Sigmoid(Elementwise):
 
     def value(self, x: Any) -> Any:
         return sigmoid(x)
-
-    def derivative(self, x: Any, y: Any) -> Any:
-        return y * (1 - y)
 
 
 @register
@@ -61,9 +47,6 @@ class Tanh(Elementwise):
     def value(self, x: Any) -> Any:
         return self.outer * np.tanh(self.inner * x)
 
-    def derivative(self, x: Any, y: Any) -> Any:
-        return self.inner * self.outer - self.inner / self.outer * y * y
-
 
 @register
 class Power(Elementwise):
@@ -76,9 +59,6 @@ class Power(Elementwise):
     def value(self, x: Any) -> Any:
         return (self.shift + self.scale * x) ** self.power
 
-    def derivative(self, x: Any, y: Any) -> Any:
-        return self.power * self.scale * (self.shift + self.scale * x) ** (self.power - 1) if self.power else 0
-
 
 @register
 class Threshold(Elementwise):
@@ -90,9 +70,6 @@ class Threshold(Elementwise):
     def value(self, x: Any) -> Any:
         return np.where(x <= self.threshold, self.fill, x)
 
-    def derivative(self, x: Any, y: Any) -> Any:
-        return np.where(x > self.threshold, 1, 0)
-
 
 @register
 class Binarize(Elementwise):
@@ -103,10 +80,7 @@ class Binarize(Elementwise):
     high: float = 1.0
 
     def value(self, x: Any) -> Any:
-        return np.where(x > self.threshold, self.high, np.where(x <= self.threshold, self.low, x))
-
-    def derivative(self, x: Any, y: Any) -> None:
-        return None
+        return stop_gradient(np.where(x > self.threshold, self.high, np.where(x <= self.threshold, self.low, x)))
 
 
 @register
@@ -127,7 +101,43 @@ class RangeLookup(Elementwise):
         y = np.where(x <= np.inf, self.otherwise, x)
         for bound, value in reversed(self.rows):
             y = np.where(x < bound, value, y)
-        return y
+        return stop_gradient(y)
 
-    def derivative(self, x: Any, y: Any) -> None:
-        return None
+
+@register
+class Softmax(Layer):
+    """eˣ / Σeˣ along `axis`."""
+
+    axis: int = 1
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
+    def shape(self, x: Shape) -> Shape:
+        checks.axis_of(x, self.axis)
+        return x
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        powers = np.exp(x - stop_gradient(x.max(self.axis, keepdims=True)))
+        return powers / powers.sum(self.axis, keepdims=True)
+
+    def curvature(self, call: Call, h: Tensor, x: Tensor) -> Tensor:
+        y = call.output
+        return y * y * (h * (1 - 2 * y) + (h * y * y).sum(self.axis, keepdims=True))
+
+
+@register
+class Dropout(Layer):
+    """In training, zeroes a share `ratio` of the values and divides the rest by 1 - ratio."""
+
+    ratio: float = 0.5
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
+    def shape(self, x: Shape) -> Shape:
+        checks.require(0 <= self.ratio < 1, f"ratio must be at least 0 and under 1, but is {self.ratio}")
+        return x
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        if not call.training:
+            return x
+        return x * np.where(call.uniform(x.shape) < self.ratio, 0, 1 / (1 - self.ratio))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from flowlayers.compiler.differentiate import grouped
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.elementwise import per_channel
@@ -15,8 +16,8 @@ from flowlayers.layers.layer import Layer, Learned, register
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
-_OUTLIER_DEVIATIONS = 5
-"""Measured from this many standard deviations off the mean, the variance still has five good digits."""
+_SAMPLE_SHARE = 8
+"""The mean of one part in so many of a channel lies within √7 standard deviations of the whole mean, whatever the data."""
 
 
 @register
@@ -58,35 +59,17 @@ class BatchNorm(Layer):
         }
 
     def forward(self, call: Call, x: Tensor, **parameters: Tensor) -> Tensor:
-        values: dict[str, Any] = {name: per_channel(each, x) for name, each in parameters.items()}
-        mean, variance = values["running_mean"], values["running_var"]
-        if self._uses_batch(call):
-            running, count = (mean, variance), self._count(call, x)
-            mean, variance = _moments(x)
-            if call.shares_batch and not self.per_rank:
-                own, (mean,) = mean, _averaged(call, x, mean)
-                (variance,) = _averaged(call, x, variance + (own - mean) ** 2)
-            if call.training and not self.frozen:
-                targets = [mean, variance * (count / max(1, count - 1))]
-                if call.shares_batch and self.per_rank:
-                    targets = _averaged(call, x, *targets)
-                pairs = zip(running, targets, strict=True)
-                share = self._advance(values["running_count"]) if self.debiased else self.momentum
-                # One bad batch must not spoil them for good.
-                moved = ((old, np.where(abs(new) < np.inf, old + share * (new - old), old)) for old, new in pairs)
-                call.program.assign(*moved)
+        values = {name: per_channel(each, x) for name, each in parameters.items()}
+        mean, variance = self._batch_statistics(call, x, values) if self._uses_batch(call) else _running(values)
         inverse = 1 / np.sqrt(variance + self.epsilon)
         call.saved.update(mean=mean, inverse=inverse, gain=inverse * values.get("weight", 1))
-        return (x - mean) * call.saved["gain"] + values.get("bias", 0)
-
-    def backward(self, call: Call, dy: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor]:
-        centred, inverse, count = x - call.saved["mean"], call.saved["inverse"], self._count(call, x)
-        total, moment = _sums(dy, dy * centred)
-        learned = self._learned(moment * inverse, total)
-        if self._uses_batch(call):
-            total, moment = self._totals(call, total, moment)
-            dy = dy - total * (1 / count) - centred * (moment * inverse * inverse * (1 / count))
-        return [dy * call.saved["gain"], *learned]
+        y = (x - mean) * call.saved["gain"] + values.get("bias", 0)
+        if not self._uses_batch(call):
+            return y
+        # The derived gradient goes back through the sample's mean too, with more passes over x and more messages.
+        arguments = [x, *(parameters[name] for name in ("weight", "bias") if name in parameters)]
+        (y,) = grouped("BatchNorm", [y], arguments, lambda _, arriving: self._gradients(call, arriving[0], x))
+        return y
 
     def curvature(self, call: Call, h: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor]:
         """On a batch of m, ∂yᵢ/∂xⱼ = gain·(δᵢⱼ - (1 + zᵢzⱼ) / m), where z is x normalised."""
@@ -98,17 +81,41 @@ class BatchNorm(Layer):
             h = h * (1 - 2 * (1 + z * z) / count) + (total + z * (2 * first + z * second)) / count**2
         return [h * call.saved["gain"] ** 2, *learned]
 
+    def _gradients(self, call: Call, dy: Tensor, x: Tensor) -> list[Tensor]:
+        centred, inverse, count = x - call.saved["mean"], call.saved["inverse"], self._count(call, x)
+        total, moment = _sums(dy, dy * centred)
+        learned = self._learned(moment * inverse, total)
+        total, moment = self._totals(call, total, moment)
+        return [
+            (dy - total * (1 / count) - centred * (moment * inverse * inverse * (1 / count))) * call.saved["gain"],
+            *learned,
+        ]
+
+    def _batch_statistics(self, call: Call, x: Tensor, values: dict[str, Any]) -> tuple[Any, Any]:
+        """The mean and the biased variance. In training, the running ones among the `values` move towards them."""
+        mean, variance = _moments(x)
+        if call.shares_batch and not self.per_rank:
+            own, (mean,) = mean, _averaged(call, x, mean)
+            (variance,) = _averaged(call, x, variance + (own - mean) ** 2)
+        if call.training and not self.frozen:
+            count = self._count(call, x)
+            targets = [mean, variance * (count / max(1, count - 1))]
+            if call.shares_batch and self.per_rank:
+                targets = _averaged(call, x, *targets)
+            share = self.momentum
+            if self.debiased:
+                values["running_count"][:] = (1 - self.momentum) * values["running_count"] + 1
+                share = 1 / values["running_count"]
+            for old, new in zip(_running(values), targets, strict=True):
+                old[:] = np.where(np.isfinite(new), old + share * (new - old), old)  # One bad batch must not ruin it.
+        return mean, variance
+
     def _count(self, call: Call, x: Tensor) -> int:
         """The values of one channel from which its statistics come."""
         return math.prod(x.shape[2:]) * (x.shape[0] if self.per_rank else call.records(x))
 
     def _totals(self, call: Call, *sums: Tensor) -> list[Tensor]:
         return list(sums) if self.per_rank else call.total(*sums)
-
-    def _advance(self, count: Tensor) -> Tensor:
-        """Counts one more batch, and returns its share of the running values."""
-        count[:] = (1 - self.momentum) * count + 1
-        return 1 / count
 
     def _uses_batch(self, call: Call) -> bool:
         return call.training and not self.frozen if self.running is None else not self.running
@@ -117,8 +124,12 @@ class BatchNorm(Layer):
         return [gradient.reshape(-1) for gradient, used in ((weight, self.weight), (bias, self.bias)) if used]
 
 
-def _sums(*values: Tensor) -> list[Tensor]:
-    return values[0].program.reduce("add", values, [axis for axis in range(values[0].ndim) if axis != 1])
+def _running(values: dict[str, Any]) -> tuple[Any, Any]:
+    return values["running_mean"], values["running_var"]
+
+
+def _sums(*values: Tensor) -> list[Any]:
+    return [x.sum([axis for axis in range(x.ndim) if axis != 1], keepdims=True) for x in values]
 
 
 def _averaged(call: Call, x: Tensor, *values: Any) -> list[Any]:
@@ -127,17 +138,15 @@ def _averaged(call: Call, x: Tensor, *values: Any) -> list[Any]:
 
 
 def _moments(x: Tensor) -> tuple[Any, Any]:
-    """The mean and the biased variance of each channel, in one pass.
+    """The mean and the biased variance of each channel, in little more than one pass.
 
-    Values are measured from a sample of the channel, so that a large mean does not cancel the variance. That fails if
-    the sample is an outlier, so the same pass also measures them from a spare one, in another record, row and column.
+    Values are measured from the mean of a sample, so that a large mean does not cancel the variance.
     """
-    centre = x[(slice(1), slice(None), *(slice(size // 2, size // 2 + 1) for size in x.shape[2:]))]
-    spare = x[(slice(-1, None), slice(None), *(slice(size // 4, size // 4 + 1) for size in x.shape[2:]))]
-    shifted, spare_shifted = x - centre, x - spare
-    totals: list[Any] = _sums(shifted, shifted * shifted, spare_shifted, spare_shifted * spare_shifted)
-    first, second, spare_first, spare_second = (total * (x.shape[1] / x.size) for total in totals)
-    variance = second - first * first
-    is_outlier = (first * first > _OUTLIER_DEVIATIONS**2 * variance) & (spare_second < second)
-    mean = np.where(is_outlier, spare + spare_first, centre + first)
-    return mean, np.maximum(np.where(is_outlier, spare_second - spare_first * spare_first, variance), 0)
+    sample = x
+    for axis in (0, *range(2, x.ndim)):
+        if sample.size * _SAMPLE_SHARE >= 2 * x.size:
+            sample = sample.along(axis, 0, -(-sample.shape[axis] * x.size // (sample.size * _SAMPLE_SHARE)))
+    centre = _sums(sample)[0] * (x.shape[1] / sample.size)
+    shifted = x - centre
+    first, second = (total * (x.shape[1] / x.size) for total in _sums(shifted, shifted * shifted))
+    return centre + first, np.maximum(second - first * first, 0)

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Protocol
 
-from flowlayers.compiler.program import Program
-from flowlayers.compiler.views import Shape, resized
+import numpy as np
+
+from flowlayers.compiler.differentiate import grouped
 from flowlayers.tensor import randomness
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.tensor.shapes import FLOAT, Shape, resized
+from flowlayers.tensor.tensor import Tensor, full
 
 Region = tuple[slice, ...]
+RANDOM_KEY = "random key"
 
 
-class Wire(Protocol):
+class Messenger(Protocol):
     """Records messages to the other ranks."""
 
     def send(self, x: Tensor, rank: int) -> None: ...
 
-    def receive(self, shape: Shape, rank: int) -> Tensor: ...
+    def receive(self, shape: Shape, dtype: np.dtype, rank: int) -> Tensor: ...
 
     def total(self, *values: Tensor) -> list[Tensor]: ...
 
 
 @dataclass(frozen=True)
-class Portion:
+class RankSlice:
     """The `size` records (`axis` 0) or features (1) from `start` on, of `whole`, that one rank works on.
 
     A rank with no records is `idle`. It goes through the layer on one row of zeros, to take part in its totals.
@@ -39,39 +42,50 @@ class Portion:
     idle: bool = False
 
 
+class _NewArrays:
+    def empty(self, shape: Shape) -> Any:
+        """An array to assign to. What is left unassigned is NaN."""
+        return full(shape, np.nan)
+
+    def full(self, shape: Shape, value: float) -> Any:
+        return full(shape, value)
+
+
 @dataclass
 class Call:
     """One use of a layer in one plan. `backward` gets the Call that `forward` got, with `output` filled in."""
 
-    program: Program
     name: str
     training: bool
     state: Callable[[str, Shape, float, Region], Tensor]
     """A region of the model's array for a key and a shape, which starts at a value and lasts from step to step."""
-    portion: Portion | None = None
-    wire: Wire | None = None
+    rank_slice: RankSlice | None = None
+    messenger: Messenger | None = None
+    layer: Any = None
+    arguments: Sequence[Tensor] = ()
+    """The inputs and then the parameters that the net gave to `layer`."""
+    learned: Sequence[bool] = ()
+    """Whether each argument can have a gradient, which a running mean cannot."""
     output: Any = None
-    owns_input: bool = False
-    """Whether nothing else, forward or backward, will read the first input."""
-    needs_input_gradient: bool = True
-    """Unread gradients are dropped anyway; this is for a layer that would lay memory out differently for one."""
     saved: dict[str, Any] = field(default_factory=dict)
     reports: dict[str, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
     _draws: int = 0
 
-    def uniform(self, shape: Shape) -> Tensor:
+    program: ClassVar[_NewArrays] = _NewArrays()
+
+    def uniform(self, shape: Shape) -> Any:
         """Random values between 0 and 1, fixed by the seed, the step, the layer's name and their index."""
         return randomness.uniform(*self._next_key(), *self._within(shape))
 
-    def normal(self, shape: Shape) -> Tensor:
+    def normal(self, shape: Shape) -> Any:
         return randomness.normal(*self._next_key(), *self._within(shape))
 
-    def memory(self, key: str, shape: Shape, start: float = 0.0) -> Tensor:
+    def memory(self, key: str, shape: Shape, start: float = 0.0) -> Any:
         """An array of this layer's own that lasts between steps. Checkpoints hold it, but model files do not."""
-        whole, region = self._within(shape)
-        if self.portion and self.portion.idle and region:
+        whole, region = self._within(tuple(shape))
+        if self.rank_slice and self.rank_slice.idle and region:
             self.state(f"{self.name}.{key}", whole, start, (slice(0, 0),))
-            return self.program.empty(shape)
+            return full(shape, start)
         return self.state(f"{self.name}.{key}", whole, start, region)
 
     def report(self, key: str, value: Tensor, count: Tensor | None = None) -> None:
@@ -80,29 +94,33 @@ class Call:
 
     def records(self, x: Tensor) -> int:
         """The length of the batch, over all ranks, of which `x` is this rank's share."""
-        return self.portion.whole if self.shares_batch and self.portion else x.shape[0]
+        return self.rank_slice.whole if self.shares_batch and self.rank_slice else x.shape[0]
 
-    def total(self, *values: Tensor) -> list[Tensor]:
-        """Each value, summed over the ranks that share the batch."""
-        if not (self.shares_batch and self.portion and self.wire):
+    def total(self, *values: Tensor) -> list[Any]:
+        """Each value, summed over the ranks that share the batch. The gradients are summed in the same way."""
+        if not (self.shares_batch and self.rank_slice and self.messenger):
             return list(values)
-        return self.wire.total(*(self.program.full(x.shape, 0) if self.portion.idle else x for x in values))
+        values = tuple(x.astype(FLOAT) for x in values)
+        totals = self.messenger.total(*(full(x.shape, 0) if self.rank_slice.idle else x for x in values))
+        return grouped("total", totals, values, lambda _, gradients: self.total(*gradients))
 
     @property
     def shares_batch(self) -> bool:
-        return self.portion is not None and self.portion.axis == 0
+        return self.rank_slice is not None and self.rank_slice.axis == 0
 
     def _within(self, shape: Shape) -> tuple[Shape, Region]:
         """The shape over all ranks of an array that has `shape` on this one, and this rank's region of it."""
-        portion = self.portion
-        if portion is None or shape[portion.axis : portion.axis + 1] != (portion.size,):
+        share = self.rank_slice
+        if share is None or shape[share.axis : share.axis + 1] != (share.size,):
             return shape, ()
-        axis, own = portion.axis, slice(portion.start, portion.start + portion.size)
-        return resized(shape, axis, portion.whole), (*[slice(None)] * axis, own)
+        own = slice(share.start, share.start + share.size)
+        return resized(shape, share.axis, share.whole), (*[slice(None)] * share.axis, own)
 
     def _next_key(self) -> tuple[Tensor, int]:
         self._draws += 1
         return self.state(RANDOM_KEY, (2,), 0.0, ()), zlib.crc32(f"{self.name} {self._draws}".encode()) & 0xFFFFFE
 
 
-RANDOM_KEY = "random key"
+def repeated(call: Call) -> Call:
+    """A Call for recording a layer's work once more. It makes the same random draws, and leaves no trace."""
+    return replace(call, state=lambda *key: call.state(*key).copy(), saved={}, reports={}, _draws=0)

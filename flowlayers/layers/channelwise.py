@@ -45,9 +45,6 @@ class Bias(_Affine):
     def value(self, x: Any, bias: Any) -> Any:
         return x + bias
 
-    def derivative(self, x: Any, y: Any, bias: Any) -> Any:
-        return 1, 1
-
 
 @register
 class Scale(_Affine):
@@ -63,9 +60,6 @@ class Scale(_Affine):
     def value(self, x: Any, weight: Any, bias: Any = 0) -> Any:
         return x * weight + bias
 
-    def derivative(self, x: Any, y: Any, weight: Any, bias: Any = 0) -> Any:
-        return weight, x, 1
-
 
 @register
 class PReLU(Elementwise):
@@ -80,6 +74,3 @@ class PReLU(Elementwise):
 
     def value(self, x: Any, weight: Any) -> Any:
         return np.where(x > 0, x, weight * x)
-
-    def derivative(self, x: Any, y: Any, weight: Any) -> Any:
-        return np.where(x > 0, 1, weight), np.where(x > 0, 0, x)

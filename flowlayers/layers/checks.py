@@ -9,8 +9,8 @@ from typing import Any
 
 from flowlayers import checks
 from flowlayers.checks import is_whole
-from flowlayers.compiler.views import MOST_VALUES, Shape
 from flowlayers.errors import NetError
+from flowlayers.tensor.shapes import MOST_VALUES, Shape
 
 Size = int | tuple[int, int]
 """One number for both axes, or (height, width)."""

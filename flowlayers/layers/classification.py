@@ -12,7 +12,7 @@ from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.layers.loss import Loss, Normalization, divisor
 from flowlayers.tensor.shapes import Shape
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.tensor.tensor import Tensor, stop_gradient
 
 
 class Classifier(Layer):
@@ -33,19 +33,20 @@ class Classifier(Layer):
         checks.require(fits, f"expects scores and then labels {(scores[0], *scores[2:])}")
         return ()
 
-    def _compare(self, call: Call, scores: Any, labels: Any) -> tuple[Any, Any, Any]:
-        """Reports the accuracy. Returns where the label's class is, whether the label counts, and its score."""
-        scores.stored()
+    def _compare(self, call: Call, scores: Any, labels: Any) -> tuple[Any, Any]:
+        """Reports the accuracy. Returns whether each label counts, and its score."""
         labels = labels.reshape(scores.shape[0], 1, *scores.shape[2:])
         hit = labels == np.arange(scores.shape[1]).reshape(-1, *(1,) * (scores.ndim - 2))
-        valid: Any = np.ones_like(labels) if self.ignore_label is None else np.where(labels == self.ignore_label, 0, 1)
-        picked, found = call.program.reduce("add", [np.where(hit, scores, 0), hit], [1])  # type: ignore[list-item]
+        valid = (
+            np.ones_like(labels, float) if self.ignore_label is None else np.where(labels == self.ignore_label, 0, 1)
+        )
         # The model refuses a bad label in a batch. One that a layer computed ends here, as a loss of NaN.
-        picked = picked.apply("where", found > 0, picked, np.nan)
+        picked = np.where(hit, scores, 0).sum(1, keepdims=True)
+        picked = np.where(hit.any(1, keepdims=True), picked, np.nan)
         rivals = (scores >= picked).sum(1, keepdims=True)
         count = valid.sum()
         call.report("accuracy", (valid * ((rivals >= 1) & (rivals <= self.top_k))).sum() / np.maximum(count, 1), count)
-        return hit, valid, picked
+        return valid, picked
 
 
 @register
@@ -55,11 +56,6 @@ class Accuracy(Classifier):
     def forward(self, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
         self._compare(call, scores, labels)
         return call.reports["accuracy"][0]
-
-    def backward(self, call: Call, dy: Tensor, scores: Tensor, labels: Tensor) -> None:
-        return None
-
-    curvature = backward
 
 
 @register
@@ -78,19 +74,14 @@ class SoftmaxLoss(Classifier, Loss):
         return super().shape(scores, labels)
 
     def value(self, call: Call, scores: Any, labels: Tensor) -> Any:
-        hit, valid, picked = self._compare(call, scores, labels)
-        top = scores.max(1, keepdims=True)
+        valid, picked = self._compare(call, scores, labels)
+        top = stop_gradient(scores.max(1, keepdims=True))
         powers = np.exp(scores - top)
         total, count = powers.sum(1, keepdims=True), divisor(call, self.normalization, valid)
         if self.smoothing:
             picked = (1 - self.smoothing) * picked + self.smoothing * scores.mean(1, keepdims=True)
-        call.saved.update(hit=hit, probability=powers / total, weight=valid / count)
+        call.saved.update(probability=powers / total, weight=valid / count)
         return np.where(valid > 0, np.log(total) + (top - picked), 0).sum() / count
-
-    def gradient(self, call: Call, scores: Tensor, labels: Tensor) -> list[Any]:
-        floor = self.smoothing / scores.shape[1]
-        target = np.where(call.saved["hit"], 1 - self.smoothing + floor, floor)
-        return [(call.saved["probability"] - target) * call.saved["weight"]]
 
     def hessian(self, call: Call, scores: Tensor, labels: Tensor) -> list[Any]:
         probability = call.saved["probability"]

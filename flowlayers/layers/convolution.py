@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from flowlayers.compiler.convolutions import Windows
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.checks import Size
 from flowlayers.layers.elementwise import per_channel
 from flowlayers.layers.initializers import Constant, Slot, Xavier
-from flowlayers.layers.layer import Layer, Span, register
+from flowlayers.layers.layer import Layer, Span, derive, register
 from flowlayers.layers.linear import Linear
+from flowlayers.tensor import images
+from flowlayers.tensor.images import Windows, as_images
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -27,17 +29,12 @@ class _Windowed(Linear):
     dilation: Size = 1
     groups: int = 1
 
-    @property
-    def _windows(self) -> Windows:
-        kernel, stride, dilation = (checks.pair(name, getattr(self, name)) for name in ("kernel", "stride", "dilation"))
-        return Windows(kernel, stride, checks.pair("pad", self.pad, 0), dilation, checks.whole("groups", self.groups))
-
     def shape(self, x: Shape) -> Shape:
         checks.images(x)
         filters, size = checks.whole("filters", self.filters), self._size(x[2:])
         divides = x[1] % self.groups == 0 and filters % self.groups == 0
         checks.require(divides, f"groups ({self.groups}) must divide the filters ({filters}) and the input channels")
-        reach = "x".join(map(str, self._windows.reach))
+        reach = "x".join(map(str, windows_of(self).extent))
         checks.require(min(size) > 0, f"a kernel that spans {reach}, with pad {self.pad}, leaves no output")
         return (x[0], filters, *size)
 
@@ -45,11 +42,17 @@ class _Windowed(Linear):
         return replace(self, filters=features) if self.groups == 1 else None
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        stride, pad, reach = self._windows.stride[axis], self._windows.pad[axis], self._windows.reach[axis]
+        windows = windows_of(self)
+        stride, pad, reach = windows.stride[axis], windows.pad[axis], windows.extent[axis]
         return span[0] * stride - pad, span[1] * stride - pad + reach - 1
 
     def _size(self, size: Shape) -> Shape:
-        return self._windows.count(size)
+        return windows_of(self).count(size)
+
+
+def windows_of(layer: _Windowed) -> Windows:
+    kernel, stride, dilation = (checks.pair(name, getattr(layer, name)) for name in ("kernel", "stride", "dilation"))
+    return Windows(kernel, stride, checks.pair("pad", layer.pad, 0), dilation, checks.whole("groups", layer.groups))
 
 
 @register
@@ -76,19 +79,13 @@ class Convolution(_Windowed):
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         mask = self._mask(x[1])
-        weight = Slot((self.filters, x[1] // self.groups, *self._windows.kernel), Xavier(), mask=mask)
+        weight = Slot((self.filters, x[1] // self.groups, *windows_of(self).kernel), Xavier(), mask=mask)
         return {"weight": weight, "bias": Slot((self.filters,), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._windows.convolve(x, self._connected(weight), bias)
-
-    def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Any, ...]:
-        dx = (
-            self._windows.input_gradient(dy, self._connected(weight), x.shape[2:])
-            if call.needs_input_gradient
-            else None
-        )
-        return dx, self._connected(self._windows.weight_gradient(x, dy)), dy.sum((0, 2, 3))
+        if self.table is not None:
+            weight = weight * self._mask(weight.shape[1])
+        return x.astype(float).apply(images.Convolution(windows_of(self)), weight, *([] if bias is None else [bias]))
 
     def narrowed(self, features: int) -> Layer | None:
         return super().narrowed(features) if self.table is None else None
@@ -101,9 +98,6 @@ class Convolution(_Windowed):
             mask[number, list(row)] = True
         return mask
 
-    def _connected(self, weight: Tensor) -> Tensor:
-        return weight if self.table is None else weight * self._mask(weight.shape[1])
-
 
 @register
 class Deconvolution(_Windowed):
@@ -113,23 +107,21 @@ class Deconvolution(_Windowed):
     """
 
     def slots(self, x: Shape) -> dict[str, Slot]:
-        weight = Slot((x[1], self.filters // self.groups, *self._windows.kernel), Xavier(), units=(1,))
+        weight = Slot((x[1], self.filters // self.groups, *windows_of(self).kernel), Xavier(), units=(1,))
         return {"weight": weight, "bias": Slot((self.filters,), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = self._windows.input_gradient(x, weight, self._size(x.shape[2:]))
+        y = x.astype(float).apply(images.TransposedConvolution(windows_of(self), self._size(x.shape[2:])), weight)
         return y if bias is None else y + per_channel(bias, y)
 
-    def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Tensor, ...]:
-        return self._windows.convolve(dy, weight), self._windows.weight_gradient(dy, x), dy.sum((0, 2, 3))
-
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        stride, pad, reach = self._windows.stride[axis], self._windows.pad[axis], self._windows.reach[axis]
+        windows = windows_of(self)
+        stride, pad, reach = windows.stride[axis], windows.pad[axis], windows.extent[axis]
         return -((reach - 1 - pad - span[0]) // stride), (span[1] + pad) // stride
 
     def _size(self, size: Shape) -> Shape:
-        windows = self._windows
-        return tuple(windows.stride[k] * (size[k] - 1) + windows.reach[k] - 2 * windows.pad[k] for k in (0, 1))
+        windows = windows_of(self)
+        return tuple(windows.stride[k] * (size[k] - 1) + windows.extent[k] - 2 * windows.pad[k] for k in (0, 1))
 
 
 @register
@@ -141,23 +133,15 @@ class LocallyConnected(_Windowed):
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         size = self._size(x[2:])
-        weight = Slot((*size, self.filters, x[1] // self.groups, *self._windows.kernel), Xavier(), units=(0, 1, 2))
+        weight = Slot((*size, self.filters, x[1] // self.groups, *windows_of(self).kernel), Xavier(), units=(0, 1, 2))
         return {"weight": weight, "bias": Slot((self.filters, *size), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        pixels = call.program.einsum("nhwgijc,hwgfcij->nhwgf", self._windows.over(x), self._by_group(weight))
-        y = pixels.reshape(*pixels.shape[:3], -1).transpose(0, 3, 1, 2)
+        by_group = weight.reshape(*weight.shape[:2], self.groups, -1, *weight.shape[3:])
+        y = as_images(np.einsum("nhwgijc,hwgfcij->nhwgf", windows_of(self).unfold(x.astype(float)), by_group))
         return y if bias is None else y + bias
 
-    def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, bias: object = None) -> tuple[Tensor, ...]:
-        pixels = self._windows.pixels(dy)
-        shares = call.program.einsum("nhwgf,hwgfcij->nhwgijc", pixels, self._by_group(weight))
-        dx, windows = self._windows.blank(call.program, x.shape)
-        for tap in np.ndindex(self._windows.kernel):
-            index: Any = (slice(None),) * 4 + tap
-            windows[index] = windows[index] + shares[index]
-        gradient = call.program.einsum("nhwgf,nhwgijc->hwgfcij", pixels, self._windows.over(x))
-        return dx, gradient.reshape(*weight.shape), dy.sum(0)
-
-    def _by_group(self, weight: Tensor) -> Tensor:
-        return weight.reshape(*weight.shape[:2], self.groups, -1, *weight.shape[3:])
+    def curvature(self, call: Call, h: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        """Each entry of the Jacobian is one weight or one input, so this is the gradient with those squared."""
+        forward = functools.partial(LocallyConnected.forward, self, call)
+        return derive(forward, "backward", h, [x * x, weight * weight, bias], {})

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, ClassVar
+
+import numpy as np
 
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.initializers import Constant, Slot
-from flowlayers.layers.layer import Layer, parameter_fields
+from flowlayers.layers.layer import Layer, derive, formula_behind, overrides, parameter_fields
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -16,7 +19,7 @@ class Elementwise(Layer):
     """y = value(x), written with NumPy's operators and functions, which are compiled for each back end.
 
     Each field of type Parameter is learned per channel, starts at 1 unless it has an initializer, and is passed to
-    both methods by name.
+    `value` by name.
     """
 
     separable: ClassVar[tuple[int, ...]] = (0, 1)
@@ -25,8 +28,20 @@ class Elementwise(Layer):
         raise NotImplementedError(f"{type(self).__name__} has no value method")
 
     def derivative(self, x: Any, y: Any, *_: Any, **parameters: Any) -> Any:
-        """dy/dx, or None for no gradient. With parameters: a tuple of that and the derivative for each."""
-        raise NotImplementedError(f"{type(self).__name__} has no derivative method")
+        """dy/dx, or None for no gradient. With parameters: a tuple of that and the derivative for each.
+
+        By default it is derived from `value`.
+        """
+        value = functools.partial(formula_behind(self, "value", "derivative"), self)
+        x, *others = (
+            each if each is None else np.broadcast_to(each, x.shape) for each in (x, *_, *parameters.values())
+        )
+        named = dict(zip(parameters, others[len(_) :], strict=True))
+        slopes = derive(value, "backward", np.ones_like(x), [x, *others[: len(_)]], named)
+        return tuple(slopes) if others else slopes[0]
+
+    def shape(self, *shapes: Any, **_: Any) -> Any:
+        return shapes[0]
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         return {name: Slot((checks.channels(x),), Constant(1)) for name in parameter_fields(self)}
@@ -42,10 +57,14 @@ class Elementwise(Layer):
         return {name: values.reshape(*self.aligned(values.shape, x.ndim)) for name, values in parameters.items()}
 
     def backward(self, call: Call, dy: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor | None]:
-        return self._chain(call, dy, x, parameters, power=1)
+        if overrides(self, "derivative"):
+            return self._chain(call, dy, x, parameters, power=1)
+        return super().backward(call, dy, x, **parameters)
 
     def curvature(self, call: Call, h: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor | None]:
-        return self._chain(call, h, x, parameters, power=2)
+        if overrides(self, "derivative"):
+            return self._chain(call, h, x, parameters, power=2)
+        return super().curvature(call, h, x, **parameters)
 
     def _chain(self, call: Call, dy: Tensor, x: Tensor, parameters: dict[str, Tensor], power: int) -> list[Any]:
         spread = self._spread(parameters, x)

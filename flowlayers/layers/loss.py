@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from flowlayers.layers.call import Call
-from flowlayers.layers.layer import Layer
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.compiler.differentiate import NoCurvature, diagonal_slope
+from flowlayers.layers.call import Call, repeated
+from flowlayers.layers.layer import Layer, as_list, derive, formula_behind, overrides
+from flowlayers.tensor.tensor import Tensor, full
 
 Normalization = Literal["valid", "all", "batch", "none"]
 """What a summed loss is divided by: the terms that are not ignored, all terms, the batch size, or 1."""
@@ -30,36 +32,48 @@ class Loss(Layer):
         raise NotImplementedError(f"{type(self).__name__} has no value method")
 
     def gradient(self, call: Call, *inputs: Any, **_: Any) -> list[Any]:
-        """The derivative of `value` for each input; None, or nothing at the end, for one that has none."""
-        raise NotImplementedError(f"{type(self).__name__} has no gradient method")
+        """The derivative of `value` for each input; None, or nothing at the end, for one that has none.
+
+        By default it is derived from `value`.
+        """
+        value = functools.partial(formula_behind(self, "value", "gradient"), self, repeated(call))
+        return derive(value, "backward", full((), 1), inputs, _)
 
     def hessian(self, call: Call, *inputs: Any, **_: Any) -> list[Any]:
-        """The second derivative of `value` in each single element, which seeds the curvature pass."""
-        return super().curvature(call, None)
+        """The second derivative of `value` in each single element, which seeds the curvature pass.
 
-    def forward(self, call: Call, *inputs: Tensor) -> Tensor:
-        value = self.value(call, *inputs)
+        By default it is derived, if each element of the gradient depends on that element of the input alone.
+        """
+        pairs = zip(as_list(self.gradient(call, *inputs, **_)), [*inputs, *_.values()], strict=False)
+        return [None if gradient is None else diagonal_slope(gradient, x) for gradient, x in pairs]
+
+    def forward(self, call: Call, *inputs: Tensor, **parameters: Tensor) -> Tensor:
+        value = self.value(call, *inputs, **parameters)
         if self.scale == 0:
             # The ranks' values add up, whereas their reports are averaged.
-            call.report("unscaled", value * (call.portion.whole / call.portion.size) if call.portion else value)
-        return value * self.scale
+            share = call.rank_slice
+            call.report("unscaled", value * (share.whole / share.size) if share else value)
+        return value * float(self.scale)
 
-    def backward(self, call: Call, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
-        return self._scaled(self.gradient(call, *inputs), dy)
+    def backward(self, call: Call, dy: Tensor, *inputs: Tensor, **parameters: Tensor) -> list[Tensor]:
+        if type(self).gradient is Loss.gradient:
+            return super().backward(call, dy, *inputs, **parameters)
+        return self._scaled(self.gradient(call, *inputs, **parameters), dy)
 
-    def curvature(self, call: Call, h: Tensor, *inputs: Tensor) -> list[Tensor]:
-        return self._scaled(self.hessian(call, *inputs), h)
+    def curvature(self, call: Call, h: Tensor, *inputs: Tensor, **parameters: Tensor) -> list[Tensor]:
+        if type(self).hessian is Loss.hessian and (overrides(self, "forward") or overrides(self, "backward")):
+            raise NoCurvature("has its own forward or backward but no hessian method, which LevenbergMarquardt needs")
+        return self._scaled(self.hessian(call, *inputs, **parameters), h)
 
     def _scaled(self, derivatives: Any, upstream: Tensor) -> list[Any]:
-        # Iterating over a lone tensor would take its rows for the inputs' derivatives.
-        listed = [derivatives] if isinstance(derivatives, Tensor | None) else derivatives
-        return [None if derivative is None else derivative * (upstream * self.scale) for derivative in listed]
+        return [
+            None if derivative is None else derivative * (upstream * self.scale) for derivative in as_list(derivatives)
+        ]
 
 
 def divisor(call: Call, normalization: Normalization, valid: Any) -> Any:
     """Over all ranks. `valid` is 1 for each term that counts, and 0 for each that is ignored."""
-    if normalization == "valid" and valid.step != "constant":
-        count: Any = call.total(valid.sum())[0]
-        return np.maximum(count, 1)
+    if normalization == "valid" and valid.constant_value is None:
+        return np.maximum(call.total(valid.sum())[0], 1)
     records = call.records(valid)
     return {"batch": records, "none": 1}.get(normalization, valid.size // valid.shape[0] * records)

@@ -7,10 +7,12 @@ import math
 import operator
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, Span, register
-from flowlayers.tensor.pixels import Links
+from flowlayers.tensor.images import PixelMatrix, Resample
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -40,17 +42,13 @@ class LRN(Layer):
         return x
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
-        x.stored()
         base = call.saved["base"] = self.k + self._gain * self._around(x * x)
-        base.stored()
         return x * base**-self.beta
 
-    def backward(self, call: Call, dy: Tensor, x: Tensor) -> Tensor:
-        direct, indirect = self._jacobian(call)
-        return dy * direct - x * self._around(dy * indirect)
-
     def curvature(self, call: Call, h: Tensor, x: Tensor) -> Tensor:
-        direct, indirect = self._jacobian(call)
+        """∂yᵢ/∂xⱼ = δᵢⱼ·directᵢ - indirectᵢ·xⱼ, for j in the window of i."""
+        base = call.saved["base"]
+        direct, indirect = base**-self.beta, 2 * self.beta * self._gain * call.output / base
         return h * direct * (direct - 2 * indirect * x) + x * x * self._around(h * indirect * indirect)
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
@@ -61,11 +59,6 @@ class LRN(Layer):
     def _gain(self) -> float:
         return self.alpha / (self.size if self.region == "across" else self.size**2)
 
-    def _jacobian(self, call: Call) -> tuple[Tensor, Tensor]:
-        """∂yᵢ/∂xⱼ = δᵢⱼ·directᵢ - indirectᵢ·xⱼ, for j in the window of i."""
-        base = call.saved["base"]
-        return base**-self.beta, 2 * self.beta * self._gain * call.output / base
-
     def _around(self, x: Tensor) -> Tensor:
         margin, count = self.size // 2, x.shape[1]
         if self.region == "within":
@@ -73,9 +66,7 @@ class LRN(Layer):
                 [dict.fromkeys(range(max(at - margin, 0), min(at + margin + 1, side)), 1.0) for at in range(side)]
                 for side in x.shape[2:]
             )
-            return Links.separable(x.shape[2:], rows, columns).sum(x)
+            return x.astype(float).apply(Resample(PixelMatrix.separable(x.shape[2:], rows, columns)))
         margin = min(margin, count - 1)  # Any more of the window holds only zeros.
-        padded = x.program.empty((x.shape[0], count + 2 * margin, *x.shape[2:]))
-        padded[:] = 0
-        padded[:, margin : margin + count] = x
+        padded = np.pad(x, ((0, 0), (margin, margin), (0, 0), (0, 0)))
         return functools.reduce(operator.add, (padded[:, shift : shift + count] for shift in range(2 * margin + 1)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +10,7 @@ from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.tensor.shapes import Shape
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.tensor.tensor import Tensor, stop_gradient
 
 
 @register
@@ -24,11 +22,6 @@ class Identity(Layer):
     def forward(self, call: Call, x: Tensor) -> Tensor:
         return x
 
-    def backward(self, call: Call, dy: Tensor, x: Tensor) -> Tensor:
-        return dy
-
-    curvature = backward
-
 
 @register
 class StopGradient(Layer):
@@ -37,12 +30,7 @@ class StopGradient(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
-        return x
-
-    def backward(self, call: Call, dy: Tensor, x: Tensor) -> None:
-        return None
-
-    curvature = backward
+        return stop_gradient(x)
 
 
 @register
@@ -59,7 +47,7 @@ class Probe(Identity):
 
 
 def _measured(call: Call, prefix: str, x: Any) -> Tensor:
-    figures = {"min": -(-x).max(), "max": x.max(), "l1": abs(x).sum(), "l2": np.sqrt((x * x).sum())}
+    figures = {"min": x.min(), "max": x.max(), "l1": abs(x).sum(), "l2": np.sqrt((x * x).sum())}
     for key, value in figures.items():
         call.report(prefix + key, value)
     return x
@@ -82,8 +70,3 @@ class Split(Layer):
 
     def forward(self, call: Call, x: Tensor) -> list[Tensor]:
         return [x] * self.parts
-
-    def backward(self, call: Call, dy: Any, x: Tensor) -> Tensor:
-        return dy if self.parts == 1 else functools.reduce(operator.add, dy)
-
-    curvature = backward

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
-
-import numpy as np
+from typing import ClassVar
 
 from flowlayers.layers import checks
-from flowlayers.layers.activations import sigmoid
 from flowlayers.layers.call import Call
 from flowlayers.layers.initializers import Constant, Gaussian, Slot
 from flowlayers.layers.layer import Layer, Learned, register
+from flowlayers.tensor.functions import sigmoid
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -46,28 +44,5 @@ class RBM(Layer):
         }
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor, visible_bias: object = None) -> Tensor:
-        total = call.program.einsum("nv,hv->nh", x.reshape(x.shape[0], -1), weight, bias=bias)
+        total = x.reshape(x.shape[0], -1) @ weight.T + bias
         return total if self.gaussian else sigmoid(total)
-
-    def _sample(self, call: Call, hidden: Any) -> Any:
-        """Hidden states drawn around their means."""
-        if self.gaussian:
-            return hidden + call.normal(hidden.shape)
-        return np.where(call.uniform(hidden.shape) < hidden, 1, 0)
-
-    def _reconstruct(self, call: Call, hidden: Tensor, weight: Tensor, visible_bias: Tensor) -> Tensor:
-        """The means of the visible units."""
-        return sigmoid(call.program.einsum("nh,hv->nv", hidden, weight, bias=visible_bias))
-
-    def backward(self, call: Call, dy: Tensor, x: Tensor, weight: Tensor, **biases: Tensor) -> tuple[Tensor, ...]:
-        return _linear_gradients(dy * self._slope(call), x, weight)
-
-    def curvature(self, call: Call, h: Tensor, x: Tensor, weight: Tensor, **biases: Tensor) -> tuple[Tensor, ...]:
-        return _linear_gradients(h * self._slope(call) ** 2, x * x, weight * weight)
-
-    def _slope(self, call: Call) -> Any:
-        return 1 if self.gaussian else call.output * (1 - call.output)
-
-
-def _linear_gradients(dy: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    return (dy @ weight).reshape(*x.shape), dy.T @ x.reshape(x.shape[0], -1), dy.sum(0)

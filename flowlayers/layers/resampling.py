@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -11,53 +11,31 @@ from flowlayers.layers import checks
 from flowlayers.layers.call import Call
 from flowlayers.layers.checks import Size
 from flowlayers.layers.layer import Layer, Span, register
-from flowlayers.tensor.pixels import Line, Links, zero_padded
+from flowlayers.tensor.images import AxisWeights, PixelMatrix, Resample
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
 
-class _Resampling(Layer):
-    """Each output pixel is a fixed mix of input pixels."""
-
-    separable: ClassVar[tuple[int, ...]] = (0, 1)
-
-    def _length(self, axis: int, size: int) -> int:
-        """The output's size along one axis. It also checks the settings."""
-        raise NotImplementedError
-
-    def _line(self, axis: int, size: int) -> Line:
-        raise NotImplementedError
-
-    def shape(self, x: Shape) -> Shape:
-        checks.images(x)
-        return (*x[:2], self._length(0, x[2]), self._length(1, x[3]))
-
-    def forward(self, call: Call, x: Tensor) -> Tensor:
-        return self._links(x).sum(x)
-
-    def backward(self, call: Call, dy: Tensor, x: Tensor) -> Tensor:
-        return self._links(x).transposed().sum(dy)
-
-    def curvature(self, call: Call, h: Tensor, x: Tensor) -> Tensor:
-        return self._links(x).squared().transposed().sum(h)
-
-    def _links(self, x: Tensor) -> Links:
-        return Links.separable(x.shape[2:], self._line(0, x.shape[2]), self._line(1, x.shape[3]))
-
-
 @register
-class Upsample(_Resampling):
+class Upsample(Layer):
     """Enlarges images `factor` times. Bilinear weights go by pixel centres, and the edge pixel extends outwards."""
 
     factor: Size = 2
     mode: Literal["nearest", "bilinear"] = "nearest"
 
-    def _length(self, axis: int, size: int) -> int:
-        checks.one_of("mode", self.mode, "nearest", "bilinear")
-        return size * checks.pair("factor", self.factor)[axis]
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
-    def _line(self, axis: int, size: int) -> Line:
-        factor = checks.pair("factor", self.factor)[axis]
+    def shape(self, x: Shape) -> Shape:
+        checks.images(x)
+        checks.one_of("mode", self.mode, "nearest", "bilinear")
+        down, across = checks.pair("factor", self.factor)
+        return (*x[:2], x[2] * down, x[3] * across)
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        rows, columns = map(self._weights, x.shape[2:], checks.pair("factor", self.factor))
+        return x.astype(float).apply(Resample(PixelMatrix.separable(x.shape[2:], rows, columns)))
+
+    def _weights(self, size: int, factor: int) -> AxisWeights:
         if self.mode == "nearest":
             return [{position // factor: 1.0} for position in range(size * factor)]
         places = np.clip((np.arange(size * factor) + 0.5) / factor - 0.5, 0, size - 1)
@@ -71,7 +49,7 @@ class Upsample(_Resampling):
 
 
 @register
-class Pad(_Resampling):
+class Pad(Layer):
     """A border of zeros, or a mirror image that repeats the edge pixel.
 
     Give `sides`, as one number or (top, bottom, left, right), or else `same`: the kernel whose output is to keep the
@@ -82,27 +60,36 @@ class Pad(_Resampling):
     mode: Literal["zero", "mirror"] = "zero"
     same: Size | None = None
 
-    def _length(self, axis: int, size: int) -> int:
-        checks.one_of("mode", self.mode, "zero", "mirror")
-        return size + sum(self._widths(axis))
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
 
-    def _line(self, axis: int, size: int) -> Line:
-        widths = self._widths(axis)
-        if self.mode == "mirror":
-            return [{int(source): 1.0} for source in np.pad(np.arange(size), widths, "symmetric")]
-        return [{source: 1.0} if 0 <= source < size else {} for source in range(-widths[0], size + widths[1])]
+    def shape(self, x: Shape) -> Shape:
+        checks.images(x)
+        checks.one_of("mode", self.mode, "zero", "mirror")
+        return (*x[:2], *(x[2 + axis] + sum(pad_widths(self, axis)) for axis in (0, 1)))
+
+    def forward(self, call: Call, x: Any) -> Any:
+        widths = [pad_widths(self, axis) for axis in (0, 1)]
+        if self.mode == "zero":
+            return np.pad(x, [(0, 0), (0, 0), *widths])
+        rows, columns = (
+            [{int(source): 1.0} for source in np.pad(np.arange(size), pair, "symmetric")]
+            for size, pair in zip(x.shape[2:], widths, strict=True)
+        )
+        return x.astype(float).apply(Resample(PixelMatrix.separable(x.shape[2:], rows, columns)))
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        return span[0] - self._widths(axis)[0], span[1] - self._widths(axis)[0]
+        return span[0] - pad_widths(self, axis)[0], span[1] - pad_widths(self, axis)[0]
 
-    def _widths(self, axis: int) -> tuple[int, int]:
-        checks.require((self.sides is None) != (self.same is None), "takes either sides or same")
-        if self.same is not None:
-            kernel = checks.pair("same", self.same)[axis]
-            return kernel // 2, (kernel - 1) // 2
-        sides = np.ravel(self.sides if np.ndim(self.sides) else [self.sides] * 4).tolist()  # type: ignore[arg-type]
-        checks.require(len(sides) == 4, f"sides must be one number or (top, bottom, left, right), not {self.sides}")
-        return checks.pair("sides", sides[2 * axis : 2 * axis + 2], 0)
+
+def pad_widths(layer: Pad, axis: int) -> tuple[int, int]:
+    """The border before and after the rows (`axis` 0) or the columns (1)."""
+    checks.require((layer.sides is None) != (layer.same is None), "takes either sides or same")
+    if layer.same is not None:
+        kernel = checks.pair("same", layer.same)[axis]
+        return kernel // 2, (kernel - 1) // 2
+    sides = np.ravel(layer.sides if np.ndim(layer.sides) else [layer.sides] * 4).tolist()  # type: ignore[arg-type]
+    checks.require(len(sides) == 4, f"sides must be one number or (top, bottom, left, right), not {layer.sides}")
+    return checks.pair("sides", sides[2 * axis : 2 * axis + 2], 0)
 
 
 @register
@@ -130,12 +117,6 @@ class Crop(Layer):
         height, width = size = self.shape(x.shape, None if like is None else like.shape)[2:]
         top, left = self._corner(x.shape, size)
         return x[:, :, top : top + height, left : left + width]
-
-    def backward(self, call: Call, dy: Tensor, x: Tensor, like: object = None) -> Tensor:
-        top, left = self._corner(x.shape, dy.shape[2:])
-        return zero_padded(dy, top, x.shape[2] - dy.shape[2] - top, left, x.shape[3] - dy.shape[3] - left)
-
-    curvature = backward
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
         start = self._corner(source, result[2:])[axis]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import ModelFileError
-from flowlayers.layers.layer import REGISTRY, Layer
+from flowlayers.layers.layer import REGISTRY, Layer, as_list
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
-from flowlayers.net.node import LayerNode, as_list
+from flowlayers.net.node import LayerNode
 
 MOST_NAMED_VALUES = 2**17
 
@@ -28,6 +28,7 @@ def describe(net: Net) -> dict[str, Any]:
     return {
         "inputs": [
             {"name": source.name, "shape": list(source.shape), "batch_size": source.batch_size}
+            | ({} if source.dtype is None else {"dtype": source.dtype.name})
             for source in net.inputs.values()
         ],
         "parameters": {name: _fields(variable.settings, "initializer") for name, variable in net.variables.items()},

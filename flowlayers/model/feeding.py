@@ -11,6 +11,7 @@ from flowlayers.errors import DataError, NetError
 from flowlayers.net.plan import Plan
 from flowlayers.net.topology import Topology
 from flowlayers.stream import Batch
+from flowlayers.tensor.shapes import INT
 
 
 def arrays_for(
@@ -26,7 +27,7 @@ def arrays_for(
         declared = net.inputs[name].shape
         if array.dtype.kind not in "fiub":
             raise NetError(f"{name}: expects numbers, but the batch has {array.dtype}; is a parser missing?")
-        if array.ndim != len(declared) + 1 or 0 in array.shape[may_be_empty:]:
+        if array.ndim != len(declared) + 1 or 0 in (array.shape[1:] if may_be_empty else array.shape):
             raise NetError(
                 f"{name}: expects ({', '.join(['N', *map(str, declared)])}), but the batch has {array.shape}"
             )
@@ -46,3 +47,12 @@ def check_labels(plan: Plan, arrays: Mapping[str, np.ndarray], batch: Mapping[st
                 f"{layer}: expects labels from 0 to {classes - 1}, but {record} has {labels[place]}; "
                 "check the labels and the number of scores"
             )
+
+
+def check_whole_numbers(plan: Plan, arrays: Mapping[str, np.ndarray]) -> None:
+    """For the inputs that were declared with dtype=int."""
+    for name, array in arrays.items():
+        if plan.store.net.inputs[name].dtype == INT and not np.can_cast(array.dtype, INT):
+            bad = ~((array >= -(2**31)) & (array < 2**31) & (array == np.floor(array)))
+            if bad.any():
+                raise DataError(f"{name}: expects whole numbers of 32 bits, but the batch has {array[bad][0]}")

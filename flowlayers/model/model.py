@@ -29,10 +29,11 @@ from flowlayers.model.review import Review
 from flowlayers.model.runner import Runner
 from flowlayers.model.tally import Clock, Fault, Tally
 from flowlayers.model.weights import LoadReport, NamedArrays, load_by_name, warn_of_unused
-from flowlayers.net.algorithms import Algorithm, BackPropagation
+from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
-from flowlayers.optim.optimizers import LevenbergMarquardt, Optimizer
+from flowlayers.net.topology import check_names
+from flowlayers.optim.optimizers import LevenbergMarquardt, Optimizer, rate_at
 from flowlayers.optim.updating import Blend, Update
 
 Fields = Mapping[str, Any]
@@ -77,7 +78,7 @@ class Model:
         self.net, self.device, self.seed, self.step = net, open_device(device, threads, precision=precision), seed, 0
         self.preprocessing: Any = None
         self.classes: list[str] | None = None
-        self._settings: dict[str, Any] = {"algorithm": algorithm or BackPropagation(), "fuse": fuse}
+        self._settings: dict[str, Any] = {"algorithm": algorithm or Algorithm(), "fuse": fuse}
         self._store, self._runner = self._open()
         self._store.initialize(seed)
         self.parameters = NamedArrays(self._store, self._store.parameters)
@@ -136,12 +137,12 @@ class Model:
             raise NetError(f"the net has no loss, so backward needs gradients: backward({{{self._shown[0]!r}: array}})")
         if plan.request.seeds != tuple(sorted(given)):
             # Later forward passes plan for these gradients from the start.
-            self.net._check_names(given)
+            check_names(self.net, given)
             self._seeds = tuple(sorted(given))
             plan = self._replay(plan, clock, seeds=self._seeds)
         records, earlier = plan.request.records, self._records if accumulate else 0
         names = tuple(dict.fromkeys([*(self.gradients if earlier else ()), *plan.gradients]))
-        views = {name: self._store.companion("backward", name) for name in names}
+        views = {name: self._store.buffer_for("backward", name) for name in names}
         if earlier:
             self._zero(view for name, view in views.items() if name not in self.gradients)
             self._blend("held", "backward", names)(1.0)
@@ -180,7 +181,7 @@ class Model:
             raise NetError("update needs a backward before it, each time")
         if isinstance(optimizer, LevenbergMarquardt):
             self._measure_curvature(optimizer, *self._last)
-        rate = optimizer._rate_at(self.step)
+        rate = rate_at(optimizer, self.step)
         counters, updates = self._store.counters, f"{type(optimizer).__name__} updates"
         self._update(replace(optimizer, rate=1.0, schedule=None), tuple(self.gradients))(rate, counters[updates])
         counters[updates] += 1

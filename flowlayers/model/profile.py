@@ -44,14 +44,10 @@ class Profile:
 
 def measure(plan: Plan, repeats: int) -> Profile:
     """Runs the plan's operations again in their order, a layer's at a time. The plan must have been run once."""
-    recording, needed = plan.recording, plan.layout.operations
-    device = recording.program.device
-    owners = {number: (node.name, part) for node, part, span in plan.other_spans for number in span}
-    for part, spans in enumerate((recording.spans, recording.reverse_spans)):
-        owners |= {number: (node.name, part) for node, span in spans.items() for number in span}
+    needed, program, device = plan.allocation.operations, plan.allocation.program, plan.store.device
     runs: list[tuple[tuple[str, int], list[int]]] = []
     for number in needed:
-        owner = owners.get(number, ("(metrics and copies)", int(number >= plan.cut)))
+        owner = program.origins[number].layer or "(metrics and copies)", int(number >= program.pauses[0])
         if not runs or runs[-1][0] != owner:
             runs.append((owner, []))
         runs[-1][1].append(number)
@@ -62,7 +58,7 @@ def measure(plan: Plan, repeats: int) -> Profile:
         calls[index]()
         device.wait()
         seconds[repeat, index] = time.perf_counter() - start
-    sums = {node.name: [0.0, 0.0, 0] for node in recording.nodes}
+    sums = {node.name: [0.0, 0.0, 0] for node in plan.nodes}
     for ((name, part), numbers), median in zip(runs, np.median(seconds, axis=0), strict=True):
         entry = sums.setdefault(name, [0.0, 0.0, 0])
         entry[part] += float(median)

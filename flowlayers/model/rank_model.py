@@ -47,7 +47,7 @@ class ModelPart(Model):
         copy.step, copy._passes, copy.preprocessing, copy.classes = *self._clock[1:], self.preprocessing, self.classes
         copy._measured, copy._copied_metrics = None, self.metrics
         copy.gradients = NamedArrays(
-            copy._store, {name: copy._store.companion("backward", name) for name in self.gradients}
+            copy._store, {name: copy._store.buffer_for("backward", name) for name in self.gradients}
         )
         for name, gradient in self.gradients.items():
             copy.gradients[name] = gradient

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.checks import one_of
 from flowlayers.errors import NetError
-from flowlayers.model.feeding import arrays_for, check_labels
+from flowlayers.model.feeding import arrays_for, check_labels, check_whole_numbers
 from flowlayers.net.algorithms import Algorithm
-from flowlayers.net.plan import Plan, Request
+from flowlayers.net.plan import STAGES, Plan, Request
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.store import Store
+from flowlayers.net.topology import check_names
 from flowlayers.tensor.randomness import key_for
 from flowlayers.tensor.shapes import Shape
 
@@ -33,7 +35,7 @@ class Runner:
         if request not in self._fields:
             net = self._store.net
             wanted = request.wanted(net)
-            net._check_names(wanted)
+            check_names(net, wanted)
             nodes = nodes_for(net, request.phase, wanted)
             read = {*wanted, *(name for node in nodes for name in node.inputs)}
             if read.isdisjoint(net.inputs):
@@ -46,6 +48,7 @@ class Runner:
         arrays = arrays_for(self._store.net, batch, self.fields(request), may_be_empty=self._store.ranks.size > 1)
         plan = self._plan(self._sized(request, {name: array.shape for name, array in arrays.items()}))
         check_labels(plan, arrays, batch)
+        check_whole_numbers(plan, arrays)
         for name, array in arrays.items():
             if len(array):
                 self._store.device.write(plan.inputs[name], batch[name])
@@ -53,6 +56,12 @@ class Runner:
             self._store.device.write(plan.random_key, key_for(*clock))
         plan.forward()
         return plan
+
+    def printed(self, request: Request, batch: Mapping[str, Any], after: str) -> str:
+        """The graph for the batch's shapes, as a stage of the compiler leaves it. Nothing is run."""
+        one_of("after", after, STAGES)
+        arrays = arrays_for(self._store.net, batch, self.fields(request))
+        return self._new_plan(self._sized(request, {name: x.shape for name, x in arrays.items()})).printed(after)
 
     def reverse(self, plan: Plan, seeds: Mapping[str, Any]) -> None:
         for name, view in plan.seeds.items():
@@ -71,7 +80,7 @@ class Runner:
         plan = self._plans.pop(request, None)
         if plan is None:
             plan = self._new_plan(request)
-            if request.only_predicts and plan.layout.arena_floats > self._store.shared.floats:
+            if request.only_predicts and plan.allocation.arena_floats > self._store.shared.floats:
                 # The shared arena is about to be replaced, and these plans would keep the old one alive.
                 self._plans = {key: kept for key, kept in self._plans.items() if not key.only_predicts}
             plan.link()

@@ -1,39 +1,62 @@
-"""How a step finds its loss and its gradients."""
+"""How a training step finds its loss and its gradients."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from flowlayers.checks import whole
-from flowlayers.errors import NetError, SettingError
+from flowlayers.errors import NetError
+from flowlayers.layers.call import Call
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.rbm import RBM
 from flowlayers.net.node import LayerNode
-from flowlayers.net.recording import Recording
+from flowlayers.tensor.functions import sigmoid
 from flowlayers.tensor.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class BackPropagation:
-    """The loss is the sum of the Loss layers, and its gradient flows back through the net."""
+class ForwardPass:
+    """What an Algorithm sees of a step: the `nodes` of the net that run, and their `calls` by name.
 
-    def _loss(self, recording: Recording) -> Tensor | None:
-        losses = [recording.values[node.name] for node in recording.nodes if isinstance(node.layer, Loss)]
-        return functools.reduce(operator.add, losses) if losses else None
+    `values` has the inputs, the layers' outputs and the parameters by name. On several ranks, `calls` and `values`
+    have only this rank's parts.
+    """
 
-    def _reverse(
-        self, recording: Recording, method: str, seeds: Mapping[str, Tensor], everywhere: bool
-    ) -> dict[str, Tensor]:
-        ones = {node.name: recording.program.full((), 1) for node in recording.nodes if isinstance(node.layer, Loss)}
-        return recording.reverse(method, {**ones, **seeds}, everywhere)
+    nodes: Sequence[LayerNode]
+    calls: Mapping[str, Call]
+    values: Mapping[str, Tensor]
+    _backpropagate: Callable[[Mapping[str, Any]], dict[str, Tensor]] = field(repr=False)
+
+    def backpropagate(self, gradients: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+        """The gradients of the Loss layers' sum by name, plus what flows from the `gradients` given for any values.
+
+        One given for a Loss layer stands in for its 1. Those of the parameters are summed over the ranks.
+        """
+        return self._backpropagate(gradients or {})
 
 
 @dataclass(frozen=True)
-class ContrastiveDivergence:
+class Algorithm:
+    """Back-propagation, and the base for other ways to find a step. Its methods record tensors, as a layer's do."""
+
+    def loss(self, forward: ForwardPass) -> Tensor | None:
+        """The scalar that is shown as the loss, which here is the sum of the Loss layers. The ranks' values are added."""
+        names = [node.name for node in forward.nodes if isinstance(node.layer, Loss) and node.name in forward.calls]
+        return functools.reduce(operator.add, (forward.values[name] for name in names)) if names else None
+
+    def gradients(self, forward: ForwardPass) -> Mapping[str, Tensor]:
+        """What the optimizer gets for each parameter. Unless this calls `backpropagate`, the ranks' values are added."""
+        return forward.backpropagate()
+
+
+@dataclass(frozen=True)
+class ContrastiveDivergence(Algorithm):
     """Trains the RBM that ends the net, by `k` steps of Gibbs sampling; the layers under it stay as they are.
 
     Hidden units are sampled, and visible ones only with `sample_visible`. A `persistent` chain goes on from where the
@@ -48,44 +71,41 @@ class ContrastiveDivergence:
     def __post_init__(self) -> None:
         whole("ContrastiveDivergence: k", self.k)
 
-    def _loss(self, recording: Recording) -> Tensor | None:
-        if (node := recording.top) is None:
+    def loss(self, forward: ForwardPass) -> Tensor | None:
+        if (call := _top_call(forward)) is None:
             return None
-        rbm, data, parameters = self._opened(recording, node)
-        call, hidden = recording.calls[node], recording.values[node.name]
-        error = rbm._reconstruct(call, hidden, parameters["weight"], parameters["visible_bias"]) - data
+        data, weight, _, visible_bias = call.arguments
+        error = sigmoid(call.output @ weight + visible_bias) - data.reshape(data.shape[0], -1)
         return (error * error).sum() / call.records(data)
 
-    def _reverse(
-        self, recording: Recording, method: str, seeds: Mapping[str, Tensor], everywhere: bool
-    ) -> dict[str, Tensor]:
-        if method != "backward" or seeds:
-            raise SettingError("ContrastiveDivergence has no curvature pass, and takes no gradients from outside")
-        if (node := recording.top) is None:
+    def gradients(self, forward: ForwardPass) -> Mapping[str, Tensor]:
+        if (call := _top_call(forward)) is None:
             return {}
-        rbm, data, parameters = self._opened(recording, node)
-        call, hidden = recording.calls[node], recording.values[node.name]
-        chain = call.memory("chain", hidden.shape, 0.5) if self.persistent else hidden
-        dream: Any = chain
+        (data, weight, bias, visible_bias), hidden, rbm = call.arguments, call.output, call.layer
+        data = data.reshape(data.shape[0], -1)
+        chain = sampled = call.memory("chain", hidden.shape, 0.5) if self.persistent else hidden
         for _ in range(self.k):
-            visible = rbm._reconstruct(call, rbm._sample(call, dream), parameters["weight"], parameters["visible_bias"])
+            if rbm.gaussian:
+                states = sampled + call.normal(sampled.shape)
+            else:
+                states = np.where(call.uniform(sampled.shape) < sampled, 1, 0)
+            visible = sigmoid(states @ weight + visible_bias)
             if self.sample_visible:
-                visible = (call.uniform(visible.shape) < visible).real()
-            dream = rbm.forward(call, visible, **parameters)
-        gradients = {
-            "weight": (dream.T @ visible - hidden.T @ data) / call.records(data),
-            "bias": (dream - hidden).sum(0) / call.records(data),
-            "visible_bias": (visible - data).sum(0) / call.records(data),
-        }
+                visible = np.where(call.uniform(visible.shape) < visible, 1, 0)
+            sampled = rbm.forward(call, visible, weight=weight, bias=bias, visible_bias=visible_bias)
         if self.persistent:
-            chain[:] = dream
-        return {node.parameters[field]: gradient for field, gradient in gradients.items()}
+            chain[:] = sampled
+        sums = {
+            "weight": sampled.T @ visible - hidden.T @ data,
+            "bias": (sampled - hidden).sum(0),
+            "visible_bias": (visible - data).sum(0),
+        }
+        return {forward.nodes[-1].parameters[key]: total / call.records(data) for key, total in sums.items()}
 
-    def _opened(self, recording: Recording, node: LayerNode) -> tuple[RBM, Tensor, dict[str, Tensor]]:
-        if not isinstance(node.layer, RBM):
-            raise NetError(f"{node.name}: ContrastiveDivergence needs a net that ends in an RBM")
-        (data,), parameters = recording.arguments(node)
-        return node.layer, data.reshape(data.shape[0], -1), parameters
 
-
-Algorithm = BackPropagation | ContrastiveDivergence
+def _top_call(forward: ForwardPass) -> Call | None:
+    """The call of the RBM that ends the net, if this rank works on it."""
+    top = forward.nodes[-1]
+    if not isinstance(top.layer, RBM):
+        raise NetError(f"{top.name}: ContrastiveDivergence needs a net that ends in an RBM")
+    return forward.calls.get(top.name)

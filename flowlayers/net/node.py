@@ -6,12 +6,11 @@ import contextlib
 import dataclasses
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from flowlayers.errors import NetError
 from flowlayers.layers import checks
 from flowlayers.layers.initializers import Slot
-from flowlayers.layers.layer import Layer, parameter_fields
+from flowlayers.layers.layer import Layer, parameter_fields, used_slots
 from flowlayers.layers.parameter import Parameter
 from flowlayers.tensor.shapes import Shape
 
@@ -54,14 +53,14 @@ class LayerNode:
             yield
         except NetError as error:
             sources = ", ".join(f"{name} gives {shapes[name]}" for name in self.inputs)
-            raise type(error)(f"{self.name}: {error}" + f" ({sources})" * bool(sources)) from None
+            raise type(error)(f"{self.name}: {error} ({sources})" if sources else f"{self.name}: {error}") from None
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         fewest, most = self.layer.takes
         with self.blamed(shapes):
             wanted = fewest if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
             fits = fewest <= len(self.inputs) <= (most or len(self.inputs))
-            checks.require(fits, f"takes {wanted} input{'s' * (most != 1)}, but got {len(self.inputs)}")
+            checks.require(fits, f"takes {wanted} {'input' if most == 1 else 'inputs'}, but got {len(self.inputs)}")
             phases = self.layer.phases
             checks.require(not isinstance(phases, str), f"phases must be a tuple, such as ({phases!r},)")
             checks.require(isinstance(phases, Container | None), f"phases must be a tuple of names, but is {phases!r}")
@@ -71,7 +70,10 @@ class LayerNode:
                 if field.type in (float, "float"):
                     checks.number(field.name, getattr(self.layer, field.name))
             result = self.layer.shape(*(shapes[name] for name in self.inputs))
-        listed = result if isinstance(result, list) else [result]
+            listed = result if isinstance(result, list) else [result]
+            checks.require(
+                len(listed) == len(self.outputs), f"has {len(listed)} outputs, but `gives` is {len(self.outputs)}"
+            )
         return {name: tuple(map(int, shape)) for name, shape in zip(self.outputs, listed, strict=True)}
 
     def check_sizes(self, shapes: Mapping[str, Shape]) -> None:
@@ -87,12 +89,7 @@ class LayerNode:
                 value = getattr(layer, field)
                 fine = isinstance(value, Parameter) or (not value and field in layer.optional)
                 checks.require(fine, f"{field} must be an fl.Parameter, but is {value!r}")
-            slots = layer.slots(*(shapes[name] for name in self.inputs))
-            slots = {field: slot for field, slot in slots.items() if field not in fields or getattr(layer, field)}
+            slots = used_slots(layer, [shapes[name] for name in self.inputs])
             for field, slot in slots.items():
                 checks.fits_an_array(f"its {field}", slot.shape)
         return slots
-
-
-def as_list(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, list | tuple) else [result]

@@ -1,20 +1,23 @@
-"""Walks a net forwards and backwards, letting each layer record its work in one program."""
+"""Walks a net, and lets each layer record its work on the tape as a Group whose rule is the layer's `backward`."""
 
 from __future__ import annotations
 
-import collections
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-from flowlayers.compiler.program import Program
-from flowlayers.compiler.views import Shape, View
+from flowlayers.compiler.differentiate import Method, differentiate, grouped
 from flowlayers.errors import NetError
 from flowlayers.layers import checks
 from flowlayers.layers.call import Call, Region
-from flowlayers.layers.linear import Linear
-from flowlayers.layers.passing import Identity, Probe, Split
-from flowlayers.net.node import LayerNode, as_list
+from flowlayers.layers.layer import as_list
+from flowlayers.layers.passing import Identity, Probe
+from flowlayers.net.node import LayerNode
 from flowlayers.net.topology import Topology
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.tensor.graph import Origin, active_tape
+from flowlayers.tensor.ops import Alias, FusionBarrier
+from flowlayers.tensor.shapes import BOOL, FLOAT, Shape
+from flowlayers.tensor.tensor import Tensor, as_tensor, stop_gradient
 
 
 def nodes_for(net: Topology, phase: str, wanted: Collection[str]) -> list[LayerNode]:
@@ -39,114 +42,99 @@ def nodes_for(net: Topology, phase: str, wanted: Collection[str]) -> list[LayerN
 
 
 class Recording:
-    """The forward pass of `nodes`, recorded as this object is made.
-
-    With `fuse`, a value that only one layer reads is left as an expression, and so joins that layer's kernel.
-    """
+    """The forward pass of `nodes` on the active tape, recorded as this object is made."""
 
     def __init__(
         self,
         net: Topology,
         nodes: Sequence[LayerNode],
-        program: Program,
-        sources: Mapping[str, View],
+        sources: Mapping[str, Tensor],
         state: Callable[[str, Shape, float, Region], Tensor],
         *,
         training: bool,
         fuse: bool,
-        shown: Collection[str],
+        everywhere: bool = False,
     ) -> None:
-        """`sources` has the inputs and the parameters. The host will read the values that are `shown`."""
-        self.net, self.nodes, self.program, self.fuse = net, nodes, program, fuse
-        self.values = {name: program.tensor(view) for name, view in sources.items()}
-        self.shapes = {name: view.shape for name, view in sources.items()}
-        self.calls = {node: self._call(node, Call(program, node.name, training, state)) for node in nodes}
-        self.spans: dict[LayerNode, range] = {}
-        """The operations that each node's forward pass added."""
-        self.reverse_spans: dict[LayerNode, range] = {}
-        self.gradients: dict[str, Tensor] = {}
-        """What the reverse pass has brought to each value and parameter."""
-        readers = collections.Counter(name for node in nodes for name in node.inputs)
-        shared = {name for name, count in readers.items() if count > 1}
-        shared |= {name for node in nodes if isinstance(node.layer, Split) for name in node.outputs}
-        products = {node.name for node in nodes if isinstance(node.layer, Linear)}
-        for node in nodes:
-            start = len(program.operations)
-            source = next(iter(node.inputs), "")
-            self.calls[node].owns_input = fuse and source in products and readers[source] == 1 and source not in shown
-            self._forward(node)
-            # A value with several readers is stored only now, since the first may have had a place for it.
-            for name in [name for name in node.inputs if name in shared] if fuse else node.outputs:
-                self.values[name].stored()
-            self.spans[node] = range(start, len(program.operations))
+        """`sources` has the inputs and the parameters. Without `fuse`, each layer gets kernels of its own.
 
-    @property
-    def top(self) -> LayerNode | None:
-        """The node that ends the net, if this rank works on it."""
-        return self.nodes[-1]
-
-    def arguments(self, node: LayerNode) -> tuple[list[Tensor], dict[str, Tensor]]:
-        parameters = {field: self.values[name] for field, name in node.parameters.items()}
-        return [self.values[name] for name in node.inputs], parameters
-
-    def reverse(self, method: str, seeds: Mapping[str, Tensor], everywhere: bool = False) -> dict[str, Tensor]:
-        """Runs each layer's `method`, "backward" or "curvature". Returns what reached each value and parameter.
-
-        Layers before the first trainable parameter are left out, unless `everywhere`.
+        Gradients stop at the first trainable parameter, unless they are wanted `everywhere`.
         """
-        live = {name for name, variable in self.net.variables.items() if variable.trainable}
-        for node in self.nodes:
-            if (
-                everywhere
-                or isinstance(node.layer, Probe)
-                or live.intersection([*node.inputs, *node.parameters.values()])
-            ):
-                live.update(node.outputs)
-        self.gradients = dict(seeds)
-        for node in reversed(self.nodes):
-            if node.outputs[0] in live and any(name in self.gradients for name in node.outputs):
-                self.calls[node].needs_input_gradient = everywhere or not live.isdisjoint(node.inputs)
-                self._reverse(node, method)
+        self.net, self.nodes, self._fuse, self._sources = net, nodes, fuse, sources
+        self.values = dict(sources)
+        """The latest value for each name. A parameter has a new one once a layer has assigned to it."""
+        self.shapes = {name: x.shape for name, x in sources.items()}
+        self.calls: dict[LayerNode, Call] = {}
+        self.reversed_nodes: set[LayerNode] = set()
+        """The nodes whose `backward` or `curvature` has been recorded."""
+        self.gradients: dict[str, Tensor] = {}
+        self._live = {name for name, variable in net.variables.items() if variable.trainable}
+        """The values whose gradients matter."""
+        for node in nodes:
+            reads_live = not self._live.isdisjoint([*node.inputs, *node.parameters.values()])
+            if everywhere or reads_live or isinstance(node.layer, Probe):
+                self._live.update(node.outputs)
+            with active_tape().on_behalf_of(Origin(node.name)):
+                self._forward(node, Call(node.name, training, state))
+
+    def backpropagate(self, seeds: Mapping[str, Any], method: Method) -> dict[str, Tensor]:
+        """Carries the seeds back, and gives what reaches each value and parameter."""
+        tape, starts = active_tape(), {}
+        for name, seed in seeds.items():
+            starts[self.values[name].node] = as_tensor(seed, FLOAT).node
+            _check_result(Tensor(starts[self.values[name].node]), self.shapes[name], f"the gradient for {name}")
+        tape.extend(graph := differentiate(tape.graph(), starts, method))
+        found = {name: graph.gradients.get(x.node) for name, x in {**self.values, **self._sources}.items()}
+        self.gradients = {name: Tensor(node) for name, node in found.items() if node}
         return self.gradients
 
-    def _call(self, node: LayerNode, call: Call) -> Call:
-        return call
-
-    def _reverse(self, node: LayerNode, method: str) -> None:
-        start, gradients = len(self.program.operations), self.gradients
-        for name, gradient in self._backward(node, method, gradients):
-            gradients[name] = gradients[name] + gradient if name in gradients else gradient
-        self.reverse_spans[node] = range(start, len(self.program.operations))
-
-    def _forward(self, node: LayerNode) -> None:
+    def _forward(self, node: LayerNode, call: Call) -> None:
         self.shapes.update(node.output_shapes(self.shapes))
-        slots = node.slots(self.shapes)
-        inputs, parameters = self.arguments(node)
+        names, slots = [*node.inputs, *node.parameters.values()], node.slots(self.shapes)
+        call.layer, call.arguments = node.layer, [self.values[name].apply(Alias()) for name in names]
+        call.learned = [True] * len(node.inputs) + [slots[field].learned for field in node.parameters]
+        self.calls[node] = call
         with node.blamed(self.shapes):
             for field, slot in slots.items():
-                held = parameters[field].shape
+                held = self.shapes[node.parameters[field]]
                 checks.require(held == slot.shape, f"its {field} is {held}, but this input needs {slot.shape}")
-            outputs = as_list(node.layer.forward(self.calls[node], *inputs, **parameters))
+            outputs = self._run(node, node.layer.forward)
+            counts = len(outputs), len(node.outputs)
+            checks.require(counts[0] == counts[1], "forward gave {} outputs, but `gives` is {}".format(*counts))
             for name, output in zip(node.outputs, outputs, strict=True):
                 _check_result(output, self.shapes[name], "forward")
-                self.values[name] = output.real()
-        results = [self.values[name] for name in node.outputs]
-        self.calls[node].output = results[0] if len(results) == 1 else results
+        results = [output.astype(FLOAT) if output.dtype == BOOL else output.copy() for output in outputs]
+        call.output = results[0] if len(results) == 1 else results
+        rule = functools.partial(self._backward, node)
+        results = grouped(node.name, self._kept_apart(results), call.arguments, rule, self._when_reversed(node))
+        self.values.update(zip(node.outputs, results, strict=True))
 
-    def _backward(self, node: LayerNode, method: str, gradients: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
-        arriving = [gradients.get(name, self.program.full(self.shapes[name], 0)) for name in node.outputs]
-        for gradient in arriving:
-            if not self.fuse or (len(node.inputs) > 1 and gradient.ndim):
-                gradient.stored()
-        inputs, parameters = self.arguments(node)
-        learned = [name for name in node.parameters.values() if self.net.variables[name].slot.learned]
+    def _when_reversed(self, node: LayerNode) -> str:
+        return "reached" if node.outputs[0] in self._live else "never"
+
+    def _backward(self, node: LayerNode, method: Method, arriving: list[Tensor]) -> list[Tensor | None]:
+        """What the layer's `backward` or `curvature` gives for each of its arguments."""
+        self.reversed_nodes.add(node)
+        call, arriving = self.calls[node], [gradient.copy() for gradient in self._kept_apart(arriving)]
         with node.blamed(self.shapes):
-            step = getattr(node.layer, method)
-            results = as_list(step(self.calls[node], arriving if arriving[1:] else arriving[0], *inputs, **parameters))
-            pairs = [pair for pair in zip([*node.inputs, *learned], results, strict=False) if pair[1] is not None]
-            for name, gradient in pairs:
-                _check_result(gradient, self.shapes[name], f"{method} for {name}")
-        return [(name, gradient.real()) for name, gradient in pairs]
+            given = iter(self._run(node, getattr(node.layer, method), arriving if arriving[1:] else arriving[0]))
+            gradients = [next(given, None) if is_learned else None for is_learned in call.learned]
+            for name, gradient in zip([*node.inputs, *node.parameters.values()], gradients, strict=True):
+                if gradient is not None:
+                    _check_result(gradient, self.shapes[name], f"{method} for {name}")
+        return [None if gradient is None else gradient.astype(FLOAT) for gradient in gradients]
+
+    def _run(self, node: LayerNode, method: Callable[..., Any], *gradient: Any) -> list[Any]:
+        """Calls a method of a layer with handles of its own, and notes what it assigns to its parameters."""
+        call, count = self.calls[node], len(node.inputs)
+        handles = [x.copy() for x in call.arguments]
+        results = method(call, *gradient, *handles[:count], **dict(zip(node.parameters, handles[count:], strict=True)))
+        for name, handle, before in zip(node.parameters.values(), handles[count:], call.arguments[count:], strict=True):
+            if handle.node is not before.node:
+                self.values[name] = stop_gradient(handle)
+        return as_list(results)
+
+    def _kept_apart(self, values: list[Tensor]) -> list[Tensor]:
+        return values if self._fuse else [x.apply(FusionBarrier()) for x in values]
 
 
 def _check_result(result: object, shape: Shape, source: str) -> None:

@@ -14,12 +14,13 @@ import numpy as np
 
 from flowlayers.compiler.allocate import SharedMemory
 from flowlayers.compiler.device import Device
-from flowlayers.compiler.views import Shape, View
+from flowlayers.compiler.views import View
 from flowlayers.errors import NetError
 from flowlayers.layers.call import Region
-from flowlayers.net.ranks import Ranks
-from flowlayers.net.spread import Spread
+from flowlayers.net.ranks import Ranks, Spread
 from flowlayers.net.topology import Topology
+from flowlayers.tensor.shapes import Shape
+from flowlayers.tensor.tensor import placeholder
 
 
 @dataclass
@@ -31,10 +32,15 @@ class Memory:
     region: Region | None = None
 
 
+def array_input(name: str, view: View) -> Any:
+    """An array on a device as an input of the graph that is being recorded."""
+    return placeholder(name, view.shape, view.dtype, view)
+
+
 class Store:
     """The parameters, and arrays that are made when first asked for: gradients, optimizer state, layers' memories.
 
-    Of a parameter in `spreads`, and of its companions, each of the `ranks` holds only its own part. All of them
+    Of a parameter in `spreads`, and of the buffers that go with it, each of the `ranks` holds only its own part. All of them
     must then call `read` together.
     """
 
@@ -48,7 +54,7 @@ class Store:
         """Whole numbers that last from step to step, such as an optimizer's count of its updates."""
         self.fault = device.array(())
         """1 from a loss that is not finite until the host has dealt with it. Updates do nothing meanwhile."""
-        self.companions: dict[tuple[str, str], View] = {}
+        self.buffers: dict[tuple[str, str], View] = {}
         self.memories: dict[tuple[str, Shape], Memory] = {}
         self.shared = SharedMemory(device)
         self.lock = threading.RLock()
@@ -59,7 +65,7 @@ class Store:
         return name not in self.spreads or self.spreads[name].sizes[self.ranks.rank] > 0
 
     def read(self, name: str, view: View) -> np.ndarray:
-        """The whole of `view`, which is the parameter `name` or one of its companions."""
+        """The whole of `view`, which is the parameter `name` or a buffer that goes with it."""
         if name not in self.spreads:
             return self.device.read(view)
         parts = self.ranks.gather(self.device.read(view) if self.holds(name) else None)
@@ -83,11 +89,11 @@ class Store:
                 raise NetError(f"{name}: its initializer gave {np.shape(values)}, but the layer needs {slot.shape}")
             self.write(name, self.parameters[name], values if slot.mask is None else values * slot.mask)
 
-    def companion(self, kind: str, name: str, start: float = 0.0) -> View:
+    def buffer_for(self, kind: str, name: str, start: float = 0.0) -> View:
         """An array of a parameter's shape, such as its "gradient"."""
-        if (kind, name) not in self.companions:
-            self.companions[kind, name] = self.device.array(self.parameters[name].shape, start)
-        return self.companions[kind, name]
+        if (kind, name) not in self.buffers:
+            self.buffers[kind, name] = self.device.array(self.parameters[name].shape, start)
+        return self.buffers[kind, name]
 
     def memory(self, key: str, shape: Shape, start: float) -> Memory:
         if (key, shape) not in self.memories:

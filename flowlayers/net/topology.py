@@ -12,12 +12,12 @@ import numpy as np
 from flowlayers.errors import NetError
 from flowlayers.layers import checks
 from flowlayers.layers.classification import Classifier
-from flowlayers.layers.layer import Span
+from flowlayers.layers.layer import Span, overrides
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input, Output, Use
 from flowlayers.net.node import LayerNode, Variable
-from flowlayers.tensor.shapes import Shape
+from flowlayers.tensor.shapes import FLOAT, INT, Shape
 
 
 class Topology:
@@ -56,7 +56,7 @@ class Topology:
         What depends on an input that is not given is left out.
         """
         inputs = self._declared_shapes() if inputs is None else inputs
-        self._check_names(inputs)
+        check_names(self, inputs)
         shapes = {name: tuple(shape) for name, shape in inputs.items()}
         for node in self.nodes:
             if all(name in shapes for name in node.inputs):
@@ -68,7 +68,7 @@ class Topology:
 
         The box is not clipped, so it shows how far padding is reached into.
         """
-        self._check_names([name])
+        check_names(self, [name])
         shapes = self.shapes()
         spans: dict[str, Sequence[Span]] = {name: [(row, row), (column, column)]}
         for node in reversed(self.nodes):
@@ -91,12 +91,6 @@ class Topology:
     def _declared_shapes(self) -> dict[str, Shape]:
         batch = max(source.batch_size for source in self.inputs.values())
         return {name: (batch, *source.shape) for name, source in self.inputs.items()}
-
-    def _check_names(self, names: Iterable[str]) -> None:
-        known = [*self.inputs, *(output for node in self.nodes for output in node.outputs)]
-        for name in names:
-            if name not in known:
-                raise NetError(f"the net has no value named {name!r}; it has {', '.join(known)}")
 
     def _name_parameters(self) -> None:
         shapes = self._declared_shapes()
@@ -125,6 +119,27 @@ class Topology:
                     self.variables[name] = Variable(first.settings, first.slot, trainable=False)
 
 
+def check_names(net: Topology, names: Iterable[str]) -> None:
+    known = dict.fromkeys([*net.inputs, *(output for node in net.nodes for output in node.outputs)])
+    for name in names:
+        if name not in known:
+            raise NetError(f"the net has no value named {name!r}; it has {', '.join(known)}")
+
+
+def input_types(net: Topology) -> dict[str, np.dtype]:
+    """Each input's type: as declared, or else whole numbers if it is read only as labels, and otherwise floats."""
+    types = dict.fromkeys(net.inputs, INT)
+    for node in net.nodes:
+        layer = node.layer
+        takes_labels = isinstance(layer, Classifier) and not (overrides(layer, "forward") or overrides(layer, "value"))
+        ignored = getattr(layer, "ignore_label", None) or 0
+        as_floats = (
+            node.inputs[:1] if takes_labels and checks.is_whole(ignored) and abs(ignored) < 2**31 else node.inputs
+        )
+        types.update({name: FLOAT for name in as_floats if name in types})
+    return {name: types[name] if source.dtype is None else source.dtype for name, source in net.inputs.items()}
+
+
 def _uses(outputs: Sequence[Output]) -> list[Use]:
     found: set[Use] = set()
     pending = [output.use for output in outputs]
@@ -140,6 +155,8 @@ def _inputs(uses: Sequence[Use]) -> dict[str, Input]:
     for source in (source for use in uses for source in use.inputs if isinstance(source, Input)):
         if inputs.setdefault(source.name, source).shape != source.shape:
             raise NetError(f"{source.name}: two inputs have this name, {inputs[source.name].shape} and {source.shape}")
+        if str(inputs[source.name].dtype) != str(source.dtype):
+            raise NetError(f"{source.name}: two inputs have this name, but not the same dtype")
     if not inputs:
         raise NetError(f"{uses[0].layer.name or type(uses[0].layer).__name__}: was called with no input")
     return inputs
@@ -156,12 +173,13 @@ def _names(uses: Sequence[Use], taken: Iterable[str]) -> dict[Use, str]:
                 raise NetError(f"{name}: each layer and input needs a name of its own, as text with no colon")
             used.add(name)
             names[use] = name
+    numbers: dict[str, int] = {}
     for use in uses:
         if use not in names:
             stem = f"{use.layer.name}_" if use.layer.name else type(use.layer).__name__.lower()
-            number = 2 if use.layer.name else 1
+            number = numbers.get(stem, 2 if use.layer.name else 1)
             while f"{stem}{number}" in used:
                 number += 1
-            names[use] = f"{stem}{number}"
+            names[use], numbers[stem] = f"{stem}{number}", number
             used.add(names[use])
     return names

@@ -1,8 +1,18 @@
 """Optimizers, schedules for their rate, and what else steers training."""
 
-from flowlayers.net.algorithms import ContrastiveDivergence
+from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
 from flowlayers.optim.early_stopping import EarlyStopping
-from flowlayers.optim.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, LevenbergMarquardt, Nesterov, RMSProp
+from flowlayers.optim.optimizers import (
+    SGD,
+    AdaDelta,
+    AdaGrad,
+    Adam,
+    AdamW,
+    LevenbergMarquardt,
+    Nesterov,
+    Optimizer,
+    RMSProp,
+)
 from flowlayers.optim.plateau import Plateau
 from flowlayers.optim.polyak import Polyak
 from flowlayers.optim.schedules import (
@@ -23,6 +33,7 @@ __all__ = [
     "AdaGrad",
     "Adam",
     "AdamW",
+    "Algorithm",
     "ContrastiveDivergence",
     "Cosine",
     "EarlyStopping",
@@ -31,6 +42,7 @@ __all__ = [
     "LevenbergMarquardt",
     "MultiStep",
     "Nesterov",
+    "Optimizer",
     "Piecewise",
     "Plateau",
     "Polyak",

@@ -10,7 +10,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,8 @@ Values = Mapping[str, Any]
 class Optimizer:
     """Gradients are first scaled so that their joint L2 norm is at most `clip_norm`.
 
-    Then weight_decay·w + l1_decay·sign(w), times the parameter's `decay`, is added.
+    Then weight_decay·w + l1_decay·sign(w), times the parameter's `decay`, is added. An optimizer of your own is a
+    frozen dataclass that derives from this one, and defines `rule`.
     """
 
     rate: float
@@ -34,11 +35,9 @@ class Optimizer:
     l1_decay: float = 0.0
     clip_norm: float | None = None
 
-    _decays_gradient: ClassVar[bool] = True
-    """False where `weight_decay` shrinks the weights directly."""
-
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        built_in = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        for field in dataclasses.fields(built_in):
             value, name = getattr(self, field.name), f"{type(self).__name__}: {field.name}"
             if field.name == "schedule" or (field.name == "clip_norm" and value is None):
                 if value is not None and not callable(value):
@@ -50,20 +49,17 @@ class Optimizer:
             elif field.name in ("clip_norm", "every", "samples", "mu") and value == 0:
                 raise SettingError(f"{name} must be above 0")
 
-    def _rate_at(self, step: int) -> float:
-        return self.rate * (self.schedule(step) if self.schedule else 1)
-
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         """The arrays kept for each parameter, and their starting values."""
         return {}
 
-    def _scalars(self, updates: int) -> dict[str, float]:
-        """Numbers that change with each update, and reach `_rule` beside the state."""
+    def scalars(self, updates: int) -> dict[str, float]:
+        """Numbers that change with each update, and reach `rule` beside the state."""
         return {}
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
-        """What to take off the weight, and the new state."""
-        raise NotImplementedError
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+        """What to take off the weight, and the new state. `old` has the state, the scalars, and the "weight"."""
+        raise NotImplementedError(f"{type(self).__name__} has no rule method")
 
 
 @dataclass(frozen=True)
@@ -72,10 +68,10 @@ class SGD(Optimizer):
 
     momentum: float = 0.0
 
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         return {"velocity": 0.0} if self.momentum else {}
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         velocity = rate * g + self.momentum * old.get("velocity", 0)
         return velocity, {"velocity": velocity}
 
@@ -86,8 +82,8 @@ class Nesterov(SGD):
 
     momentum: float = 0.9
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
-        velocity, new = super()._rule(g, rate, old)
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+        velocity, new = super().rule(g, rate, old)
         return self.momentum * velocity + rate * g, new
 
 
@@ -98,10 +94,10 @@ class AdaGrad(Optimizer):
     epsilon: float = 1e-8
     initial: float = 0.0
 
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         return {"sum of squares": self.initial}
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         squares = old["sum of squares"] + g * g
         return rate * g / (np.sqrt(squares) + self.epsilon), {"sum of squares": squares}
 
@@ -113,10 +109,10 @@ class RMSProp(Optimizer):
     rho: float = 0.99
     epsilon: float = 1e-8
 
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         return {"mean square": 0.0}
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         square = _blend(old["mean square"], g * g, self.rho)
         return rate * g / (np.sqrt(square) + self.epsilon), {"mean square": square}
 
@@ -129,10 +125,10 @@ class AdaDelta(Optimizer):
     rho: float = 0.95
     epsilon: float = 1e-6
 
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         return {"mean square": 0.0, "mean square step": 0.0}
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         square = _blend(old["mean square"], g * g, self.rho)
         step = g * np.sqrt((old["mean square step"] + self.epsilon) / (square + self.epsilon))
         return rate * step, {
@@ -150,15 +146,15 @@ class Adam(Optimizer):
     beta2: float = 0.999
     epsilon: float = 1e-8
 
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         return {"first moment": 0.0, "second moment": 0.0}
 
-    def _scalars(self, updates: int) -> dict[str, float]:
+    def scalars(self, updates: int) -> dict[str, float]:
         root = math.sqrt(1 - self.beta2 ** (updates + 1))
-        epsilon = self.epsilon if self._decays_gradient else self.epsilon * root
+        epsilon = self.epsilon * root if isinstance(self, AdamW) else self.epsilon
         return {"correction": root / (1 - self.beta1 ** (updates + 1)), "epsilon": epsilon}
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         first, second = _blend(old["first moment"], g, self.beta1), _blend(old["second moment"], g * g, self.beta2)
         step = rate * old["correction"] * first / (np.sqrt(second) + old["epsilon"])
         return step, {"first moment": first, "second moment": second}
@@ -167,8 +163,6 @@ class Adam(Optimizer):
 @dataclass(frozen=True)
 class AdamW(Adam):
     """Adam with w -= η·weight_decay·w apart from the gradient, and with epsilon added after v's correction."""
-
-    _decays_gradient: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -183,12 +177,16 @@ class LevenbergMarquardt(Optimizer):
     every: int = 100
     samples: int = 100
 
-    def _state(self) -> dict[str, float]:
+    def state(self) -> dict[str, float]:
         return {"direction": 0.0}
 
-    def _rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
+    def rule(self, g: Any, rate: Any, old: Values) -> tuple[Any, Values]:
         direction = _blend(old["direction"], g, self.inertia)
         return rate * direction / (np.maximum(old["curvature"], 0) + self.mu), {"direction": direction}
+
+
+def rate_at(optimizer: Optimizer, step: int) -> float:
+    return optimizer.rate * (optimizer.schedule(step) if optimizer.schedule else 1)
 
 
 def _blend(old: Any, new: Any, keep: float) -> Any:

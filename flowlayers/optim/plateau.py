@@ -1,4 +1,4 @@
-"""Lowering the rate when evaluations stop improving."""
+"""Emitter the rate when evaluations stop improving."""
 
 from __future__ import annotations
 

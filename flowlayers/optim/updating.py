@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from flowlayers.compiler.allocate import Layout
-from flowlayers.compiler.program import Program
-from flowlayers.distributed.messages import Messages
+from flowlayers.compiler.pipeline import compile_graph
+from flowlayers.errors import SettingError
+from flowlayers.net.messages import Messages
 from flowlayers.net.node import Variable
-from flowlayers.net.store import Store
-from flowlayers.optim.optimizers import LevenbergMarquardt, Optimizer
-from flowlayers.tensor.tensor import Tensor
+from flowlayers.net.store import Store, array_input
+from flowlayers.optim.optimizers import AdamW, LevenbergMarquardt, Optimizer
+from flowlayers.tensor.graph import Tape
+from flowlayers.tensor.tensor import Tensor, full, write_back
 
 
 class Update:
@@ -25,83 +26,86 @@ class Update:
     """
 
     def __init__(self, store: Store, optimizer: Optimizer, names: Sequence[str]) -> None:
-        self._store, self._optimizer = store, optimizer
-        program, keys = Program(store.device), ["rate", *optimizer._scalars(0)]
+        self._store, self._optimizer, keys = store, optimizer, ["rate", *optimizer.scalars(0)]
         self._scalars = store.device.array((len(keys),))
-        scalars = {key: program.tensor(self._scalars)[k] for k, key in enumerate(keys)}
-        gradients = {name: program.tensor(store.companion("backward", name)) for name in names if store.holds(name)}
-        if optimizer.clip_norm is not None and names:
-            squares = {name: (g * g).sum() for name, g in gradients.items()}
-            terms = [square for name, square in squares.items() if name not in store.spreads]
-            if not store.spreads.keys().isdisjoint(names):
-                own = sum((squares[name] for name in squares if name in store.spreads), program.full((), 0))
-                terms += Messages(program, store.ranks).total(own)
-            norm = np.sqrt(functools.reduce(operator.add, terms))
-            shrink = optimizer.clip_norm / np.maximum(norm, optimizer.clip_norm)
-            scalars["shrink"] = shrink
         for name in names:  # A checkpoint asks every rank for the same arrays.
-            for kind, start in optimizer._state().items():
-                store.companion(kind, name, start)
+            for kind, start in optimizer.state().items():
+                store.buffer_for(kind, name, start)
             if isinstance(optimizer, LevenbergMarquardt):
-                store.companion("mean curvature", name)
-        with program.uncut():
+                store.buffer_for("mean curvature", name)
+        with Tape() as tape:
+            scalars = dict(zip(keys, array_input("scalars", self._scalars), strict=True))
+            fault = array_input("fault", store.fault)
+            gradients = {name: self._buffer("backward", name) for name in names if store.holds(name)}
+            if optimizer.clip_norm is not None and names:
+                scalars["shrink"] = optimizer.clip_norm / np.maximum(self._norm(gradients, names), optimizer.clip_norm)
             for name, gradient in gradients.items():
-                # Broadcast first, a product of scalars is part of the formula and not a pass of its own.
-                self._record(program, name, gradient, {k: x.broadcast_to(gradient.shape) for k, x in scalars.items()})
-        for name in gradients:
-            _constrain(program.tensor(store.parameters[name]), store.net.variables[name])
-        (self._run,) = Layout(program).link()
+                # Broadcast first, a product of scalars is part of the formula and not a kernel of its own.
+                spread = {key: np.broadcast_to(x, gradient.shape) for key, x in scalars.items()}
+                self._record(name, gradient, spread, np.broadcast_to(fault, gradient.shape) > 0)
+        (self._run,) = compile_graph(tape.graph(), store.device, folds=False).link()
 
     def __call__(self, rate: float, updates: int) -> None:
         self._store.touch()
-        self._store.device.write(self._scalars, [rate, *self._optimizer._scalars(updates).values()])
+        self._store.device.write(self._scalars, [rate, *self._optimizer.scalars(updates).values()])
         self._run()
 
-    def _record(self, program: Program, name: str, gradient: Any, scalars: dict[str, Tensor]) -> None:
-        store, optimizer = self._store, self._optimizer
-        variable, weight = store.net.variables[name], program.tensor(store.parameters[name])
-        rate = scalars["rate"] * variable.settings.rate
+    def _buffer(self, kind: str, name: str) -> Any:
+        return array_input(f"{kind} of {name}", self._store.buffer_for(kind, name))
+
+    def _norm(self, gradients: Mapping[str, Tensor], names: Sequence[str]) -> Any:
+        """The joint L2 norm, also over the parts of parameters that other ranks hold."""
+        spreads, squares = self._store.spreads, {name: (g * g).sum() for name, g in gradients.items()}
+        terms = [square for name, square in squares.items() if name not in spreads]
+        if not spreads.keys().isdisjoint(names):
+            own = sum((squares[name] for name in squares if name in spreads), full((), 0))
+            terms += Messages(self._store.ranks).total(own)
+        return np.sqrt(functools.reduce(operator.add, terms))
+
+    def _record(self, name: str, gradient: Any, scalars: Mapping[str, Any], halted: Any) -> None:
+        optimizer, variable = self._optimizer, self._store.net.variables[name]
+        weight, rate = array_input(name, self._store.parameters[name]), scalars["rate"] * variable.settings.rate
         gradient = (gradient * scalars["shrink"] if "shrink" in scalars else gradient) * variable.settings.gain
         decay = variable.settings.decay * optimizer.weight_decay * weight
-        if optimizer._decays_gradient:
+        if not isinstance(optimizer, AdamW):
             gradient = gradient + decay
         if optimizer.l1_decay:
             gradient = gradient + variable.settings.decay * optimizer.l1_decay * np.sign(weight)
-        state = {kind: program.tensor(store.companion(kind, name)) for kind in optimizer._state()}
-        known = {**scalars, **state}
+        state = {kind: self._buffer(kind, name) for kind in optimizer.state()}
+        known = {key: x.copy() for key, x in {"weight": weight, **scalars, **state}.items()}
         if isinstance(optimizer, LevenbergMarquardt):
-            known["curvature"] = program.tensor(store.companion("mean curvature", name))
-        step, new = optimizer._rule(gradient, rate, known)
-        if not optimizer._decays_gradient:
+            known["curvature"] = self._buffer("mean curvature", name)
+        step, new = optimizer.rule(gradient, rate, known)
+        if missing := state.keys() - new.keys():
+            raise SettingError(f"{type(optimizer).__name__}: rule gave no new {', '.join(sorted(missing))}")
+        if isinstance(optimizer, AdamW):
             step = step + rate * decay
-        changes: list[Any] = [(weight, weight - step), *((array, new[kind]) for kind, array in state.items())]
-        halted = program.tensor(store.fault) > 0
-        program.assign(*((old, np.where(halted, old, changed)) for old, changed in changes))
+        changes = [(weight, _constrained(weight - step, variable)), *((x, new[kind]) for kind, x in state.items())]
+        write_back(*((old, np.where(halted, old, changed)) for old, changed in changes))
 
 
-def _constrain(weight: Tensor, variable: Variable) -> None:
+def _constrained(weight: Any, variable: Variable) -> Any:
     settings, kept = variable.settings, variable.norm_axes
     if settings.norm is None and settings.norm_limit is None:
-        return
-    norm = np.sqrt((weight * weight).sum([axis for axis in range(weight.ndim) if axis not in kept], keepdims=True))
+        return weight
+    norm = np.linalg.norm(weight, axis=tuple(axis for axis in range(weight.ndim) if axis not in kept), keepdims=True)
     if settings.norm is not None:
-        weight[:] = weight * np.where(norm > 0, settings.norm / norm, 1)
-    else:
-        weight[:] = weight * np.where(norm > settings.norm_limit, settings.norm_limit / norm, 1)
+        return weight * np.where(norm > 0, settings.norm / norm, 1)
+    return weight * np.where(norm > settings.norm_limit, settings.norm_limit / norm, 1)
 
 
 class Blend:
-    """target += share·(source - target) for two kinds of companion of each named parameter."""
+    """target += share·(source - target), for two kinds of buffer of each named parameter."""
 
     def __init__(self, store: Store, target: str, source: str, names: Sequence[str]) -> None:
         self._device, self._share = store.device, store.device.array(())
-        program = Program(store.device)
-        share = program.tensor(self._share)
-        for name in names:
-            new: Any
-            old, new = (program.tensor(store.companion(kind, name)) for kind in (target, source))
-            program.assign((old, np.where(share == 1, new, old + share * (new - old))))
-        (self._run,) = Layout(program).link()
+        with Tape() as tape:
+            scalar = array_input("share", self._share)
+            for name in names:
+                old, new = (array_input(f"{kind} of {name}", store.buffer_for(kind, name)) for kind in (target, source))
+                share = np.broadcast_to(scalar, old.shape)
+                write_back((old, np.where(share == 1, new, old + share * (new - old))))
+        (self._run,) = compile_graph(tape.graph(), store.device).link()
 
     def __call__(self, share: float) -> None:
         self._device.write(self._share, share)

@@ -13,7 +13,7 @@ from flowlayers.layers.rbm import RBM
 from flowlayers.model.loading import load
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
-from flowlayers.net.algorithms import Algorithm, BackPropagation, ContrastiveDivergence
+from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
 from flowlayers.report.markup import Omitted
 from flowlayers.training.folder import DETAILS_FILE, DETAILS_VERSION, METRICS_FILE, MODEL_FILE, checkpoints_in
 
@@ -62,7 +62,7 @@ class Run:
 
 def algorithm_for(net: Net) -> Algorithm:
     """A model file does not record its algorithm, but only one can train a net that ends in an RBM."""
-    return ContrastiveDivergence() if isinstance(net.nodes[-1].layer, RBM) else BackPropagation()
+    return ContrastiveDivergence() if isinstance(net.nodes[-1].layer, RBM) else Algorithm()
 
 
 def _opened(path: Path) -> Model | str:

@@ -1,54 +1,83 @@
-"""Tensors: NumPy's notation, recorded instead of run.
-
-Elementwise arithmetic only builds an expression. It becomes one kernel when something needs it in memory, which is
-how neighbouring layers fuse.
-"""
+"""Tensors: handles on the nodes of a graph, with which NumPy's notation is recorded instead of run."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from flowlayers.compiler.formula import PRIMITIVES
-from flowlayers.compiler.views import Shape, View, channels_last
 from flowlayers.errors import NetError
+from flowlayers.tensor import effects, indexing, ops
+from flowlayers.tensor.elementwise import elementwise_op
+from flowlayers.tensor.graph import Node, Op, record
+from flowlayers.tensor.shapes import BOOL, FLOAT, INT, Shape
 
-if TYPE_CHECKING:
-    from flowlayers.compiler.program import Program
+NUMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What each of NumPy's functions does with tensors, by its name. functions.py fills it."""
+_METHODS = (
+    *("all", "any", "argmax", "argmin", "clip", "cumsum", "dot", "max", "mean", "min", "ravel", "repeat", "squeeze"),
+    *("std", "sum", "swapaxes", "take", "var"),
+)
+"""The methods of an array that are NumPy's function of the same name."""
 
-Axes = int | Sequence[int] | None
 
-MOST_OPERANDS = 8
-"""An expression that reads more arrays than this is cut, since its addresses would not fit in registers."""
-DEEPEST = 200
-"""An expression that is nested more deeply than this is cut too, so that a net can chain any number of layers."""
+class _NoSuchMember(NetError, AttributeError):
+    pass
+
+
+@contextlib.contextmanager
+def _explained(construct: str) -> Iterator[None]:
+    """Turns NumPy's and Python's complaints about arguments into errors that name what the layer wrote."""
+    try:
+        yield
+    except NetError:
+        raise
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise NetError(f"{construct}: {str(error).rpartition('() ')[2]}") from None
 
 
 class Tensor(NDArrayOperatorsMixin):
-    """An array that a program will compute: either a `view` of memory, or a `step` on `arguments`."""
+    """An array of float32, int32 or bool that a graph will compute.
+
+    Nodes never change. An assignment points the handle at a new node, so what was computed from it before keeps its
+    value. As in NumPy, slices, transposes and reshapes are views: they follow assignments to their base, and pass
+    their own on to it.
+    """
 
     __hash__ = object.__hash__
 
-    def __init__(
-        self,
-        program: Program,
-        shape: Shape,
-        view: View | None = None,
-        step: str = "",
-        arguments: tuple[Any, ...] = (),
-        kind: type = float,
-    ) -> None:
-        self.program, self.shape, self.view = program, shape, view
-        self.step, self.arguments, self.kind = step, arguments, kind
-        self.depth: int = 1 + max((x.depth for x in arguments if isinstance(x, Tensor) and x.view is None), default=0)
-        self.zeros_around = (0, 0, 0, 0)
-        """For images: the rows and columns of zeros that lie above, below, left and right of `view`."""
+    def __init__(self, node: Node, base: Tensor | None = None) -> None:
+        self._node, self._base = node, base
+
+    @property
+    def node(self) -> Node:
+        if self._base is not None and (source := self._base.node) is not self._node.inputs[0]:
+            self._node = record(self._node.op, source)
+        return self._node
+
+    @node.setter
+    def node(self, node: Node) -> None:
+        op, base, value = self._node.op, self._base, Tensor(node)
+        if base is None:
+            self._node = node
+        elif isinstance(op, ops.Slice):
+            base.node = base.apply(ops.Assign(op.ranges), value).node
+        else:
+            (undone,) = op.gradients(value, None, base)  # The gradient of a rearrangement is its inverse.
+            base.node = undone.node
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
 
     @property
     def ndim(self) -> int:
@@ -58,216 +87,166 @@ class Tensor(NDArrayOperatorsMixin):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def constant_value(self) -> float | None:
+        """The value of every element, where that is known as the graph is recorded."""
+        op = self.node.op
+        return op.value if isinstance(op, ops.Fill) else None
+
+    def apply(self, op: Op, *others: Tensor) -> Any:
+        """Records an operation on this tensor and the others."""
+        return Tensor(record(op, self.node, *[other.node for other in others]))
+
+    def elementwise(self, name: str, *others: Tensor) -> Any:
+        """Records one of the elementwise functions, for operands whose types already fit."""
+        return self.apply(elementwise_op(name), *others)
+
+    def item_of(self, index: int, shape: Shape, dtype: np.dtype = FLOAT) -> Any:
+        """One result of an operation that has several."""
+        return self.apply(ops.Item(shape, dtype, index))
+
+    def as_view(self, op: Op) -> Any:
+        return Tensor(record(op, self.node), base=self)
+
+    def copy(self) -> Any:
+        return Tensor(self.node)
+
+    def astype(self, dtype: Any) -> Any:
+        """Any float type gives float32, and any type of whole numbers int32."""
+        with _explained("astype"):
+            wanted = tensor_type(np.dtype(dtype))
+        if wanted == self.dtype:
+            return self.copy()
+        if wanted == BOOL:
+            return self != 0
+        return self.elementwise("to_float" if wanted == FLOAT else "to_int")
+
+    def reshape(self, *shape: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[call-overload]
+
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[call-overload]
+
+    def flatten(self) -> Any:
+        return self.reshape(-1).copy()
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    def along(self, axis: int, start: int, stop: int) -> Any:
+        """self[..., start:stop, ...] on one axis."""
+        return self[(slice(None),) * (axis % self.ndim) + (slice(start, stop),)]
+
+    def sum_to(self, shape: Shape) -> Any:
+        """Sums over the axes along which an array of `shape` is broadcast to this one."""
+        padded = (1,) * (self.ndim - len(shape)) + tuple(shape)
+        axes = [axis for axis in range(self.ndim) if padded[axis] != self.shape[axis]]
+        total = self.sum(axes, keepdims=True) if axes else self
+        return total.copy() if total.shape == shape else total.reshape(shape).copy()
+
+    def __getitem__(self, index: Any) -> Any:
+        with _explained(f"indexing an array of {self.shape}"):
+            return indexing.select(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        with _explained(f"assigning to an array of {self.shape}"):
+            indexing.assign(self, index, as_tensor(value).astype(self.dtype))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return functools.partial(getattr(np, name), self)
+        raise _NoSuchMember(f"a tensor has no .{name}")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise NetError("a scalar has no length, and cannot be iterated over")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.shape}, {self.dtype})"
+
     def __bool__(self) -> bool:
         raise NetError("a formula works on whole arrays, so it cannot use `if`, `max` or `and`; use np.where")
 
     def __float__(self) -> float:
         raise NetError("a formula works on whole arrays, so it cannot use `math` or `float`; use np.exp and the like")
 
+    def __index__(self) -> int:
+        raise NetError("a tensor's values are not known yet, so it cannot be a size or a Python int; use .astype(int)")
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise NetError("a tensor cannot be a NumPy array, or index one; use np.stack or np.take_along_axis")
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *arguments: Any, **options: Any) -> Any:
-        if method != "__call__" or options:
-            raise NetError(f"np.{ufunc.__name__} works on tensors only as a plain call; write x = x + y for x += y")
-        return self.__array_function__(ufunc, (), arguments, {})
+        (target,) = options.pop("out", (None,))
+        if method != "__call__":
+            raise NetError(f"np.{ufunc.__name__}.{method} has no kernel")
+        if not isinstance(target, Tensor | None):
+            raise NetError(f"np.{ufunc.__name__} cannot write a tensor into a NumPy array; write a = a + x for a += x")
+        result = self.__array_function__(ufunc, (), arguments, options)
+        if target is None:
+            return result
+        target[...] = result
+        return target
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         name = function.__name__
-        if name in COMPOSITES:
-            return COMPOSITES[name](*arguments, **options)
-        if name in PRIMITIVES:
-            return self.apply(name, *arguments)
-        known = ", ".join(sorted(name for name in (*PRIMITIVES, *COMPOSITES) if hasattr(np, name)))
-        raise NetError(f"np.{name} has no kernel; a formula can use {known}")
-
-    def apply(self, step: str, *operands: Any) -> Tensor:
-        """One primitive step, with NumPy's broadcasting. Numbers and NumPy arrays become constants."""
-        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        on_bits = step.startswith("bitwise") or step in ("invert", "right_shift")
-        as_they_are = on_bits or step == "to_float" or all(tensor.kind is int for tensor in tensors)
-        kind = tensors[0].kind if as_they_are else float
-        arguments = [self._operand(operand, kind) for operand in operands]
-        if step == "where":
-            condition = operands[0]
-            arguments[0] = condition if getattr(condition, "kind", None) is bool else arguments[0] != 0
-        shape = np.broadcast_shapes(*(argument.shape for argument in arguments))
-        crowded = self.program.cuts_expressions and len(operands_of(arguments)) > MOST_OPERANDS
-        for argument in arguments:
-            # What is broadcast, such as a per-channel scale, is computed once and not again for each pixel.
-            stands_alone = crowded or argument.size < math.prod(shape) or argument.depth >= DEEPEST
-            if argument.kind is float and stands_alone and operands_of([argument]):
-                argument.stored()
-        if step in ("less", "less_equal", "equal", "not_equal"):
-            kind = bool
-        kind = {"to_float": float, "to_int": int}.get(step, kind)
-        return Tensor(self.program, shape, step=step, arguments=tuple(arguments), kind=kind)
-
-    def _operand(self, value: Any, kind: type) -> Tensor:
-        if isinstance(value, Tensor):
-            return value if value.kind is kind else value.real()
-        if kind is int:
-            return Tensor(self.program, (), step="integer", arguments=(int(value),), kind=int)
-        return self.program.constant(value)
-
-    def real(self) -> Tensor:
-        """As floats: a comparison becomes 1 or 0."""
-        return self if self.kind is float else self.apply("to_float", self)
-
-    def stored(self) -> View:
-        """Where the values are, computing them now if they are still an expression."""
-        if self.view is None:
-            target = self.program.empty(self.shape, memory_order([self], self.shape))
-            self.program.assign((target, self))
-            if self.kind is not float:
-                return target.stored()
-            self.view = target.view
-        assert self.view is not None
-        return self.view
-
-    def dense(self, order: Sequence[int] | None = None) -> View:
-        """The values with no gaps and with their axes in `order`, copied only if they are not so already."""
-        if self.view is not None and self.view.is_dense(order):
-            return self.view
-        target = self.program.empty(self.shape, order or range(self.ndim))
-        self.move_into(target)
-        return target.stored()
-
-    def move_into(self, target: Tensor) -> None:
-        """Copies to `target`, which must never change afterwards: an expression is read from there from now on."""
-        self.program.assign((target, self))
-        if self.view is None and self.kind is float:
-            self.view = target.view
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.program.tensor(self.stored().select(index if isinstance(index, tuple) else (index,)))
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.program.assign((self[index], value))
-
-    def along(self, axis: int, start: int, stop: int) -> Tensor:
-        """self[..., start:stop, ...] on one axis."""
-        return self[(slice(None),) * (axis % self.ndim) + (slice(start, stop),)]
-
-    def transpose(self, *axes: int) -> Tensor:
-        return self.program.tensor(self.stored().transpose(axes))
-
-    @property
-    def T(self) -> Tensor:
-        return self.transpose(*reversed(range(self.ndim)))
-
-    def reshape(self, *sizes: int) -> Tensor:
-        shape = np.broadcast_to(0, self.shape).reshape(sizes).shape
-        if shape == self.shape:
-            return self
-        view = self.stored().reshape(shape) or self.dense().reshape(shape)
-        assert view is not None
-        return self.program.tensor(view)
-
-    def broadcast_to(self, shape: Shape) -> Tensor:
-        return self.program.tensor(self.stored().broadcast(shape))
-
-    def strided(self, shape: Shape, strides: Shape) -> Tensor:
-        """Another walk over the same memory, from the same first element."""
-        return self.program.tensor(replace(self.stored(), shape=shape, strides=strides))
-
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduce("add", axis, keepdims)
-
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduce("maximum", axis, keepdims)
-
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        total = self.sum(axis, keepdims)
-        return total * (total.size / self.size)
-
-    def sum_to(self, shape: Shape) -> Tensor:
-        """Sums over the axes along which an array of `shape` is broadcast to this one."""
-        padded = (1,) * (self.ndim - len(shape)) + shape
-        axes = [axis for axis in range(self.ndim) if padded[axis] != self.shape[axis]]
-        return (self.sum(axes) if axes else self).reshape(*shape)
-
-    def _reduce(self, combine: Any, axis: Axes, keepdims: bool) -> Tensor:
-        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
-        (result,) = self.program.reduce(combine, [self], axes)
-        return result if keepdims else result.reshape(*(n for i, n in enumerate(self.shape) if i not in axes))
+        if name not in NUMPY_FUNCTIONS:
+            raise NetError(f"np.{name} has no kernel; a formula can use {', '.join(sorted(NUMPY_FUNCTIONS))}")
+        with _explained(f"np.{name}"):
+            return NUMPY_FUNCTIONS[name](*arguments, **options)
 
 
-def operands_of(tensors: Iterable[Tensor]) -> list[View]:
-    """The arrays that evaluating `tensors` would read."""
-    views: dict[View, None] = {}
-    seen: set[int] = set()
-    pending = list(tensors)[::-1]
-    while pending:
-        tensor = pending.pop()
-        if tensor.view is not None:
-            views[tensor.view] = None
-        elif id(tensor) not in seen and tensor.step in PRIMITIVES:
-            seen.add(id(tensor))
-            pending.extend(reversed(tensor.arguments))
-    return list(views)
+def tensor_type(dtype: np.dtype) -> np.dtype:
+    """The type in which a tensor holds values of NumPy's `dtype`."""
+    if dtype.kind not in "fiub":
+        raise NetError(f"a tensor holds floats, whole numbers or booleans, but not {dtype}")
+    return {"f": FLOAT, "b": BOOL}.get(dtype.kind, INT)
 
 
-def memory_order(tensors: Iterable[Tensor], shape: Shape) -> list[int]:
-    """The order of axes in which evaluating `tensors` walks straight through an operand."""
-    for view in operands_of(tensors):
-        if view.shape == shape and 0 not in view.strides:
-            return view.order
-    return channels_last(len(shape))
+def full(shape: int | Sequence[int], value: float, dtype: np.dtype = FLOAT) -> Any:
+    sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)
+    return Tensor(record(ops.Fill(sizes, dtype, float(value) if dtype == FLOAT else dtype.type(value).item())))
 
 
-def _power(x: Any, exponent: Any) -> Any:
-    if np.ndim(exponent) if not isinstance(exponent, Tensor) else True:
-        return np.exp(exponent * np.log(x))
-    if exponent == 0:
-        return x.program.full(x.shape, 1.0)
-    if exponent < 0:
-        return 1 / _power(x, -exponent)
-    if exponent == 1:
-        return x
-    if exponent > 2**24:  # In float32, every such number is even.
-        return np.exp(exponent * np.log(abs(x)))
-    if exponent == int(exponent):
-        root = _power(x, exponent // 2)
-        return root * root * x if exponent % 2 else root * root
-    if exponent == 0.5:
-        return np.sqrt(x)
-    if exponent == 0.75:  # The usual exponent of LRN.
-        root = np.sqrt(x)
-        return root * np.sqrt(root)
-    return np.exp(exponent * np.log(x))
+def as_tensor(value: Any, dtype: np.dtype | None = None) -> Any:
+    """A tensor as it is, and a number or an array as a constant. With `dtype`, either is converted to that."""
+    if isinstance(value, Tensor):
+        return value if dtype in (None, value.dtype) else value.astype(dtype)
+    values = np.asarray(float(value) if isinstance(value, int) and abs(value) >= 2**31 else value)
+    own = tensor_type(values.dtype)
+    if own == INT and values.size and not (values.min() >= -(2**31) and values.max() < 2**31):
+        own = FLOAT
+    dtype = own if dtype is None else dtype
+    if not values.shape:
+        return full((), values.item(), dtype)
+    return Tensor(record(ops.Constant(values.shape, dtype, values.astype(float if dtype == FLOAT else dtype))))
 
 
-def _log1p(x: Tensor) -> Any:
-    rounded = 1 + x
-    return np.log(rounded) + np.where(abs(x) < 1, np.where(x > -0.5, (x - (rounded - 1)) / rounded, 0), 0)
+def placeholder(name: str, shape: Shape, dtype: np.dtype = FLOAT, array: Any = None) -> Any:
+    """An input of the graph."""
+    return Tensor(record(ops.Input(shape, dtype, name, array)))
 
 
-def _expm1(x: Tensor) -> Any:
-    half = np.tanh(x / 2)
-    return np.where(abs(x) < 1, 2 * half / (1 - half), np.exp(x) - 1)
+def stop_gradient(x: Tensor) -> Any:
+    return x.apply(ops.StopGradient())
 
 
-def _concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    shape = list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    whole, start = parts[0].program.empty(tuple(shape)), 0
-    for part in parts:
-        part.move_into(whole.along(axis, start, start + part.shape[axis]))
-        start += part.shape[axis]
-    return whole
+def output(name: str, x: Tensor) -> None:
+    x.apply(effects.Output(name))
 
 
-COMPOSITES: dict[str, Callable[..., Any]] = {
-    "greater": lambda a, b: np.less(b, a),
-    "greater_equal": lambda a, b: np.less_equal(b, a),
-    "positive": lambda x: x,
-    "square": lambda x: x * x,
-    "sign": lambda x: (x > 0) - (x < 0),
-    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
-    "zeros_like": lambda x: x.program.full(x.shape, 0.0),
-    "ones_like": lambda x: x.program.full(x.shape, 1.0),
-    "power": _power,
-    "log1p": _log1p,
-    "expm1": _expm1,
-    "concatenate": _concatenate,
-    "matmul": lambda a, b: a.program.einsum("ik,kj->ij", a, b),
-}
-"""The NumPy functions that are written in terms of the primitives."""
+def write_back(*pairs: tuple[Tensor, Any]) -> None:
+    """Writes each value to the array behind its placeholder, in one pass. The placeholders have one shape."""
+    values = [as_tensor(value, target.dtype) for target, value in pairs]
+    shape = pairs[0][0].shape
+    nodes = [(value if value.shape == shape else np.broadcast_to(value, shape)).node for value in values]
+    record(effects.WriteBack(), *(target.node for target, _ in pairs), *nodes)

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.compiler.differentiate import NoCurvature
 from flowlayers.distributed.placement import is_dense
 from flowlayers.errors import DeviceError, DivergedError, ModelFileError, NetError
-from flowlayers.layers.layer import Layer, NoCurvature
+from flowlayers.layers.layer import Layer, as_list
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.wiring import Input
 from flowlayers.model.description import describe
@@ -20,21 +21,18 @@ from flowlayers.model.dump import Dump
 from flowlayers.model.loading import load
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
-from flowlayers.net.node import as_list
-from flowlayers.testing.differences import NEGLIGIBLE, Columns, along, columns
+from flowlayers.testing.differences import NEGLIGIBLE, Columns, columns
+from flowlayers.testing.interpreting import InterpretedNet
 from flowlayers.testing.ranks import whole_and_split
 
 TOLERANCE = 1e-4
 """The largest error, as a share of the largest expected value, however small that is."""
-ROUGH_TOLERANCE = 2e-2
-"""The same for derivatives with no reference, where the differences are taken in float32."""
-ROUNDING = 1e-6
-"""What float32 may leave of terms near 1 that cancel. A result that is not 0 gets at most ROUGH_TOLERANCE for it."""
-DIRECTION_TOLERANCE = 0.1
-"""For a difference in which all elements move at once, so that some of them cross kinks."""
+ROUNDING, ROUNDING_SHARE = 1e-6, 2e-2
+"""What float32 may leave of terms near 1 that cancel, and the largest share of a result that is put down to that."""
+STEP = 1e-4
+"""The step of the finite differences."""
 MOST_PROBES = 48
 """Elements of each input and parameter at which differences are taken."""
-_MAY_BE_ROUNDING = "; if larger terms cancel here in float32, as where inputs saturate a layer, try other inputs"
 
 
 @dataclass
@@ -58,7 +56,8 @@ def check_layer(
 ) -> Report:
     """Raises AssertionError at the first check that fails, and otherwise says what was checked and what was not.
 
-    reference: the layer in NumPy. It gets float64 inputs, and the parameters by name.
+    reference: the layer in NumPy. It gets float64 inputs, and the parameters by name. With none, the layer's own
+        `forward` stands in for it, run by the float64 interpreter.
     constant: the positions of float inputs that must get no gradient. Whole-number inputs never get one.
 
     Parameters and upstream gradients are random. A NaN always fails.
@@ -89,8 +88,8 @@ class _Trial:
         self.layer, self.reference, self.phase, self.random, self.report = layer, reference, phase, random, Report()
         given = {f"input{k}": np.asarray(x) for k, x in enumerate(inputs)}
         self.constant = {name for k, (name, x) in enumerate(given.items()) if k in constant or x.dtype.kind != "f"}
-        self.batch = {name: x.astype(np.float32) for name, x in given.items()}
-        symbols = [Input(name, x.shape[1:], batch_size=len(x)) for name, x in self.batch.items()]
+        self.batch = {name: x.astype(np.int32 if x.dtype.kind in "iu" else np.float32) for name, x in given.items()}
+        symbols = [Input(name, x.shape[1:], batch_size=len(x), dtype=x.dtype) for name, x in self.batch.items()]
         self.net = Net(*as_list(layer(*symbols, name="layer")))
         self.parameters = {
             name: random.uniform(-1 if variable.slot.learned else 0.5, 1, variable.slot.shape).astype(np.float32)
@@ -101,55 +100,53 @@ class _Trial:
         self.upstream = {name: random.normal(size=shapes[name]).astype(np.float32) for name in self.net.outputs}
         self.seeds = {name: random.uniform(0.5, 2, shapes[name]).astype(np.float32) for name in self.net.outputs}
         self.first = self.model.dump(self.batch, self.upstream, phase=phase)
+        self.interpreted = InterpretedNet(self.net, self.batch, phase)
         self.report.passed.append("shape rule")
         self.second: Dump | None = None
         try:
             self.second = self.model.dump(self.batch, self.seeds, phase=phase, curvature=True)
         except NoCurvature:
-            self.report.skipped["curvature"] = "the layer does not define it"
+            self.report.skipped["curvature"] = "the layer does not define it, and it cannot be derived"
 
     def check_values(self) -> None:
         for dump in filter(None, (self.first, self.second)):
             for kind, arrays in (("value", dump.values), ("derivative", dump.gradients)):
                 for name, array in arrays.items():
                     _assert(bool(np.isfinite(array).all()), f"the {kind} of {name} holds NaN or infinity")
-        if self.reference is None:
-            self.report.skipped["values"] = "no reference was given"
-            return
-        expected = self._expected(self._point())
+        expected, rounding = self._expected(self._point()), self.interpreted.rounding(self._point())
         _assert(len(expected) == len(self.net.outputs), f"the reference gives {len(expected)} outputs")
         for name, values in zip(self.net.outputs, expected, strict=True):
-            _compare(f"the values of {name}", self.first.values[name], values, TOLERANCE)
-        self.report.passed.append("values")
+            _compare(f"the values of {name}", self.first.values[name], values, TOLERANCE, _allowance(rounding, name))
+        if self.reference:
+            self.report.passed.append("values")
+        else:
+            self.report.skipped["values"] = "no reference was given, so they were compared only with the interpreter's"
 
     def check_derivatives(self) -> None:
-        step, tolerance = (1e-4, TOLERANCE) if self.reference else (1e-2, ROUGH_TOLERANCE)
         is_loss, point = isinstance(self.layer, Loss), self._point()
-        second = None if is_loss and not self.reference else self.second
-        if self.second and not second:
-            self.report.skipped["curvature"] = "for a loss, it needs a reference"
         upstream, seeds = (_flat(each.values()) for each in (self.upstream, self.seeds))
+        rounding = self.interpreted.rounding(point, "backward", self.upstream)
+        second_rounding = self.interpreted.rounding(point, "curvature", self.seeds) if self.second else {}
         for name, values in point.items():
             gradient = self.first.gradients.get(name, np.zeros(values.shape))
             if name in self.constant or (name in self.net.variables and not self.net.variables[name].slot.learned):
                 _assert(not gradient.any(), f"{name} is constant, but got a gradient")
                 continue
             places = self.random.permutation(values.size)[:MOST_PROBES]
-            found = columns(self._outputs, point, name, places, step, np.float64 if self.reference else np.float32)
+            found = columns(lambda moved: _flat(self._expected(moved)), point, name, places, STEP)
             if not found.places.size:
                 self.report.skipped[f"derivatives for {name}"] = "every element that was tried lies at a kink"
                 continue
-            expected, noise = found.first @ upstream, _noise(found, upstream)
-            _compare(f"the gradient of {name}", gradient.flat[found.places], expected, tolerance, noise)
-            if noise > DIRECTION_TOLERANCE * abs(expected).max() and not self.reference:
-                self._check_direction(point, name, gradient, step, found.noise * float(np.linalg.norm(upstream)))
-            if second:
-                actual = second.gradients.get(name, np.zeros(values.shape)).flat[found.places]
+            noise = _noise(found, upstream) + _allowance(rounding, name)
+            _compare(f"the gradient of {name}", gradient.flat[found.places], found.first @ upstream, TOLERANCE, noise)
+            if self.second:
+                actual = self.second.gradients.get(name, np.zeros(values.shape)).flat[found.places]
                 expected = (found.second if is_loss else found.first**2) @ seeds
-                noise = _noise(found, seeds) * (4 / step if is_loss else 2 * abs(found.first).max() + found.noise)
-                _compare(f"the curvature of {name}", actual, expected, tolerance, noise)
-        self.model.load_weights(self.parameters)
-        self.report.passed += ["gradients", *(["curvature"] if second else [])]
+                noise = _noise(found, seeds) * (4 / STEP if is_loss else 2 * abs(found.first).max() + found.noise)
+                _compare(
+                    f"the curvature of {name}", actual, expected, TOLERANCE, noise + _allowance(second_rounding, name)
+                )
+        self.report.passed += ["gradients", *(["curvature"] if self.second else [])]
 
     def check_fusion(self) -> None:
         """A dump runs each layer alone; training fuses, and drops the gradients that it does not need."""
@@ -163,7 +160,7 @@ class _Trial:
 
     def check_ranks(self) -> None:
         """A layer that is separable along no axis runs whole on one rank, which is always right."""
-        for axis in sorted({*self.layer.separable, *[1] * is_dense(self.layer)}):
+        for axis in sorted({*self.layer.separable, *([1] if is_dense(self.layer) else [])}):
             whole, split = whole_and_split(self.layer, axis, self.batch, self.constant, self.parameters)
             noise = _shared_noise([values for name, values in whole.items() if name.startswith("the gradient")])
             for name, values in whole.items():
@@ -193,15 +190,6 @@ class _Trial:
         self._agree("after loading", loaded.dump(self.batch, self.upstream, phase=self.phase), self.first, 0)
         self.report.passed.append("round trip")
 
-    def _check_direction(
-        self, point: Mapping[str, np.ndarray], name: str, gradient: np.ndarray, step: float, noise: float
-    ) -> None:
-        """One element of a large mean moves it by less than float32 can show, but all of them together do not."""
-        direction = np.sign(gradient) if gradient.any() else self.random.choice([-1, 1], gradient.shape)
-        expected = along(self._outputs, point, name, direction, step) @ _flat(self.upstream.values())
-        actual = np.sum(gradient * direction, dtype=np.float64)
-        _compare(f"the gradient of {name}, summed in its own direction", actual, expected, DIRECTION_TOLERANCE, noise)
-
     def _model(self, device: str) -> Model:
         model = Model(self.net, device=device)
         model.load_weights(self.parameters)
@@ -211,16 +199,10 @@ class _Trial:
         return {name: values.astype(np.float64) for name, values in (self.batch | self.parameters).items()}
 
     def _expected(self, point: Mapping[str, np.ndarray]) -> list[Any]:
-        assert self.reference
+        if self.reference is None:
+            return self.interpreted.outputs(point)
         parameters = {key: point[name] for key, name in self.net.nodes[0].parameters.items()}
         return as_list(self.reference(*(point[name] for name in self.batch), **parameters))
-
-    def _outputs(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
-        if self.reference:
-            return _flat(self._expected(point))
-        self.model.load_weights({name: point[name] for name in self.parameters})
-        outputs = self.model.dump(point, phase=self.phase).values
-        return _flat(outputs[name] for name in self.net.outputs)
 
     def _agree(self, where: str, actual: Dump, expected: Dump, tolerance: float = TOLERANCE) -> None:
         results = [*(expected.values[name] for name in self.net.outputs), *expected.gradients.values()]
@@ -233,6 +215,11 @@ class _Trial:
 
 def _flat(arrays: Any) -> np.ndarray:
     return np.concatenate([np.ravel(array) for array in arrays], dtype=np.float64)
+
+
+def _allowance(rounding: Mapping[str, float], name: str) -> float:
+    """What float32 cannot hold of a result, such as the slope of a saturated sigmoid. It is never over TOLERANCE."""
+    return NEGLIGIBLE + min(2 * rounding.get(name, 0.0), TOLERANCE)
 
 
 def _noise(found: Columns, weights: np.ndarray) -> float:
@@ -253,10 +240,9 @@ def _compare(what: str, actual: Any, expected: Any, tolerance: float, noise: flo
     errors = np.abs(actual - expected)
     worst = np.argmax(errors)  # A NaN, if there is one; and that fails the comparison.
     size = np.abs(expected).max()
-    rounding = ROUNDING if size <= noise else min(ROUNDING, ROUGH_TOLERANCE * size)
+    rounding = ROUNDING if size <= noise else min(ROUNDING, ROUNDING_SHARE * size)
     close = errors.flat[worst] <= (tolerance * size + max(noise, rounding) if tolerance else 0)
-    hint = _MAY_BE_ROUNDING if tolerance and errors.flat[worst] <= 10 * ROUNDING else ""
-    _assert(close, f"{what}: got {actual.flat[worst]:.7g}, expected {expected.flat[worst]:.7g}{hint}")
+    _assert(close, f"{what}: got {actual.flat[worst]:.7g}, expected {expected.flat[worst]:.7g}")
 
 
 def _assert(condition: bool, message: str) -> None:

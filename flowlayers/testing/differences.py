@@ -32,12 +32,8 @@ def columns(
     name: str,
     places: np.ndarray,
     step: float,
-    dtype: type = np.float64,
 ) -> Columns:
-    """Leaves out elements within two steps of a kink or a jump, where no derivative exists.
-
-    `dtype` is the type in which the function is computed.
-    """
+    """Leaves out elements within two steps of a kink or a jump, where no derivative exists."""
     centre = function(point)
 
     def moved(place: int, distance: float) -> np.ndarray:
@@ -49,17 +45,9 @@ def columns(
     first = (8 * (up - down) - (far_up - far_down)) / (12 * step)
     second = (16 * (up + down) - (far_up + far_down)) / (12 * step**2)
     size = float(abs(centre).max())
-    noise = 4 * float(np.finfo(dtype).eps) * (size if size > NEGLIGIBLE else 1) / step
+    noise = 4 * float(np.finfo(np.float64).eps) * (size if size > NEGLIGIBLE else 1) / step
     # Third and fourth differences all but vanish on a smooth function, and a kink leaves one of them large.
     roughness = np.maximum(abs(far_up - 2 * up + 2 * down - far_down), abs(far_up + far_down - 4 * (up + down))) / step
     slopes = abs(first).max(axis=1)
     smooth = ~(roughness.max(axis=1) > step * np.maximum(slopes, np.median(slopes)) + 4 * noise)
     return Columns(places[smooth], first[smooth], second[smooth], noise)
-
-
-def along(
-    function: Function, point: Mapping[str, np.ndarray], name: str, direction: np.ndarray, step: float
-) -> np.ndarray:
-    """Each output's derivative as all the elements of one argument move together in `direction`."""
-    up, down = (function({**point, name: point[name] + sign * step * direction}) for sign in (1, -1))
-    return (up - down) / (2 * step)

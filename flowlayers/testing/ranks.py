@@ -10,11 +10,11 @@ import numpy as np
 
 from flowlayers.distributed.in_process import in_one_process
 from flowlayers.layers import Layer, Loss, Scale, SumLoss, Tanh
+from flowlayers.layers.layer import as_list
 from flowlayers.layers.wiring import Input
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
 from flowlayers.model.rank_model import ModelPart
-from flowlayers.net.node import as_list
 from flowlayers.net.ranks import Ranks
 
 
@@ -22,7 +22,7 @@ def whole_and_split(
     layer: Layer, axis: Any, batch: Mapping[str, np.ndarray], constant: Collection[str], weights: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The metrics, gradients and running values that one process gets, and those that the last of two ranks gets."""
-    inputs: list[Any] = [Input(name, x.shape[1:], batch_size=len(x)) for name, x in batch.items()]
+    inputs: list[Any] = [Input(name, x.shape[1:], batch_size=len(x), dtype=x.dtype) for name, x in batch.items()]
     # A learned factor on each input shows that input's gradient.
     inputs = [x if x.name in constant else Scale(axes=0, name=f"factor of {x.name}")(x) for x in inputs]
     outputs = as_list(replace(layer, partition_dim=axis)(*inputs, name="layer"))

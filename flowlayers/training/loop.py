@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowlayers.errors import DataError
 from flowlayers.model.review import Review
-from flowlayers.optim.optimizers import Optimizer
+from flowlayers.optim.optimizers import Optimizer, rate_at
 from flowlayers.optim.schedules import spanning
 from flowlayers.stream import Batches
 from flowlayers.training.callbacks import Callback, call_back
@@ -79,7 +79,7 @@ class Loop:
         if self._optimizer.rate != (rate := self._planned.rate * self._history.multiplier):
             self._optimizer = replace(self._planned, rate=rate)
         model.update(self._optimizer)
-        self._standing.rate = self._optimizer._rate_at(model.step - 1)
+        self._standing.rate = rate_at(self._optimizer, model.step - 1)
         self._standing.concluded = False
         self._display.advance(model.step, self._waited)
 

@@ -20,8 +20,8 @@ def model_state(model: Model) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     model._diverged(model._learned.fault())
     store = model._store
     arrays = {
-        f"optimizer:{kind}:{name}": store.read(name, store.companions[kind, name])
-        for kind, name in sorted(store.companions)
+        f"optimizer:{kind}:{name}": store.read(name, store.buffers[kind, name])
+        for kind, name in sorted(store.buffers)
         if kind not in _PASSING
     }
     memories = _memories(store)
@@ -38,7 +38,7 @@ def restore_state(model: Model, arrays: Mapping[str, np.ndarray], notes: Mapping
     for key, values in arrays.items():
         if key.startswith("optimizer:"):
             _, kind, name = key.split(":", 2)
-            store.write(name, store.companion(kind, name), values)
+            store.write(name, store.buffer_for(kind, name), values)
     for number, entry in enumerate(notes["memories"]):
         values = arrays[f"memory:{number}"]
         store.device.write(store.memory(entry["key"], values.shape, float(entry["start"])).view, values)

@@ -22,7 +22,7 @@ from hypothesis import Phase, given, settings
 import flowlayers as fl
 from flowlayers.backends.cuda import compiling, product, tiling
 from flowlayers.backends.opening import open_device
-from flowlayers.net.node import as_list
+from flowlayers.layers.layer import as_list
 from flowlayers.optim.optimizers import Optimizer
 from tests.layers.cases import CASES
 

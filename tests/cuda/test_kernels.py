@@ -1,5 +1,7 @@
 """The CUDA kernels at sizes that reach all their paths, which the layers' small cases do not."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,8 +12,8 @@ from flowlayers import layers
 from flowlayers.backends.cuda import tiling
 from flowlayers.backends.opening import open_device
 from flowlayers.testing import arrays
-from tests.kernels.running import run
-from tests.kernels.test_products import assert_close, check_convolution
+from tests.compiler.running import run
+from tests.compiler.test_products import assert_close, check_convolution
 
 RANDOM = np.random.default_rng(0)
 
@@ -33,7 +35,7 @@ def test_every_tile_with_every_way_of_reading_a_factor(tile, precision, monkeypa
         stored = (a.swapaxes(1, 2), b.swapaxes(1, 2)) if transposed else (a, b)
 
         def multiply(a, b, bias, spec="gki,gjk->gij" if transposed else "gik,gkj->gij"):
-            return a.program.einsum(spec, a, b, bias=bias)
+            return np.einsum(spec, a, b) + bias[:, None]
 
         left, right = (to_tf32(a), to_tf32(b)) if precision == "tf32" else (a, b)
         assert_close(run(multiply, *stored, bias, device=device), left.astype(np.float64) @ right + bias[:, None])
@@ -52,7 +54,9 @@ def test_an_infinity_stays_in_its_own_row_and_column():
 
 
 def test_small_results_take_small_tiles_or_a_split_sum_to_fill_a_card():
-    assert tiling.Sizes(1, 64, 576, 800_000, 132).best_splits() > 50
+    gradient = tiling.Sizes(1, 64, 576, 800_000, 132)
+    splits = gradient.best_splits()
+    assert splits * math.prod(gradient.best_tile(splits).count(64, 576)) >= 132
     assert tiling.Sizes(1, 50_176, 256, 2304, 132).best_splits() == 1
     assert tiling.Sizes(1, 4096, 4096, 4096, 132).best_tile(1) == tiling.TILES[0]
     assert tiling.Sizes(1, 64, 500, 64, 132).best_tile(1).thread_rows == 4

@@ -20,11 +20,11 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
-from flowlayers.compiler.sketch import Sketch
+from flowlayers.compiler.device import MetaDevice
 from flowlayers.errors import Error
 from flowlayers.model.description import describe
 from flowlayers.model.preprocessing import needs_preparing, prepare_pixels
-from flowlayers.net.algorithms import BackPropagation
+from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
 from tests.interop import test_singa as singa
@@ -75,7 +75,7 @@ def check_works(model):
         return
     inputs = tuple((name, shapes[name]) for name in net.inputs)
     for request in (Request("test", inputs, net.predictions), Request("train", inputs, reverse="backward")):
-        plan = Plan(Store(net, Sketch()), request, BackPropagation(), fuse=True)
+        plan = Plan(Store(net, MetaDevice()), request, Algorithm(), fuse=True)
         assert all(view.shape == shapes[name] for name, view in plan.outputs.items())
     for name, source in net.inputs.items():
         pixels = np.zeros((1, *source.shape), np.uint8)

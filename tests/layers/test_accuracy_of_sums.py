@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
+from flowlayers.compiler.differentiate import pull_back
 from flowlayers.errors import NetError
-from flowlayers.tensor.pixels import Links
+from flowlayers.tensor.graph import Tape
+from flowlayers.tensor.tensor import placeholder
 
 L = fl.layers
 
@@ -40,20 +42,22 @@ def test_the_gradient_of_a_large_enlargement():
 
 @pytest.mark.parametrize("shape", [(64, 2, 40, 40), (1, 2, 300, 300), (50_000, 2)])
 @pytest.mark.parametrize("position", [0, 0.25, 0.5])
-def test_batch_norm_keeps_its_variance_wherever_an_outlier_lies(shape, position):
+def test_batch_norm_keeps_its_variance_wherever_outliers_lie(shape, position):
     x = np.random.default_rng(0).normal(1000, 1, shape).astype(np.float32)
-    for channel, image in enumerate((0, -1)):
+    for image, channel in ((0, 0), (0, 1), (-1, 1)):
         x[(image, channel, *(int(position * side) for side in shape[2:]))] = 1e5
     model, axes = model_of(L.BatchNorm(momentum=1), x), (0, *range(2, x.ndim))
     model.forward({"x": x})
-    np.testing.assert_allclose(model.parameters["y.running_var"], x.var(axes, np.float64, ddof=1), rtol=1e-4)
+    np.testing.assert_allclose(model.parameters["y.running_var"], x.var(axes, np.float64, ddof=1), rtol=1e-5)
     assert_within(model.parameters["y.running_mean"], x.mean(axes, np.float64))
 
 
 def test_a_maximum_whose_place_float32_cannot_hold_has_no_gradient():
-    links = Links.separable((4097, 4097), [{4096: 1.0}], [{4096: 1.0}])
-    with pytest.raises(NetError, match="at most 16,777,216 pixels"):
-        links.return_to_chosen(None, None)
+    with Tape():
+        x = placeholder("x", (1, 1, 4097, 4097))
+        y = L.Pooling("max", 1, stride=4096).forward(None, x)
+        with pytest.raises(NetError, match="at most 16,777,216 pixels"):
+            pull_back([y], [y], [x], "backward")
 
 
 def test_a_window_wider_than_the_channels_costs_no_more_than_they_do():

@@ -7,8 +7,8 @@ import flowlayers as fl
 from flowlayers.backends.opening import open_device
 from flowlayers.compiler.kernels import Product
 from flowlayers.errors import NetError
-from flowlayers.net.algorithms import BackPropagation
-from flowlayers.net.node import as_list
+from flowlayers.layers.layer import as_list
+from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
 from flowlayers.testing.differences import columns
@@ -77,11 +77,11 @@ def test_random_graphs_match_the_reference_fused_and_plain(net, seed):
 def plan_of(output, reverse="backward", fuse=True):
     net = fl.Net(L.SoftmaxLoss()(L.InnerProduct(3, name="top")(output), fl.Input("label")))
     request = Request("train" if reverse else "test", (("x", (8, 4, 16, 16)), ("label", (8,))), reverse=reverse)
-    return Plan(Store(net, open_device("cpu", 1)), request, BackPropagation(), fuse)
+    return Plan(Store(net, open_device("cpu", 1)), request, Algorithm(), fuse)
 
 
 def products(plan):
-    return sum(isinstance(operation, Product) for operation in plan.layout.operations.values())
+    return sum(isinstance(operation, Product) for operation in plan.allocation.operations.values())
 
 
 def test_no_work_is_done_for_gradients_that_nobody_needs():
@@ -103,23 +103,25 @@ def test_a_forward_only_plan_reuses_memory_and_holds_no_gradients():
         return x
 
     weights = 160  # Each layer keeps its 144 weights, aligned, in the order that its kernel reads.
-    assert plan_of(deep(12), None).layout.floats == plan_of(deep(3), None).layout.floats + 9 * weights
-    assert plan_of(deep(12), None).layout.floats < plan_of(deep(12)).layout.floats / 3
+    assert plan_of(deep(12), None).allocation.floats == plan_of(deep(3), None).allocation.floats + 9 * weights
+    assert plan_of(deep(12), None).allocation.floats < plan_of(deep(12)).allocation.floats / 3
     assert plan_of(deep(3), None).gradients == {}
 
 
 def test_elementwise_layers_fuse_into_one_kernel():
     x = fl.Input("x", (4, 16, 16))
     one, three = L.ReLU()(x), L.Sigmoid()(L.Tanh()(L.ReLU()(x)))
-    counts = [len(plan_of(y, None, fuse).layout.operations) for y, fuse in ((one, True), (three, True), (three, False))]
+    counts = [
+        len(plan_of(y, None, fuse).allocation.operations) for y, fuse in ((one, True), (three, True), (three, False))
+    ]
     assert counts[0] == counts[1] < counts[2]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_relu_joins_the_product_before_it_unless_its_input_is_wanted(device):
     x = fl.Input("x", (4, 16, 16))
-    assert len(plan_of(L.ReLU()(L.Convolution(4, 3)(x)), None).layout.operations) == len(
-        plan_of(L.Convolution(4, 3)(x), None).layout.operations
+    assert len(plan_of(L.ReLU()(L.Convolution(4, 3)(x)), None).allocation.operations) == len(
+        plan_of(L.Convolution(4, 3)(x), None).allocation.operations
     )
     depth = 700 if device == "cpu" else 20  # The CPU takes a long sum in slices, and may rectify only the last.
     model = fl.Model(

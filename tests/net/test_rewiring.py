@@ -70,11 +70,12 @@ def test_buckets_leave_while_the_backward_pass_goes_on():
     def order(ranks):
         request = Request("train", (("x", (4, 200)),), reverse="backward", shares=((2, 2),))
         plan = ModelPart(net, ranks, device="cpu")._runner._new_plan(request)
-        steps = [step for number, step in plan.layout.operations.items() if number >= plan.cut]
-        names = [step.call.__name__ if isinstance(step, HostCall) else type(step) for step in steps]
-        return "".join({"_start": "S", "_finish": "F", Product: "p"}.get(name, "") for name in names)
+        start = plan.allocation.program.pauses[0]
+        steps = [step for number, step in plan.allocation.operations.items() if number >= start]
+        names = [step.call.func.__name__ if isinstance(step, HostCall) else type(step) for step in steps]
+        return "".join({"start": "S", "finish": "F", Product: "p"}.get(name, "") for name in names)
 
-    assert in_one_process(2, order) == ["ppSppSpS" + "SF" + "FFF"] * 2  # The fourth sum is that of the metrics.
+    assert in_one_process(2, order) == ["ppSppSpS" + "FFF" + "SF"] * 2  # The fourth sum is that of the metrics.
 
 
 @pytest.mark.parametrize("settings", [{"partition_dim": 2}, {"partition_dim": -1}, {"on_rank": -1}])

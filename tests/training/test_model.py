@@ -192,7 +192,7 @@ def test_batches_of_many_shapes_are_all_counted_but_few_plans_are_kept():
     for size in range(1, 31):
         model.learn({"x": np.ones(size)})
     gc.collect()
-    assert sum(isinstance(each, Plan) and each._store is model._store for each in gc.get_objects()) <= 16
+    assert sum(isinstance(each, Plan) and each.store is model._store for each in gc.get_objects()) <= 16
     assert model.take_metrics() == {"loss": 15.5}
 
 

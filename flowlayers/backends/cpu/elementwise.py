@@ -15,8 +15,8 @@ from flowlayers.backends.cpu.compiling import Launch, Static, kernel
 from flowlayers.backends.cpu.team import task_count
 from flowlayers.backends.cpu.vectors import INDEX, Vectors
 from flowlayers.backends.llvm import FLOAT
-from flowlayers.compiler.kernels import Map, Reduce
-from flowlayers.tensor.tensor import MOST_OPERANDS
+from flowlayers.compiler.formula import MOST_OPERANDS
+from flowlayers.compiler.kernels import COMBINATIONS, Map, Reduce
 
 BLOCK = 4096
 """Values in a block: enough to hide the divisions that find it."""
@@ -106,7 +106,7 @@ def _evaluate_block(_: Any, recipe: Any, operands: Any, constants: Any, place: A
                     vectors.store(address(which, row, column), value, count)
 
         def reduce_column(column: ir.Value, count: ir.Value | None) -> None:
-            start = vectors.literal(0.0 if combine == "add" else -math.inf)
+            start = vectors.literal(COMBINATIONS[combine])
             totals = [vectors.variable(start) for _ in formula.results]
             with builder.if_then(builder.icmp_signed(">", rows_done, INDEX(0))):
                 for which, total in enumerate(totals, formula.inputs):

@@ -8,7 +8,7 @@ from llvmlite import binding, ir
 from numba import config
 from numba.core import cgutils
 
-from flowlayers.backends.llvm import INT, Lowering
+from flowlayers.backends.llvm import INT, Emitter
 
 _features = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
 X86 = binding.get_process_triple().startswith("x86_64")
@@ -18,7 +18,7 @@ REGISTERS = 16 if X86 and LANES < 16 else 32
 INDEX = ir.IntType(64)
 
 
-class Vectors(Lowering):
+class Vectors(Emitter):
     """Emits vector code. Where a method takes `count`, only that many lanes touch memory; None means all."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:

@@ -75,8 +75,8 @@ class Gpu(Device):
         with self.card:
             self.flush()
             if isinstance(values, Uploaded) and values.slot.card is self.card and _takes_uploads(view, values):
-                values.slot.empty_into(storage, self._stream)
-            elif size > MAX_MEMSET_VALUES:
+                values.slot.empty_into(storage, view.dtype, self._stream)
+            elif size > MAX_MEMSET_VALUES or view.dtype != np.float32:
                 self._staging.write(view, values)
             else:
                 view.over(staged := np.empty(size, np.float32))[...] = values
@@ -168,4 +168,5 @@ class Gpu(Device):
 
 
 def _takes_uploads(view: View, values: Uploaded) -> bool:
-    return values.shape == view.shape and view.is_dense(channels_last(len(view.shape)))
+    fits = values.shape == view.shape and values.slot.pinned.dtype in (np.uint8, view.dtype)
+    return fits and view.is_dense(channels_last(len(view.shape)))

@@ -7,7 +7,6 @@ is a header, then a record for each array, then the formula's constants. A threa
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +27,7 @@ from flowlayers.backends.cuda.intrinsics import (
     value_at,
 )
 from flowlayers.compiler.formula import Formula
-from flowlayers.compiler.kernels import Map, Reduce
+from flowlayers.compiler.kernels import COMBINATIONS, Map, Reduce
 from flowlayers.compiler.views import View
 
 THREADS = 256
@@ -162,7 +161,8 @@ def reduce_kernel(formula: Formula, combine: str) -> Callable[..., None]:
     """Each thread of a team combines its rows of a run. Shuffles then join a warp's, and shared memory the warps'."""
     compute, task_size = _make_compute(formula), _task_size(formula)
     inputs, outputs, result_count = formula.inputs, len(formula.results), 4 * len(formula.results)
-    merge, start = (_add, float32(0)) if combine == "add" else (_larger, float32(-math.inf))
+    merge = {"add": _add, "maximum": _larger, "add_int": _add_words, "maximum_int": _larger_word}[combine]
+    start = float32(COMBINATIONS[combine])
     shared_size = 4 * THREADS
 
     def reduce(table: Any, tasks: Any) -> None:
@@ -275,3 +275,13 @@ def _add(a: Any, b: Any) -> Any:
 @inlined
 def _larger(a: Any, b: Any) -> Any:
     return b if b > a or b != b else a
+
+
+@inlined
+def _add_words(a: Any, b: Any) -> Any:
+    return int32(float32(a).view(int32) + float32(b).view(int32)).view(float32)
+
+
+@inlined
+def _larger_word(a: Any, b: Any) -> Any:
+    return b if float32(b).view(int32) > float32(a).view(int32) else a

@@ -14,7 +14,7 @@ from numba.cuda import types
 from numba.cuda.extending import intrinsic
 from numpy import float32
 
-from flowlayers.backends.llvm import FLOAT, INT, Lowering
+from flowlayers.backends.llvm import FLOAT, INT, Emitter
 from flowlayers.compiler.formula import Formula
 
 WARP = 32
@@ -122,7 +122,7 @@ def formula_function(formula: Formula) -> Any:
 
             arguments = [builder.load(place(1, given[4], 4 * k)) for k in range(formula.inputs)]
             arguments += [builder.bitcast(builder.load(place(2, given[3], k)), FLOAT) for k in range(formula.constants)]
-            for k, value in enumerate(Lowering(builder, None).formula(formula, arguments)):
+            for k, value in enumerate(Emitter(builder, None).formula(formula, arguments)):
                 builder.store(value, place(0, given[4], 4 * k))
 
         return types.void(results, values, table, types.int64, types.int64), emit

@@ -73,7 +73,9 @@ def _reduce(operation: Reduce) -> None:
     (first, planes, length, columns), chunk = operation.outputs[0].shape, operation.chunk
     for i, j, run, k in _share(first, planes, -(-length // chunk), columns):
         terms = [_evaluate(operation, (i, j, row, k)) for row in range(length)[run * chunk : (run + 1) * chunk]]
-        _store(operation, (i, j, run, k), functools.reduce(getattr(np, operation.combine), np.array(terms, np.float32)))
+        function, _, whole = operation.combine.partition("_")
+        words = np.array(terms, np.float32).view(np.int32 if whole else np.float32)
+        _store(operation, (i, j, run, k), functools.reduce(getattr(np, function), words).view(np.float32))
 
 
 def _product(operation: Product) -> None:

@@ -19,15 +19,16 @@ from flowlayers.compiler.views import View, channels_last
 THREADS = 256
 
 
-def widen_kernel() -> Callable[..., None]:
-    """Turns bytes into floats. A thread reads a word of four, and writes a quad."""
+def widen_kernel(whole: bool) -> Callable[..., None]:
+    """Turns bytes into floats, or into `whole` numbers of 32 bits. A thread reads a word of four, and writes a quad."""
 
     def widen(words: Any, target: Any, size: Any) -> None:
         word = cuda.grid(1)
         if 4 * word < size:
             values = cuda.local.array(4, float32, alignment=16)
             for k in range(4):
-                values[k] = float32(int32(words[word] >> 8 * k & 0xFF))
+                byte = int32(words[word] >> 8 * k & 0xFF)
+                values[k] = byte.view(float32) if whole else float32(byte)
             store_values(target, int32(4 * word), values, 0, int32(min(4, size - 4 * word)))
 
     return widen
@@ -41,7 +42,7 @@ class Slot:
         self.device = Array.empty(card, -(-self.pinned.nbytes // 4), np.int32)
         self.filled, self.emptied = Event(card), Event(card)
         self._reader: Stream | None = None
-        self._widening: tuple[int, PackedLaunch] | None = None
+        self._widening: tuple[tuple[int, bool], PackedLaunch] | None = None
 
     def fill(self, values: np.ndarray, stream: Stream) -> None:
         self.filled.synchronize()  # For a batch that was dropped unread.
@@ -50,10 +51,10 @@ class Slot:
         stream.start_upload(self.device, self.pinned)
         stream.record(self.filled)
 
-    def empty_into(self, target: Array, stream: Stream) -> None:
+    def empty_into(self, target: Array, dtype: np.dtype, stream: Stream) -> None:
         stream.wait_for(self.filled)
         if self.pinned.dtype == np.uint8:
-            self._widening_into(target).start(stream)
+            self._widening_into(target, dtype == np.int32).start(stream)
         else:
             stream.copy(target, self.device)
         if self._reader is not stream:
@@ -61,12 +62,13 @@ class Slot:
             self._reader = stream
         stream.record(self.emptied)
 
-    def _widening_into(self, target: Array) -> PackedLaunch:
-        if self._widening is None or self._widening[0] != target.address:
+    def _widening_into(self, target: Array, whole: bool) -> PackedLaunch:
+        if self._widening is None or self._widening[0] != (target.address, whole):
             # Only the address is kept, so that a slot does not keep a plan's memory alive.
             arguments = self.device, Array(target.address, target.size, target.dtype), len(self.pinned)
-            launch = Launch(Kernel(widen_kernel, (), THREADS), -(-self.device.size // THREADS), arguments)
-            self._widening = target.address, PackedLaunch(function_for(self.card, launch), launch.blocks, arguments)
+            launch = Launch(Kernel(widen_kernel, (whole,), THREADS), -(-self.device.size // THREADS), arguments)
+            packed = PackedLaunch(function_for(self.card, launch), launch.blocks, arguments)
+            self._widening = (target.address, whole), packed
         return self._widening[1]
 
 
@@ -129,7 +131,12 @@ class Uploader:
     def _upload(self, name: str, values: Any) -> Any:
         if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiub" or not values.size:
             return values
-        dtype = values.dtype if values.dtype == np.uint8 else np.dtype(np.float32)
+        # A model that wants the field in the other type takes it from the host instead.
+        dtype = (
+            values.dtype
+            if values.dtype == np.uint8
+            else np.dtype(np.int32 if values.dtype.kind in "iu" else np.float32)
+        )
         free = self._free[key := (name, values.size, dtype)]
         if free and self._made[key] >= self._ring:
             slot = free.popleft()

@@ -11,6 +11,9 @@ from flowlayers import layers
 from flowlayers.interop.caffe.layers import pooled_size
 from flowlayers.interop.predicting import Inexpressible, Predicting
 from flowlayers.interop.wiring import foreign_name
+from flowlayers.layers.arithmetic import coefficients_of
+from flowlayers.layers.convolution import windows_of
+from flowlayers.layers.pooling import pooling_windows
 from flowlayers.model.net import Net
 from flowlayers.net.node import LayerNode
 from flowlayers.tensor.shapes import Shape
@@ -83,7 +86,7 @@ class _Writer:
 
 
 def _windowed(to: _Writer, layer: Any) -> None:
-    windows = layer._windows
+    windows = windows_of(layer)
     sizes = {"kernel_size": windows.kernel, "stride": windows.stride, "pad": windows.pad, "dilation": windows.dilation}
     settings = {field: pair[:1] if pair[0] == pair[1] else pair for field, pair in sizes.items()}
     more = {"num_output": layer.filters, "group": layer.groups, "bias_term": bool(layer.bias)}
@@ -105,7 +108,7 @@ def _pooling(to: _Writer, layer: layers.Pooling) -> None:
     if layer.kernel == "global":
         to.add("Pooling", "pooling_param", pool=pool, global_pooling=True)
         return
-    kernel, stride, pad = layer._windows(to.x)
+    kernel, stride, pad = pooling_windows(layer, to.x)
     settings: dict[str, Any] = {}
     for field, (down, across) in {"kernel_size": kernel, "stride": stride, "pad": pad}.items():
         stem = field.removesuffix("_size")
@@ -155,7 +158,7 @@ def _rbm(to: _Writer, layer: layers.RBM) -> None:
 def _eltwise(operation: str) -> Callable[[_Writer, Any], None]:
     def write(to: _Writer, layer: Any) -> None:
         shapes = [to.shapes[name] for name in to.node.inputs]
-        slopes = layer._slopes(*shapes) if operation == "SUM" else []
+        slopes = coefficients_of(layer, len(shapes)) if operation == "SUM" else []
         coefficients = slopes if any(slope != 1 for slope in slopes) else []
         if len(set(shapes)) == 1:
             to.add("Eltwise", "eltwise_param", operation=operation, coeff=coefficients)

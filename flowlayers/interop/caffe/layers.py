@@ -11,8 +11,8 @@ from flowlayers.errors import NetError
 from flowlayers.interop.caffe.parameters import Parameters
 from flowlayers.interop.documents import Notices
 from flowlayers.interop.wiring import Step, Value, Wiring
+from flowlayers.layers.layer import as_list
 from flowlayers.layers.wiring import Input
-from flowlayers.net.node import as_list
 from flowlayers.wire.text import given, word
 
 LOSSES = ("SoftmaxWithLoss", "EuclideanLoss", "SigmoidCrossEntropyLoss", "ContrastiveLoss")

@@ -11,9 +11,10 @@ from flowlayers.files import write_bytes
 from flowlayers.interop.onnx.graph import Graph, Symbol
 from flowlayers.interop.onnx.layers import Site, translate
 from flowlayers.interop.predicting import Predicting, masked
+from flowlayers.layers.layer import as_list
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
-from flowlayers.net.node import LayerNode, as_list
+from flowlayers.net.node import LayerNode
 from flowlayers.tensor.shapes import Shape
 
 OPSET, IR_VERSION = 17, 8

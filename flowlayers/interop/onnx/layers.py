@@ -15,6 +15,10 @@ from flowlayers import layers
 from flowlayers.interop.onnx.graph import Graph
 from flowlayers.interop.predicting import Inexpressible
 from flowlayers.layers import checks
+from flowlayers.layers.arithmetic import coefficients_of
+from flowlayers.layers.convolution import windows_of
+from flowlayers.layers.pooling import pooling_windows
+from flowlayers.layers.resampling import pad_widths
 from flowlayers.tensor.shapes import Shape
 
 
@@ -46,7 +50,7 @@ def translate(at: Site, layer: layers.Layer, *inputs: Any) -> Any:
 
 
 def _windowed(at: Site, layer: Any, x: Any) -> Any:
-    windows = layer._windows
+    windows = windows_of(layer)
     return at(
         "Conv" if isinstance(layer, layers.Convolution) else "ConvTranspose",
         x,
@@ -61,7 +65,7 @@ def _windowed(at: Site, layer: Any, x: Any) -> Any:
 
 
 def _locally_connected(at: Site, layer: layers.LocallyConnected, x: Any) -> Any:
-    windows, (filters, height, width) = layer._windows, at.y[1:]
+    windows, (filters, height, width) = windows_of(layer), at.y[1:]
     x = at("Pad", x, [0, 0, *windows.pad] * 2)
     for k in (1, 0):
         starts, taps = np.arange(at.y[2 + k]) * windows.stride[k], np.arange(windows.kernel[k]) * windows.dilation[k]
@@ -94,7 +98,7 @@ def _pooling(at: Site, layer: layers.Pooling, x: Any) -> Any:
     operator = "MaxPool" if layer.kind == "max" else "AveragePool"
     if layer.kernel == "global":
         return at(f"Global{operator}", x)
-    kernel, stride, pad = layer._windows(at.x)
+    kernel, stride, pad = pooling_windows(layer, at.x)
     starts = [np.arange(at.y[2 + k]) * stride[k] - pad[k] for k in (0, 1)]
     ends = [max(int(starts[k][-1]) + kernel[k] - at.x[2 + k], 0) for k in (0, 1)]
     window = {"kernel_shape": kernel, "strides": stride, "pads": [*pad, *ends]}
@@ -162,7 +166,7 @@ def _pad(at: Site, layer: layers.Pad, x: Any) -> Any:
         before = [-start for start in _corner(at, layer)]
         return at("Pad", x, [0, 0, *before, 0, 0, *(at.y[2 + k] - at.x[2 + k] - before[k] for k in (0, 1))])
     for k in (0, 1):  # ONNX's "reflect" does not repeat the edge pixel.
-        x = at("Gather", x, [source for (source,) in layer._line(k, at.x[2 + k])], axis=2 + k)
+        x = at("Gather", x, np.pad(np.arange(at.x[2 + k]), pad_widths(layer, k), "symmetric").tolist(), axis=2 + k)
     return x
 
 
@@ -177,7 +181,9 @@ def _corner(at: Site, layer: layers.Layer) -> Sequence[int]:
 
 
 def _weighted_sum(at: Site, layer: Any, *inputs: Any) -> Any:
-    terms = (x if slope == 1 else x * slope for x, slope in zip(inputs, layer._slopes(*inputs), strict=True))
+    terms = (
+        x if slope == 1 else x * slope for x, slope in zip(inputs, coefficients_of(layer, len(inputs)), strict=True)
+    )
     return functools.reduce(operator.add, terms)
 
 

@@ -12,9 +12,8 @@ from flowlayers.interop.documents import Notices
 from flowlayers.interop.singa.conf import Conf, type_of
 from flowlayers.interop.singa.params import Params
 from flowlayers.interop.wiring import Step, Value, Wiring
-from flowlayers.layers.layer import REGISTRY, parameter_fields
+from flowlayers.layers.layer import REGISTRY, as_list, parameter_fields
 from flowlayers.layers.wiring import Input
-from flowlayers.net.node import as_list
 from flowlayers.wire.text import given, literal, word
 
 _UNFINISHED = "is honoured, though SINGA 0.1 ignored it"

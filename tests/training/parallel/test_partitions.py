@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import flowlayers as fl
 from flowlayers.distributed.in_process import in_one_process
 from flowlayers.errors import DataError, DivergedError
+from flowlayers.layers.layer import as_list
 from flowlayers.model.rank_model import ModelPart
-from flowlayers.net.node import as_list
 from tests.layers.cases import CASES
 
 L, either = fl.layers, st.sampled_from

@@ -9,7 +9,7 @@ from flowlayers.compiler.views import Buffer, View
 from flowlayers.errors import NetError
 from flowlayers.tensor import randomness
 from flowlayers.testing import arrays
-from tests.kernels.running import run
+from tests.compiler.running import run
 
 WIDE = np.geomspace(1e-30, 1e30, 4001)
 

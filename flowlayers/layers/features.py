@@ -1,4 +1,4 @@
-"""A short memory of features, for detection in video."""
+"""Two layers on feature maps: sums over groups of channels, and a short memory for detection in video."""
 
 from __future__ import annotations
 
@@ -11,6 +11,34 @@ from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
+
+
+@register
+class FeatureSum(Layer):
+    """Each channel becomes the sum, or the `mean`, of its group.
+
+    Groups are runs of max(2, int(C·split)) channels; the last may be shorter.
+    """
+
+    split: float = 1.0
+    mean: bool = False
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, x: Shape) -> Shape:
+        checks.require(0 < self.split <= 1, f"split must be above 0 and at most 1, but is {self.split}")
+        checks.channels(x)
+        return x
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        count, parts = x.shape[1], []
+        group = max(2, int(count * self.split))
+        whole = count - count % group
+        for channels, size in ((x[:, :whole], group), (x[:, whole:], count - whole)):
+            if channels.size:
+                groups = channels.reshape(x.shape[0], -1, size, *x.shape[2:])
+                parts.append((groups.mean(2) if self.mean else groups.sum(2)).repeat(size, 1))
+        return np.concatenate(parts, 1)
 
 
 @register
@@ -36,26 +64,17 @@ class FeatureMemory(Layer):
     def forward(self, call: Call, x: Any, boxes: Tensor) -> Tensor:
         if call.training:
             return x
-        frame: Any
         frame, older = (call.memory(key, x.shape, -np.inf) for key in ("frame", "older"))
-        top, left, height, width = (boxes[:, :, k].reshape(*boxes.shape[:2], 1, 1) for k in range(4))
+        top, left, height, width = (boxes[:, :, k, None, None] for k in range(4))
         row, column = np.arange(x.shape[2])[:, None], np.arange(x.shape[3])
         inside = (top <= row) & (top + height > row) & (left <= column) & (left + width > column)
-        recent = self._drifted(np.where(inside.max(1, keepdims=True) > 0, frame, -np.inf))
-        y: Any = np.maximum(x, np.maximum(recent, self._drifted(older)))
-        y.stored()
-        call.program.assign((frame, x), (older, recent))
-        return y
-
-    def backward(self, call: Call, dy: Any, x: Any, boxes: Tensor) -> Any:
-        return dy if call.training else np.where(call.output > x, 0, dy)
-
-    curvature = backward
+        recent = self._drifted(np.where(inside.any(1, keepdims=True), frame, -np.inf))
+        remembered = np.maximum(recent, self._drifted(older))
+        frame[:], older[:] = x, recent
+        return np.where((remembered > x) | np.isnan(remembered), remembered, x)
 
     def _drifted(self, features: Any) -> Any:
-        moved, width = features.program.empty(features.shape), features.shape[3]
+        width = features.shape[3]
         shift = max(-width, min(width, self.drift))
-        moved[:] = -np.inf
-        kept = features.along(3, max(-shift, 0), width - max(shift, 0))
-        moved.along(3, max(shift, 0), width + min(shift, 0))[:] = kept
-        return moved
+        kept = features[..., max(-shift, 0) : width - max(shift, 0)]
+        return np.pad(kept, ((0, 0), (0, 0), (0, 0), (max(shift, 0), max(-shift, 0))), constant_values=-np.inf)

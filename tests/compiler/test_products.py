@@ -1,15 +1,20 @@
 """Products at sizes that reach the CPU's blocking, threading and split sums, which the layer tests do not."""
 
+import functools
+from unittest import mock
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
 from flowlayers import layers
-from flowlayers.compiler import winograd
-from flowlayers.compiler.convolutions import Windows
+from flowlayers.backends.opening import open_device
+from flowlayers.compiler import decompose
+from flowlayers.layers.convolution import windows_of
+from flowlayers.tensor.images import Convolution, TransposedConvolution, WeightGradient, Windows
 from flowlayers.testing import arrays
-from tests.kernels.running import run
+from tests.compiler.running import run
 from tests.layers import references
 
 THREADS = st.integers(1, 5)
@@ -27,7 +32,8 @@ def test_matrix_products(data, threads, transposed, with_bias):
     a, b, bias = (data.draw(arrays(shape)) for shape in ((rows, depth), (depth, columns), (columns,)))
 
     def multiply(a, b, bias):
-        return a.program.einsum("ik,kj->ij", a, b.T if transposed else b, bias=bias if with_bias else None)
+        product = a @ (b.T if transposed else b)
+        return product + bias if with_bias else product
 
     actual = run(multiply, a, b.T if transposed else b, bias, threads=threads)
     assert_close(actual, a.astype(np.float64) @ b + bias * with_bias)
@@ -36,7 +42,17 @@ def test_matrix_products(data, threads, transposed, with_bias):
 @settings(max_examples=60)
 @given(st.data(), THREADS)
 def test_convolution_and_both_gradients(data, threads):
-    check_convolution(data, threads=threads)
+    """By the direct algorithms. Winograd's rounds more, and has its own test."""
+    device = open_device("cpu", threads)
+    device.suits_winograd = False
+    check_convolution(data, device=device)
+
+
+def all_three(layer, x, weight, dy, *bias):
+    """The result, and the gradients of the input and of the weight."""
+    windows, seen = windows_of(layer), x + x - x
+    dx = dy.apply(TransposedConvolution(windows, x.shape[2:]), weight)
+    return seen.apply(Convolution(windows), weight, *bias), dx, seen.apply(WeightGradient(windows), dy)
 
 
 def check_convolution(data, **device):
@@ -49,17 +65,7 @@ def check_convolution(data, **device):
     x = data.draw(arrays((draw(1, 3, 7), channels, draw(9, 14), draw(9, 20))))
     weight = data.draw(arrays((filters, channels // groups, kernel, kernel)))
     dy = data.draw(arrays(layer.shape(x.shape)))
-    windows = layer._windows
-
-    def all_three(x, weight, dy):
-        seen = x * 1
-        return (
-            windows.convolve(seen, weight),
-            windows.input_gradient(dy, weight, x.shape[2:]),
-            windows.weight_gradient(seen, dy),
-        )
-
-    y, dx, dweight = run(all_three, x, weight, dy, **device)
+    y, dx, dweight = run(functools.partial(all_three, layer), x, weight, dy, **device)
     x, weight, dy = (each.astype(np.float64) for each in (x, weight, dy))
     assert_close(y, references.convolution(layer, x, weight))
     by_group = dy.reshape(len(x), groups, -1, *dy.shape[2:])
@@ -73,7 +79,7 @@ def check_convolution(data, **device):
 @settings(max_examples=40)
 @given(st.data(), THREADS, st.sampled_from([3, 3, 5, 4]))
 def test_winograd_agrees_with_the_direct_sum(data, threads, kernel):
-    """Called directly, so that it also meets sizes at which it would not be chosen."""
+    """Forced, so that it also meets sizes at which it would not be chosen."""
     images, channels, filters = (data.draw(st.sampled_from(each)) for each in ((1, 2, 29), (2, 8, 27), (3, 16, 33)))
     pad = data.draw(st.tuples(*[st.integers(0, kernel)] * 2))
     layer = layers.Convolution(filters, kernel, pad=pad)
@@ -82,11 +88,10 @@ def test_winograd_agrees_with_the_direct_sum(data, threads, kernel):
         data.draw(arrays(s)) for s in ((filters, channels, kernel, kernel), (filters,), layer.shape(x.shape))
     )
 
-    def all_three(x, weight, bias, dy):
-        dx = winograd.input_gradient(dy, weight, pad, x.shape[2:])
-        return dx, winograd.convolve(x, weight, pad, bias), winograd.weight_gradient(x, dy, pad, kernel)
-
-    dx, y, dweight = run(all_three, x, weight, bias, dy, threads=threads)
+    device = open_device("cpu", threads)
+    device.max_padding_overhead = data.draw(st.sampled_from([0, 0, 100]))  # These choose between the input's two ways.
+    with mock.patch.object(decompose._Convolutions, "_winograd_pays", return_value=True):
+        y, dx, dweight = run(functools.partial(all_three, layer), x, weight, dy, bias, device=device)
     x = x.astype(np.float64)
     assert_close(dx, references.deconvolution(layers.Deconvolution(channels, kernel, pad=pad), dy, weight), 2e-5)
     assert_close(y, references.convolution(layer, x, weight, bias), 2e-5)
@@ -116,6 +121,6 @@ def test_threads_give_the_same_bits_each_time():
     dy, weight = random.normal(size=(9, 30, 8, 8)), random.normal(size=(30, 20, 5, 5))
 
     def gradient(dy, weight):
-        return Windows((5, 5)).input_gradient(dy, weight, (12, 12))
+        return dy.apply(TransposedConvolution(Windows((5, 5)), (12, 12)), weight)
 
     assert len({run(gradient, dy, weight, threads=4).tobytes() for _ in range(10)}) == 1

@@ -38,12 +38,12 @@ def test_the_kernel_cache_is_hit_by_new_shapes_and_dropped_when_a_helper_changes
     )
     assert "compiling" in python("-c", script, 5, cwd=tmp_path)
     assert python("-c", script, 99, cwd=tmp_path) == "-1.0\n"
-    helper = tmp_path / "flowlayers" / "kernels" / "lowering.py"
-    helper.write_text(helper.read_text("utf-8").replace('"subtract", -0.0, x', '"subtract", 8.0, x'), "utf-8")
+    helper = tmp_path / "flowlayers" / "backends" / "llvm.py"
+    helper.write_text(helper.read_text("utf-8").replace('"subtract", -0.0 if', '"subtract", 8.0 if'), "utf-8")
     assert python("-c", script, 5, cwd=tmp_path).endswith("\n7.0\n")
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="narrows an x86 CPU")
 def test_products_are_right_on_a_cpu_with_narrower_vectors():
-    test = "tests/kernels/test_products.py::test_matrix_products"
+    test = "tests/compiler/test_products.py::test_matrix_products"
     assert "1 passed" in python("-m", "pytest", "-q", test, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")

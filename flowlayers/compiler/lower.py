@@ -1,0 +1,109 @@
+"""The pass that turns a graph with layouts into a program of the four operations: Map, Reduce, Product and Gather."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from flowlayers.compiler import winograd
+from flowlayers.compiler.decompose import Copy
+from flowlayers.compiler.device import Device
+from flowlayers.compiler.fuse import Fused, FusedContract
+from flowlayers.compiler.kernels import HostCall
+from flowlayers.compiler.layouts import windows_over
+from flowlayers.compiler.program import Program
+from flowlayers.compiler.views import View
+from flowlayers.tensor import effects, images, ops
+from flowlayers.tensor.graph import Graph, Node
+from flowlayers.tensor.shapes import INT
+
+
+def lower(graph: Graph, device: Device) -> Program:
+    program = Program(device)
+    whole = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Item) and node.dtype == INT}
+    for node in graph.nodes:
+        inputs, out = [graph.layouts.get(source) for source in node.inputs], graph.layouts.get(node)
+        _lower(program, node, inputs, out, node in whole)
+        program.origins += [node.origin] * (len(program.operations) - len(program.origins))
+    return program
+
+
+def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, is_whole: bool) -> None:
+    """Views, Items and Constants need no operation."""
+    match op := node.op:
+        case Fused(reduce=None):
+            program.map(op.formula, op.constants, inputs, out)
+        case Fused(reduce=ops.Reduce(combine=combine)):
+            program.reduce(f"{combine}_int" if is_whole else combine, op.formula, op.constants, inputs, out, op.extent)
+        case ops.Contract():
+            a, b, *bias = inputs
+            relu = isinstance(op, FusedContract) and op.relu
+            program.product(f"{op.left},{op.right}->{op.result}", a, b, out, *bias, relu=relu)
+        case Copy():
+            program.copy(inputs[0], out)
+        case ops.Pad():
+            _pad(program, op, inputs[0], out)
+        case ops.Concatenate():
+            for part, region in zip(inputs, op.regions([part.shape for part in inputs]), strict=True):
+                program.copy(part, out.select(region))
+        case ops.Assign():
+            program.copy(inputs[0], out)
+            program.copy(inputs[1], out.select(op.ranges))
+        case images.Resample():
+            program.gather("sum", op.matrix, inputs[0], out)
+        case images.MaxPool():
+            program.gather("maximum", op.matrix, inputs[0], *out)
+        case images.MaxUnpool():
+            program.gather("chosen", op.matrix, inputs[0], out, inputs[1])
+        case images.Fold():
+            program.zero(out)
+            windows = windows_over(out, op.windows)
+            for i, j, *_ in op.windows.taps(windows.shape[1:3]):
+                tap = [*[slice(None)] * 4, i, j]
+                program.add(inputs[0].select(tap), windows.select(tap))
+        case images.Convolution():
+            winograd.convolve(program, out, *inputs)
+        case images.WeightGradient():
+            winograd.weight_gradient(program, out, *inputs)
+        case images.TransposedConvolution(winograd=True):
+            winograd.input_gradient(program, out, *inputs, pad=op.windows.pad)
+        case images.TransposedConvolution():
+            _scatter(program, op.windows, inputs[0], inputs[1], out)
+        case ops.Input():
+            program.inputs.append(out)
+        case effects.Output():
+            program.outputs[op.name] = inputs[0]
+        case effects.WriteBack():
+            for target, value in zip(inputs, inputs[len(inputs) // 2 :], strict=False):
+                program.copy(value, target)
+        case effects.Pause():
+            program.pauses.append(len(program.operations))
+        case effects.Pack():
+            for value, place in zip(inputs, out, strict=False):
+                program.copy(value, place)
+        case effects.CallHost():
+            buffer = out[0].buffer
+            call = functools.partial(op.function, program.device, View.dense((buffer.size,), buffer=buffer))
+            program.operations.append(HostCall(call, [buffer], [buffer]))
+
+
+def _pad(program: Program, op: ops.Pad, x: View, out: View) -> None:
+    for axis, inside in enumerate(op.interior(x.shape)):
+        before = [slice(None)] * axis
+        program.zero(out.select([*before, slice(inside.start)]))
+        program.zero(out.select([*before, slice(inside.stop, None)]))
+        out = out.select([*before, inside])
+    program.copy(x, out)
+
+
+def _scatter(program: Program, windows: images.Windows, dy: View, weight: View, out: View) -> None:
+    """Windows are taken down the columns, so that those in one register tile do not overlap."""
+    images, _, height, width = dy.shape
+    by_column = dy.transpose((0, 3, 2, 1)).reshaped(
+        (images, width, height, windows.groups, dy.shape[1] // windows.groups)
+    )
+    by_group = weight.reshaped((windows.groups, weight.shape[0] // windows.groups, *weight.shape[1:]))
+    program.zero(out)
+    targets = windows_over(out, windows).transpose((0, 2, 1, 3, 4, 5, 6))
+    program.whole_product("nwhgf,gfcij->nwhgijc", by_column, by_group, targets, add=True)

@@ -1,0 +1,116 @@
+"""Losses that compare two arrays value by value or as pairs, and the loss that any value can be."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar, get_args
+
+import numpy as np
+
+from flowlayers.layers import checks
+from flowlayers.layers.call import Call
+from flowlayers.layers.layer import register
+from flowlayers.layers.loss import Loss, Normalization, divisor
+from flowlayers.tensor.shapes import Shape
+from flowlayers.tensor.tensor import Tensor, stop_gradient
+
+
+def check_alike(a: Shape, b: Shape) -> None:
+    """The shapes are equal, but for axes of size 1 or one side being flat."""
+    sizes = [[size for size in shape[1:] if size > 1] for shape in (a, b)]
+    alike = sizes[0] == sizes[1] or (min(map(len, sizes)) == 1 and math.prod(a) == math.prod(b))
+    checks.require(bool(a) and a[:1] == b[:1] and alike, "expects two batches of the same shape")
+
+
+@register
+class EuclideanLoss(Loss):
+    """Σ(a - b)² / 2N. Both inputs get a gradient."""
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        check_alike(a, b)
+        return ()
+
+    def value(self, call: Call, a: Any, b: Any) -> Any:
+        return ((a - b.reshape(a.shape).astype(float)) ** 2).sum() / (2 * call.records(a))
+
+
+@register
+class SigmoidCrossEntropyLoss(Loss):
+    """The cross-entropy of sigmoid(logits) against targets from 0 to 1. Those equal to `ignore_label` do not count."""
+
+    ignore_label: int | None = None
+    normalization: Normalization = "batch"
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, logits: Shape, targets: Shape) -> Shape:
+        checks.one_of("normalization", self.normalization, *get_args(Normalization))
+        checks.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
+        check_alike(logits, targets)
+        return ()
+
+    def value(self, call: Call, logits: Any, targets: Any) -> Any:
+        targets = stop_gradient(targets.reshape(logits.shape).astype(float))
+        valid = np.ones_like(targets) if self.ignore_label is None else np.where(targets == self.ignore_label, 0, 1)
+        terms = (1 - targets) * np.logaddexp(0, logits) + targets * np.logaddexp(0, -logits)
+        return (terms * valid).sum() / divisor(call, self.normalization, valid)
+
+
+@register
+class ContrastiveLoss(Loss):
+    """Σ(d² where `similar` is not 0, else max(margin - d, 0)²) / 2N, for the inputs a, b, similar and d = ‖a - b‖.
+
+    With `squared`, the margin is on d²: max(margin - d², 0). The accuracy takes pairs nearer than half the margin
+    (or its root) as similar. `epsilon` is added to d where the gradient divides by it.
+    """
+
+    margin: float = 1.0
+    squared: bool = False
+    epsilon: float = 0.0
+
+    takes: ClassVar[tuple[int, int | None]] = (3, 3)
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, a: Shape, b: Shape, similar: Shape) -> Shape:
+        checks.require(self.margin > 0, f"margin must be above 0, but is {self.margin}")
+        checks.channels(a)
+        fits = a == b and similar[:1] == a[:1] and math.prod(similar) == a[0]
+        checks.require(fits, "expects two batches of the same shape, and then one flag for each pair")
+        return ()
+
+    def value(self, call: Call, a: Any, b: Any, similar: Any) -> Any:
+        square = ((a - b) ** 2).sum(range(1, a.ndim), keepdims=True)
+        distance, similar = np.sqrt(square), similar.reshape(*square.shape) != 0
+        gap = np.maximum(self.margin - (square if self.squared else distance), 0)
+        # Each pair's gradient is pull·(a - b). At distance 0 no direction is better than another.
+        push = np.where(gap > 0, 1, 0) if self.squared else np.where(distance > 0, gap / (distance + self.epsilon), 0)
+        call.saved.update(pull=np.where(similar, 1, -push) / call.records(a), distance=distance)
+        near = distance < (math.sqrt(self.margin) if self.squared else self.margin) / 2
+        call.report("accuracy", (near == similar).mean())
+        return np.where(similar, square, gap if self.squared else gap * gap).sum() / (2 * call.records(a))
+
+    def gradient(self, call: Call, a: Any, b: Any, similar: Any) -> list[Any]:
+        """Written out, since `epsilon` makes it differ from the true gradient, as it does in Caffe."""
+        slope = call.saved["pull"] * (a - b)
+        return [slope, -slope]
+
+    def hessian(self, call: Call, a: Any, b: Any, similar: Any) -> list[Any]:
+        pull, distance = call.saved["pull"], call.saved["distance"]
+        bend = np.where(pull < 0, 0 if self.squared else self.margin / call.records(a) / distance**3, 0)
+        return [pull + bend * (a - b) ** 2] * 2
+
+
+@register
+class SumLoss(Loss):
+    """Σx, over the whole batch. It makes a loss of any value that other layers compute."""
+
+    takes: ClassVar[tuple[int, int | None]] = (1, 1)
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, x: Shape) -> Shape:
+        return ()
+
+    def value(self, call: Call, x: Tensor) -> Any:
+        return x.sum() if x.ndim else x
