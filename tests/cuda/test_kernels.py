@@ -1,5 +1,7 @@
 """The CUDA kernels at sizes that reach all their paths, which the layers' small cases do not."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -52,7 +54,9 @@ def test_an_infinity_stays_in_its_own_row_and_column():
 
 
 def test_small_results_take_small_tiles_or_a_split_sum_to_fill_a_card():
-    assert tiling.Sizes(1, 64, 576, 800_000, 132).best_splits() > 50
+    gradient = tiling.Sizes(1, 64, 576, 800_000, 132)
+    splits = gradient.best_splits()
+    assert splits * math.prod(gradient.best_tile(splits).count(64, 576)) >= 132
     assert tiling.Sizes(1, 50_176, 256, 2304, 132).best_splits() == 1
     assert tiling.Sizes(1, 4096, 4096, 4096, 132).best_tile(1) == tiling.TILES[0]
     assert tiling.Sizes(1, 64, 500, 64, 132).best_tile(1).thread_rows == 4

@@ -146,7 +146,7 @@ inline void run_block(const Kernel& kernel, std::vector<Warp>& warps, Block& blo
 inline void run_grid(const Kernel& kernel, const Grid& grid, Block block, u64 sample) {
   u64 threads = grid.thread_count(), blocks = grid.block_count(), count = sample ? std::min(sample, blocks) : blocks;
   std::vector<Warp> warps((threads + LANES - 1) / LANES);
-  static std::vector<std::array<u64, 8>> registers;
+  static auto& registers = *new std::vector<std::array<u64, 8>>;  // Never destroyed, since kernels still run at exit.
   registers.resize(std::max(registers.size(), warps.size() * kernel.register_bytes / 64));
   for (size_t k = 0; k < warps.size(); k++) {
     warps[k] = {&block, u32(k * LANES)};
