@@ -1,6 +1,6 @@
 """Train conv nets from streamed data.
 
-Names are imported on first use, so that a program that only streams does not load the layers, nor `--help` anything.
+Names are imported on first use, so a program that only streams does not load the layers, and `--help` starts at once.
 """
 
 import importlib
@@ -39,7 +39,7 @@ __all__ = [
     "testing",
 ]
 
-_HOMES = {
+_MODULES = {
     "Batch": "stream",
     "Input": "layers.wiring",
     "Job": "training.job",
@@ -54,8 +54,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"flowlayers.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"flowlayers.{_MODULES[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"flowlayers.{name}")
     raise AttributeError(f"module 'flowlayers' has no attribute {name!r}")

@@ -9,7 +9,7 @@ import click
 import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.layers.call import Call
-from flowlayers.model.dump import Dump
+from flowlayers.model.model import Dump
 from flowlayers.model.profile import LayerTime, Profile
 from flowlayers.model.weights import LoadReport
 from flowlayers.stream import AsyncBatches, Batches

@@ -23,7 +23,7 @@ from nets import CASES, Case
 
 import flowlayers as fl
 from flowlayers.distributed.in_process import in_one_process
-from flowlayers.training.start import Options, run_on
+from flowlayers.training.job import RunOptions, run_on
 
 RANKS = 64
 NETWORKS = {"10 Gbit/s, 30 µs": (10e9 / 8, 30e-6), "100 Gbit/s, 2 µs": (100e9 / 8, 2e-6)}
@@ -42,7 +42,7 @@ def messages(case: Case) -> list[int]:
             ranks.start_sum = lambda array: (counted[-1].append(array.nbytes), start_sum(array))[1]
             ranks.gather = lambda value: (counted[-1].append(256 * RANKS), gather(value))[1]
         with tempfile.TemporaryDirectory() as folder:
-            run_on(ranks, job, Options(Path(folder), "cpu", 1, False, False, False, True))
+            run_on(ranks, job, RunOptions(Path(folder), "cpu", 1, "float32", False, False, False, True))
 
     for steps in (1, 2):
         job = fl.Job(

@@ -20,9 +20,9 @@ from nets import CASES, Case, chain
 import flowlayers as fl
 from flowlayers.backends.cuda.driver import Array, Stream
 from flowlayers.backends.opening import open_device
+from flowlayers.model.training_model import TrainingModel
 from flowlayers.tools.jobs import load_job
-from flowlayers.training.evaluating import feeding
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 TOY = "EMULATOR_DRY" in os.environ
 OPTIMIZER = fl.optim.SGD(RATE, momentum=MOMENTUM, weight_decay=DECAY)
@@ -176,7 +176,7 @@ def streaming() -> str:
         fl.data.write_lmdb(f"{folder}/lmdb", fl.data.Arrays(records(case, 2 * case.steps * case.batch)))
         source = fl.data.Lmdb(f"{folder}/lmdb", batch_size=case.batch, shuffle=True)
         stream = source | fl.parsers.Image(dtype="uint8") | fl.parsers.Label() | fl.Prefetch(4)
-        with feeding(model, stream).run(epochs=None) as batches:
+        with TrainingModel.view(model).device_stream(stream).run(epochs=None) as batches:
             steps = {
                 "streamed": trainer(model, iter(batches)),
                 "resident": trainer(model, resident(model, records(case, case.batch))),

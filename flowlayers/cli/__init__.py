@@ -21,7 +21,7 @@ class _Commands(click.Group):
         except (Error, OSError, MemoryError) as error:
             raise click.ClickException(str(error) or "out of memory") from error
         except KeyboardInterrupt as interrupt:
-            if not getattr(interrupt, "is_echo", False):
+            if not getattr(interrupt, "is_silent", False):
                 click.echo("Interrupted.", err=True)
             raise click.exceptions.Exit(130) from None
 

@@ -53,14 +53,14 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
     JOB is a Python file that defines build(data, **settings), a Caffe solver, a SINGA job.conf, or the word `finetune`
     for a folder of photos. Under `mpiexec -n N`, N ranks train it together.
     """
-    from flowlayers.distributed.mpi import ending_together, world
+    from flowlayers.distributed.mpi import abort_on_error, world
+    from flowlayers.model.model_file import MODEL_FILE
     from flowlayers.net.ranks import Ranks
     from flowlayers.tools.jobs import default_folder, load_job, told_once
-    from flowlayers.training.folder import MODEL_FILE
 
     names = ("device", "threads", "precision", "ranks", "resume", "overwrite", "tensorboard")
     running = {name: options.pop(name) for name in names}
-    with ending_together(team := Ranks() if running["ranks"] == 1 else world()):
+    with abort_on_error(team := Ranks() if running["ranks"] == 1 else world()):
         if running["ranks"] and team.size > 1:
             raise SettingError("--ranks plays all ranks in one process; leave it out under mpiexec")
         with told_once(team):
@@ -126,16 +126,16 @@ def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **opt
 @PRECISION
 def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     """Pack a sample of Fashion-MNIST into LMDBs, stream them, train a small conv net and test it."""
-    from flowlayers.distributed.mpi import launched
+    from flowlayers.distributed.mpi import launched_ranks
+    from flowlayers.model.model_file import MODEL_FILE
     from flowlayers.tools import demo as tool
     from flowlayers.tools.jobs import default_folder
-    from flowlayers.training.folder import MODEL_FILE, claimed
-    from flowlayers.training.journal import read_metrics
+    from flowlayers.training.run_folder import locked_folder, read_metrics
 
-    if launched() not in (1, None):
+    if launched_ranks() not in (1, None):
         raise SettingError("the demo is one process; run it without mpiexec, or use `flowlayers train`")
     out = out or default_folder("demo", overwrite=overwrite)
-    with claimed(out, overwrite=overwrite):
+    with locked_folder(out, overwrite=overwrite):
         picture = tool.pack_sample(out / "data", overwrite)
     job = tool.build(out / "data")
     click.echo(job.net.summary(job.train.batch_size))

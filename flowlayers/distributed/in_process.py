@@ -14,56 +14,58 @@ from flowlayers.net.ranks import Pending, Ranks, T
 
 
 def in_one_process(count: int, work: Callable[[Ranks], T]) -> list[T]:
-    """What `work` gives on each of `count` ranks. The first error on any of them ends all, and is raised.
+    """Runs `work` on each of `count` simulated ranks, and returns the results. The first error ends all, and is raised.
 
-    Each has a thread, rank 0 the caller's. They take turns: one runs until it must wait for another.
+    Each rank is a thread, and rank 0 is the caller's. Only one runs at a time, until it must wait for another.
     """
-    hub, results = _Hub(count), dict[int, T]()
+    shared, results = _SharedState(count), dict[int, T]()
 
     def serve(rank: int) -> None:
-        with hub.turn:
+        with shared.turn:
             try:
-                results[rank] = work(_Member(hub, rank))
+                results[rank] = work(_ThreadRank(shared, rank))
             except BaseException as error:
-                hub.failure = hub.failure or error
-            hub.running -= 1
-            hub.wake()
+                shared.failure = shared.failure or error
+            shared.running -= 1
+            shared.wake()
 
     threads = [threading.Thread(target=serve, args=(rank,), name="flowlayers rank") for rank in range(1, count)]
     try:
-        with hub.turn:
+        with shared.turn:
             for thread in threads:
                 thread.start()
             serve(0)
     finally:
         for thread in threads:
             thread.join()
-    if hub.failure:
-        raise hub.failure
+    if shared.failure:
+        raise shared.failure
     return [results[rank] for rank in range(count)]
 
 
-class _Abandoned(BaseException):
+class _OtherRankFailed(BaseException):
     """Another rank has failed."""
 
 
-class _Hub:
+class _SharedState:
+    """The messages in flight, and the lock `turn` that the running rank holds."""
+
     def __init__(self, count: int) -> None:
         self.size = self.running = count
         self.turn = threading.Condition()
-        self.mail: dict[Hashable, Any] = {}
-        self.stuck: set[int] = set()
-        """The ranks that have waited in vain since anything last changed."""
+        self.messages: dict[Hashable, Any] = {}
+        self.blocked: set[int] = set()
+        """The ranks that have found nothing to do since the last change. If that is all of them, it is a deadlock."""
         self.failure: BaseException | None = None
 
     def wake(self) -> None:
-        self.stuck.clear()
+        self.blocked.clear()
         self.turn.notify_all()
 
 
-class _Member(Ranks):
-    def __init__(self, hub: _Hub, rank: int) -> None:
-        self._hub, self.rank, self.size = hub, rank, hub.size
+class _ThreadRank(Ranks):
+    def __init__(self, shared: _SharedState, rank: int) -> None:
+        self._shared, self.rank, self.size = shared, rank, shared.size
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
     def gather(self, value: T) -> list[T]:
@@ -75,42 +77,44 @@ class _Member(Ranks):
         return self._collective(f"sum of {array.size}", array.copy(), lambda parts: np.sum(parts, axis=0, out=array))
 
     def start_send(self, array: np.ndarray, rank: int) -> Pending:
-        """It is through only once it has been taken, as a long message is under MPI."""
-        self._hub.mail[key := (self.rank, rank, self._next(("to", rank)), array.size)] = array
-        self._hub.wake()
-        return lambda: key not in self._hub.mail
+        """Starts a send that completes only once it has been received, as a long message does under MPI."""
+        self._shared.messages[key := (self.rank, rank, self._next(("to", rank)), array.size)] = array
+        self._shared.wake()
+        return lambda: key not in self._shared.messages
 
     def start_receive(self, array: np.ndarray, rank: int) -> Pending:
         key = (rank, self.rank, self._next(("from", rank)), array.size)
-        return self._taking([key], lambda parts: np.copyto(array, parts[0]))
+        return self._receive([key], lambda parts: np.copyto(array, parts[0]))
 
     def wait(self, pending: Pending) -> None:
-        hub = self._hub
+        shared = self._shared
         while not pending():
-            if hub.failure:
-                raise _Abandoned
-            hub.stuck.add(self.rank)
-            if len(hub.stuck) == hub.running:
+            if shared.failure:
+                raise _OtherRankFailed
+            shared.blocked.add(self.rank)
+            if len(shared.blocked) == shared.running:
                 raise RuntimeError("the ranks wait for each other; every rank must make the same calls in one order")
-            hub.turn.wait()
+            shared.turn.wait()
 
     def _collective(self, kind: str, value: Any, use: Callable[[list[Any]], object]) -> Pending:
         number = self._next("collective")
-        self._hub.mail |= {(self.rank, rank, kind, number): value for rank in range(self.size)}
-        self._hub.wake()
-        return self._taking([(rank, self.rank, kind, number) for rank in range(self.size)], use)
+        self._shared.messages |= {(self.rank, rank, kind, number): value for rank in range(self.size)}
+        self._shared.wake()
+        return self._receive([(rank, self.rank, kind, number) for rank in range(self.size)], use)
 
-    def _taking(self, keys: list[Any], use: Callable[[list[Any]], object]) -> Pending:
+    def _receive(self, keys: list[Any], use: Callable[[list[Any]], object]) -> Pending:
+        """Returns a poll that passes the messages `keys` to `use` once they have all arrived."""
+
         def pending() -> bool:
-            if keys and all(key in self._hub.mail for key in keys):
+            if keys and all(key in self._shared.messages for key in keys):
                 with np.errstate(all="ignore"):
-                    use([self._hub.mail.pop(key) for key in keys])
+                    use([self._shared.messages.pop(key) for key in keys])
                 keys.clear()
-                self._hub.wake()
+                self._shared.wake()
             return not keys
 
         return pending
 
-    def _next(self, lane: Hashable) -> int:
-        self._counts[lane] += 1
-        return self._counts[lane]
+    def _next(self, channel: Hashable) -> int:
+        self._counts[channel] += 1
+        return self._counts[channel]

@@ -13,7 +13,7 @@ from flowlayers.errors import ModelFileError
 from flowlayers.model.model import Model
 from flowlayers.net.ranks import Ranks
 from flowlayers.training.callbacks import Callback, Progress
-from flowlayers.training.job import Job
+from flowlayers.training.job import Hooks, Job
 
 _log = logging.getLogger("flowlayers")
 
@@ -43,6 +43,14 @@ class Saving:
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedJob(Job):
+    hooks: ImportedHooks
+
+    def _hooks(self) -> Hooks:
+        return self.hooks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedHooks(Hooks):
     """`mode` is "CPU", which `device="auto"` obeys, or "GPU" with the number `gpu`, or None."""
 
     saving: Saving
@@ -51,32 +59,32 @@ class ImportedJob(Job):
     workers: int = 1
     """The number of ranks that the file is written for."""
 
-    def _callbacks(self, folder: Path | None) -> Sequence[Callback]:
+    def callbacks(self, folder: Path | None) -> Sequence[Callback]:
         def save(progress: Progress) -> None:
             if progress.step in self.saving.at:
                 self.saving.save(progress.model, folder)
 
-        return [save, *self.callbacks]
+        return [save]
 
-    def _finished(self, model: Model, folder: Path | None) -> None:
+    def on_finish(self, model: Model, folder: Path | None) -> None:
         if self.saving.at_end and model.step not in self.saving.at:
             self.saving.save(model, folder)
 
-    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str], Device]) -> Device:
-        tell = _log.warning if ranks.leads else _log.debug
+    def choose_device(self, asked: str, ranks: Ranks, open_named: Callable[[str], Device]) -> Device:
+        warn = _log.warning if ranks.leads else _log.debug
         if self.workers not in (1, ranks.size):
-            tell(
+            warn(
                 f"nworkers_per_group is {self.workers}, but the job runs on {ranks.size}, with the same results; "
                 f"start it with mpiexec -n {self.workers} for a rank for each worker"
             )
         if asked == "auto" and self.mode == "CPU":
             asked = "cpu"
-        device = opener(asked)
+        device = open_named(asked)
         if self.mode == "GPU" and isinstance(device, Cpu):
             reason = "the CPU was asked for" if asked == "cpu" else "no GPU can be used"
-            tell(f"solver_mode is GPU, but {reason}; training on the CPU")
+            warn(f"solver_mode is GPU, but {reason}; training on the CPU")
         elif self.mode == "GPU" and asked == "auto" and self.gpu:
-            return opener(f"cuda:{self.gpu}")
+            return open_named(f"cuda:{self.gpu}")
         return device
 
 

@@ -21,6 +21,7 @@ from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.model import loading
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
+from flowlayers.model.weights import load_by_name, warn_of_unused
 from flowlayers.training.job import Job
 
 PathLike = str | os.PathLike[str]
@@ -95,7 +96,7 @@ def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] 
         if net.variables and not weights:
             _log.warning(f"{path}: no weights were given, so the parameters have their starting values; see --weights")
     if values is not None:
-        model._load_weights(values, ", ".join(map(str, weights)))
+        warn_of_unused(", ".join(map(str, weights)), load_by_name(model.parameters, values).unused)
     return Loaded(model, names)
 
 

@@ -15,7 +15,7 @@ from flowlayers.interop.hdf5 import write_hdf5
 from flowlayers.interop.onnx.export import write_onnx
 from flowlayers.interop.singa.checkpoint import write_checkpoint
 from flowlayers.interop.weights import write_caffe_weights
-from flowlayers.model.model import Model
+from flowlayers.model.model import Model, header_of
 
 _FORMATS = {
     "flowlayers": r".*\.safetensors",
@@ -58,7 +58,7 @@ def save(model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str]
     elif kind == "onnx":
         write_onnx(model, path)
     elif kind == "hdf5":
-        write_hdf5(path, dict(model.parameters), model._header())
+        write_hdf5(path, dict(model.parameters), header_of(model))
     elif kind == "singa":
         write_checkpoint(model, path, names or {})
     elif kind == "caffe net":

@@ -1,4 +1,4 @@
-"""A net as plain data for JSON, and back. Reading one runs no code from it: layers are looked up in the registry."""
+"""Converts a net to JSON-ready data and back. Reading runs no code from the data: layers come from the registry."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ MOST_NAMED_VALUES = 2**17
 
 
 def describe(net: Net) -> dict[str, Any]:
-    """Initializers are left out, since a model file holds the values that they led to."""
+    """Returns the net as JSON-ready data. Initializers are left out, since a model file holds the parameters."""
     first_use: dict[Layer, str] = {}
     nodes = []
     for node in net.nodes:
         owner = first_use.setdefault(node.layer, node.name)
-        layer = _layer(node) if owner == node.name else {"same_as": owner}
+        layer = _describe_layer(node) if owner == node.name else {"same_as": owner}
         nodes.append({"name": node.name, "inputs": list(node.inputs), **layer})
     return {
         "inputs": [
@@ -45,14 +45,14 @@ def rebuild(description: dict[str, Any]) -> Net:
     layers: dict[str, Layer] = {}
     for entry in description["nodes"]:
         name = entry["name"]
-        if early := [source for source in entry["inputs"] if source not in values]:
+        if unknown := [source for source in entry["inputs"] if source not in values]:
             raise ModelFileError(
-                f"{name}: reads {early[0]!r}, which nothing before it gives; a net cannot have a cycle"
+                f"{name}: reads {unknown[0]!r}, which nothing before it gives; a net cannot have a cycle"
             )
         if "same_as" in entry:
             layer = layers[entry["same_as"]]
         else:
-            settings = {field: _frozen(value) for field, value in entry["settings"].items()}
+            settings = {field: _from_json(value) for field, value in entry["settings"].items()}
             learned = {field: parameters[key] for field, key in entry["parameters"].items()}
             layer = layers[name] = REGISTRY[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
         outputs = as_list(layer(*(values[source] for source in entry["inputs"]), name=name))
@@ -62,7 +62,7 @@ def rebuild(description: dict[str, Any]) -> Net:
     return Net(*(values[name] for name in description["outputs"]), partition_dim=description.get("partition_dim", 0))
 
 
-def _layer(node: LayerNode) -> dict[str, Any]:
+def _describe_layer(node: LayerNode) -> dict[str, Any]:
     kind = type(node.layer).__name__
     if kind not in REGISTRY or REGISTRY[kind].__module__ != type(node.layer).__module__:
         raise ModelFileError(f"{node.name}: a model file cannot hold a {kind} until its class has @fl.layers.register")
@@ -75,12 +75,12 @@ def _layer(node: LayerNode) -> dict[str, Any]:
 
 def _fields(settings: Any, *omitted: str) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(settings) if field.name not in ("name", *omitted)]
-    return {name: _plain(getattr(settings, name)) for name in names}
+    return {name: _to_json(getattr(settings, name)) for name in names}
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if not isinstance(value, str | int | float | None):
@@ -88,5 +88,5 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _from_json(value: Any) -> Any:
+    return tuple(map(_from_json, value)) if isinstance(value, list) else value

@@ -13,17 +13,18 @@ from flowlayers.model.description import rebuild
 from flowlayers.model.model import Fields, Model
 from flowlayers.model.net import Net
 from flowlayers.model.preprocessing import check_preprocessing
+from flowlayers.model.weights import load_by_name, warn_of_unused
 
 
 def load(
     path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None, precision: str = "float32"
 ) -> Model:
-    """The model in a model file, a checkpoint or a run's folder. No code is run or imported from it."""
+    """Loads the model in a model file, a checkpoint or a run's folder. No code is run or imported from it."""
     return restore(path, *model_file.read_unverified(Path(path)), device=device, threads=threads, precision=precision)
 
 
 def restore(path: object, tensors: Fields, header: Fields | None, **hardware: Any) -> Model:
-    """The model whose tensors and header were read from `path`. Nothing is allocated until both have been checked."""
+    """Builds a model from the tensors and header read from `path`. Both are checked before anything is allocated."""
     if header is None:
         raise ModelFileError(f"{path}: holds weights but no net; build the net, and call load_weights")
     try:
@@ -39,13 +40,13 @@ def restore(path: object, tensors: Fields, header: Fields | None, **hardware: An
         raise ModelFileError(f"{path}: its description of the net is damaged ({error!r})") from error
     model_file.verify(path, tensors, header)  # This comes last, since the checks above can say what is wrong.
     model = Model(net, **hardware)
-    model._load_weights(tensors, path)
+    warn_of_unused(path, load_by_name(model.parameters, tensors).unused)
     model.step, model.preprocessing, model.classes = header["step"], header["preprocessing"], header["classes"]
     return model
 
 
 def _check_tensors(net: Net, tensors: Fields) -> None:
-    """The sizes that the description declares must be those of the tensors that are really in the file."""
+    """Checks that the file has a tensor of the right shape for each parameter that its description declares."""
     for name, variable in net.variables.items():
         if name not in tensors:
             raise ModelFileError(f"{name}: the net has this parameter, but the file has no tensor for it")

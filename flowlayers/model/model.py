@@ -1,4 +1,4 @@
-"""A net with values, on a device."""
+"""The public `Model`: a net with parameters, on a device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -20,12 +20,10 @@ from flowlayers.compiler.views import View
 from flowlayers.errors import DataError, DivergedError, NetError, SettingError
 from flowlayers.model import model_file
 from flowlayers.model.description import describe
-from flowlayers.model.dump import Dump, first_fault
 from flowlayers.model.feeding import arrays_for
 from flowlayers.model.net import Net
 from flowlayers.model.preprocessing import needs_preparing, prepare_pixels
 from flowlayers.model.profile import Profile, measure
-from flowlayers.model.review import Review
 from flowlayers.model.runner import Runner
 from flowlayers.model.tally import Clock, Fault, Tally
 from flowlayers.model.weights import LoadReport, NamedArrays, load_by_name, warn_of_unused
@@ -39,15 +37,26 @@ Fields = Mapping[str, Any]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
+@dataclass(frozen=True)
+class Dump:
+    """What a pass computed, by name.
+
+    `values` has the inputs and each layer's output. `gradients` has the gradients of these and of the parameters.
+    """
+
+    values: dict[str, np.ndarray]
+    gradients: dict[str, np.ndarray]
+
+
 def _locked(method: _Method) -> _Method:
-    """Lets one thread at a time into the methods that use a plan's memory or change the parameters."""
+    """Makes a method hold the model's lock, as all must that use a plan's memory or change the parameters."""
 
     @functools.wraps(method)
-    def in_turn(self: Model, *arguments: Any, **options: Any) -> Any:
+    def locked(self: Model, *arguments: Any, **options: Any) -> Any:
         with self._store.lock:
             return method(self, *arguments, **options)
 
-    return cast(_Method, in_turn)
+    return cast(_Method, locked)
 
 
 class Model:
@@ -83,14 +92,17 @@ class Model:
         self.parameters = NamedArrays(self._store, self._store.parameters)
         self.gradients = NamedArrays(self._store, {})
         self._measured: tuple[Plan, int] | None = None
-        self._copied_metrics: dict[str, float] = {}
-        """Those of the ranks' last pass, in the whole model that is made from their parts."""
-        self._evaluating = threading.RLock()
-        self._learned, self._evaluated = Tally(self._store, by_count=False), Tally(self._store, by_count=True)
-        self._shown = tuple(dict.fromkeys(net.outputs + net.predictions))
+        """The plan of the last pass, and how much of it has run: 1 after `forward`, and 2 after `backward`."""
+        self._gathered_metrics: dict[str, float] = {}
+        """In a model that was gathered from several ranks, these are the metrics of their last pass."""
+        self._eval_lock = threading.RLock()
+        self._train_metrics, self._eval_metrics = Tally(self._store, by_count=False), Tally(self._store, by_count=True)
+        self._default_outputs = tuple(dict.fromkeys(net.outputs + net.predictions))
         self._seeds: tuple[str, ...] = ()
         self._pending: tuple[Plan, Clock] | None = None
+        """The forward pass that awaits `backward`."""
         self._last: tuple[Plan, Clock] | None = None
+        """The pass whose gradients await `update`."""
         self._passes = self._records = 0
         self._update = functools.lru_cache(4)(functools.partial(Update, self._store))
         self._blend = functools.cache(functools.partial(Blend, self._store))
@@ -103,7 +115,7 @@ class Model:
     @property
     def metrics(self) -> dict[str, float]:
         """The loss, accuracy and other reports of the last `forward` and `backward`."""
-        return self._measured[0].metrics(self._measured[1]) if self._measured else dict(self._copied_metrics)
+        return self._measured[0].metrics(self._measured[1]) if self._measured else dict(self._gathered_metrics)
 
     @property
     def prediction_inputs(self) -> list[str]:
@@ -112,28 +124,31 @@ class Model:
 
     @_locked
     def forward(self, batch: Fields, *, phase: str = "train", outputs: Sequence[str] | None = None) -> dict[str, Any]:
-        """The metrics, and `outputs` by name: by default the net's own, and the scores that its losses judge.
+        """Runs a forward pass, and returns the metrics and the values named in `outputs`.
 
-        Only the "train" phase sets memory aside for gradients. Raises DivergedError if the loss is not finite.
+        By default those are the net's outputs and the scores that go into its losses. Only the "train" phase keeps what
+        `backward` needs. Raises DivergedError if the loss is not finite.
         """
         clock = self._clock
-        plan = self._forward(batch, phase, _names(outputs, self._shown))
+        plan = self._forward(batch, phase, _names(outputs, self._default_outputs))
         metrics = self.metrics
         if plan.has_loss and not math.isfinite(metrics["loss"]):
-            self._diverged(Fault(phase, clock, plan.read(plan.inputs)))
+            self._raise_if_diverged(Fault(phase, clock, plan.read(plan.inputs)))
         return plan.read(plan.outputs) | metrics
 
     def backward(self, gradients: Fields | None = None, *, accumulate: bool = False) -> None:
-        """Finds the gradients for the last `forward`: of its loss, plus those given for any values by name.
+        """Computes the gradients of the last `forward`: those of its loss, plus any output `gradients` given by name.
 
-        One given for a Loss layer stands in for its 1. With `accumulate` they are averaged, by records, with those
-        found since the last update.
+        A gradient given for a Loss layer replaces its usual 1. With `accumulate`, the result is averaged with the
+        gradients since the last update, weighted by their numbers of records.
         """
         if self._pending is None:
             raise NetError("backward needs a forward in the train phase before it, each time")
         (plan, clock), given = self._pending, gradients or {}
         if not plan.has_loss and not given:
-            raise NetError(f"the net has no loss, so backward needs gradients: backward({{{self._shown[0]!r}: array}})")
+            raise NetError(
+                f"the net has no loss, so backward needs gradients: backward({{{self._default_outputs[0]!r}: array}})"
+            )
         if plan.request.seeds != tuple(sorted(given)):
             # Later forward passes plan for these gradients from the start.
             self.net._check_names(given)
@@ -155,7 +170,7 @@ class Model:
 
     @_locked
     def learn(self, batch: Fields) -> None:
-        """`forward` and an accumulating `backward` that read nothing back. `take_metrics` gives their metrics.
+        """Runs `forward` and an accumulating `backward` without waiting for the device. See `take_metrics`.
 
         After a loss that is not finite, updates do nothing. DivergedError comes at once on a CPU, and otherwise from
         `take_metrics` or `evaluate`.
@@ -164,14 +179,14 @@ class Model:
         with self.device.batched_launches():
             clock, plan = self._clock, self._forward(batch, "train", ())
             self.backward(accumulate=True)
-            self._learned.add(plan, clock)
+            self._train_metrics.add(plan, clock)
         if not self.device.queues_work:
-            self._diverged(self._learned.fault())
+            self._raise_if_diverged(self._train_metrics.fault())
 
     def take_metrics(self) -> dict[str, float]:
-        """The means over the batches that were learned since the last call."""
-        self._diverged(self._learned.fault())
-        return self._learned.take()
+        """Returns the mean of each metric over the batches passed to `learn` since the last call."""
+        self._raise_if_diverged(self._train_metrics.fault())
+        return self._train_metrics.take()
 
     @_locked
     def update(self, optimizer: Optimizer) -> None:
@@ -189,10 +204,10 @@ class Model:
 
     @_locked
     def predict(self, inputs: Fields, *, outputs: Sequence[str] | None = None, batch_size: int = 64) -> dict[str, Any]:
-        """The net's predictions, or other values by name, in the test phase. It needs no labels.
+        """Returns the net's predictions, or the values named in `outputs`, in the test phase. It needs no labels.
 
-        Images of uint8 are raw pixels, and get the model's `preprocessing`, as they do from the command line. Any
-        other input is what a stream's parsers would give. They go through `batch_size` records at a time.
+        Images of uint8 are raw pixels, and get the model's `preprocessing`, as they do from the command line. Any other
+        input must be what a stream's parsers would give. The net runs on `batch_size` records at a time.
         """
         request = Request("test", (), _names(outputs, self.net.predictions), measured=False)
         arrays = arrays_for(self.net, inputs, self._runner.fields(request))
@@ -209,15 +224,15 @@ class Model:
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     def evaluate(self, batches: Iterable[Fields], *, phase: str = "test") -> dict[str, float]:
-        """The means of the metrics over batches, such as `stream.epoch(0)`."""
-        with self._evaluating:
-            return self._evaluate(batches, phase, None)
+        """Returns the mean of each metric over `batches`, such as `stream.epoch(0)`."""
+        with self._eval_lock:
+            return self._evaluate(batches, phase)
 
     @_locked
     def dump(
         self, batch: Fields, gradients: Fields | None = None, *, phase: str = "train", curvature: bool = False
     ) -> Dump:
-        """Every value and gradient of a batch, or with `curvature` the second-order pass. The model is unchanged."""
+        """Returns every value and gradient of a batch, or with `curvature` its second-order pass. Changes nothing."""
         return self._inspect(batch, phase, "curvature" if curvature else "backward", gradients or {})
 
     @_locked
@@ -247,7 +262,7 @@ class Model:
 
     @_locked
     def save(self, path: str | os.PathLike[str]) -> None:
-        model_file.write(Path(path), self.parameters, self._header())
+        model_file.write(Path(path), self.parameters, header_of(self))
 
     @_locked
     def _load_weights(self, tensors: Fields, origin: object, partial: bool = False, trim: bool = False) -> LoadReport:
@@ -260,60 +275,63 @@ class Model:
         store = Store(self.net, self.device)
         return store, Runner(store, **self._settings)
 
-    def _whole(self) -> Model:
-        """The model as one process can use it."""
-        return self
-
-    def _header(self) -> dict[str, Any]:
-        return {
-            "net": describe(self.net),
-            "step": self.step,
-            "preprocessing": self.preprocessing,
-            "classes": self.classes,
-        }
-
     @property
     def _clock(self) -> Clock:
+        """The seed, the step and the number of passes within the step, which together fix all random draws."""
         return self.seed, self.step, self._passes
 
-    def _evaluate(self, batches: Iterable[Fields], phase: str, review: Review | None) -> dict[str, float]:
-        self._diverged(self._learned.fault())
-        self._evaluated.take()  # An evaluation that an error cut short may have left sums behind.
+    def _evaluate(
+        self,
+        batches: Iterable[Fields],
+        phase: str,
+        outputs: tuple[str, ...] = (),
+        observe: Callable[[Fields, Fields], None] | None = None,
+    ) -> dict[str, float]:
+        """Implements `evaluate`. `observe` is called with each batch and the values of `outputs` for it."""
+        self._raise_if_diverged(self._train_metrics.fault())
+        self._eval_metrics.take()  # An evaluation that an error cut short may have left sums behind.
         plan = None
         try:
             for batch in batches:
                 # The lock is not held while a batch is awaited, since a parser may call `predict`.
                 with self._store.lock, self.device.batched_launches():
-                    plan = self._forward(batch, phase, review.outputs if review else ())
-                    self._evaluated.add(plan, self._clock)
-                    if review:
-                        review.add(batch, plan.read(plan.outputs))
+                    plan = self._forward(batch, phase, outputs)
+                    self._eval_metrics.add(plan, self._clock)
+                    if observe:
+                        observe(batch, plan.read(plan.outputs))
         finally:
-            fault = self._evaluated.fault()  # Left raised, the flag would stop later updates.
-        self._diverged(fault)
+            fault = self._eval_metrics.fault()  # This clears the flag, which would block later updates.
+        self._raise_if_diverged(fault)
         if plan is None:
             raise DataError(f"{phase}: there is no batch to evaluate")
-        return self._evaluated.take()
+        return self._eval_metrics.take()
 
-    def _forward(self, batch: Fields, phase: str, shown: tuple[str, ...]) -> Plan:
+    def _forward(self, batch: Fields, phase: str, outputs: tuple[str, ...]) -> Plan:
         training = phase == "train"
-        request = Request(phase, (), shown, reverse="backward" if training else None, seeds=self._seeds * training)
+        if training:
+            request = Request(phase, (), outputs, reverse="backward", seeds=self._seeds)
+        else:
+            request = Request(phase, (), outputs)
         self._pending = None
         plan = self._runner.forward(request, batch, self._clock)
-        self._pending, self._measured = (plan, self._clock) if training else None, (plan, 1)
-        self._passes += training
+        self._measured = (plan, 1)
+        if training:
+            self._pending = (plan, self._clock)
+            self._passes += 1
         return plan
 
     def _zero(self, views: Iterable[View]) -> None:
         for view in views:
             self.device.write(view, 0)
 
-    def _diverged(self, fault: Fault | None) -> None:
-        """Raises if there is a fault, with the model back at the step where it arose."""
+    def _raise_if_diverged(self, fault: Fault | None) -> None:
+        """If there is a fault, rewinds the step counter to it and raises a DivergedError that names the layer."""
         if fault is not None:
             _, self.step, self._passes = fault.clock
             self._pending, self._last, self._records = None, None, 0
-            place = first_fault(self.net, self._inspect(fault.batch, fault.phase, None, {}).values, self.parameters)
+            place = _first_non_finite(
+                self.net, self._inspect(fault.batch, fault.phase, None, {}).values, self.parameters
+            )
             raise DivergedError(f"the {fault.phase} loss is not finite after {self.step} updates: {place}")
 
     @_locked
@@ -326,7 +344,7 @@ class Model:
 
     @_locked
     def _replay(self, plan: Plan, clock: Clock, **changes: Any) -> Plan:
-        """The same forward pass again, under a plan with another reverse pass."""
+        """Repeats a forward pass, with the same random draws, under a plan that has another backward pass."""
         with self._store.preserved():
             return self._runner.forward(replace(plan.request, **changes), plan.read(plan.inputs), clock)
 
@@ -346,11 +364,38 @@ class Model:
             self._blend("mean curvature", "curvature", tuple(second.gradients))(records / counters["curvature records"])
 
 
+def header_of(model: Model) -> dict[str, Any]:
+    """Returns what a model file stores besides the parameters."""
+    return {
+        "net": describe(model.net),
+        "step": model.step,
+        "preprocessing": model.preprocessing,
+        "classes": model.classes,
+    }
+
+
 def _names(given: Sequence[str] | None, default: tuple[str, ...]) -> tuple[str, ...]:
-    return default if given is None else (given,) if isinstance(given, str) else tuple(given)
+    if given is None:
+        return default
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _rebuilt(net: Net, parameters: Fields, settings: dict[str, Any]) -> Model:
     model = Model(net, **settings)
     model.load_weights(parameters)
     return model
+
+
+def _first_non_finite(net: Net, values: Mapping[str, np.ndarray], parameters: Mapping[str, np.ndarray]) -> str:
+    """Describes where in the net the first NaN or infinity arose."""
+    for name in net.inputs:
+        if name in values and not np.isfinite(values[name]).all():
+            return f"the input {name!r} holds NaN or infinity; check the data"
+    for node in net.nodes:
+        if any(name in values and not np.isfinite(values[name]).all() for name in node.outputs):
+            for name in node.parameters.values():
+                if net.variables[name].slot.learned and not np.isfinite(parameters[name]).all():
+                    return f"it arose in {node.name}, whose {name} is not finite; lower the rate or set clip_norm"
+            largest = max(float(np.abs(values[name]).max()) for name in node.inputs)
+            return f"it arose in {node.name}, from inputs up to {largest:.3g}; check their range, or lower the rate"
+    return "the layers' values are finite, but their total is not; lower the rate"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,13 +15,14 @@ import safetensors.numpy
 
 from flowlayers.errors import ModelFileError
 from flowlayers.files import read_bytes, write_bytes
-from flowlayers.training.folder import MODEL_FILE, checkpoints_in, step_of
 
 VERSION = 1
 KEY = "flowlayers"
+MODEL_FILE, CHECKPOINTS = "model.safetensors", "checkpoints"
+"""The names of the final model and of the folder of checkpoints, in a run's folder."""
 CHECKPOINT_PREFIX = "checkpoint:"
-"""The tensors whose names start with this are a run's state, and no parameters."""
-DEEPEST = 32
+"""The tensors whose names start with this hold a run's state, not parameters."""
+MAX_HEADER_DEPTH = 32
 """The most levels of lists and objects in a header."""
 
 _READABLE = {"BF16", "F16", "F32", "F64", "BOOL", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64))}
@@ -30,11 +32,11 @@ _log = logging.getLogger("flowlayers")
 
 
 class NewerFormat(ModelFileError):
-    """The file is not damaged, but from a later release."""
+    """The file is intact, but was written by a later release."""
 
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], header: dict[str, Any]) -> None:
-    """The file appears whole or not at all, and a failure leaves an older one as it was."""
+    """Writes the file atomically, so a failure leaves an older one as it was."""
     write_bytes(path, encode(tensors, header))
 
 
@@ -44,13 +46,13 @@ def encode(tensors: Mapping[str, np.ndarray], header: dict[str, Any]) -> bytes:
 
 
 def encode_header(tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> str:
-    """The header as JSON, with the format's version and the checksum."""
+    """Returns the header as JSON, with the format's version and the checksum added."""
     as_read = json.loads(json.dumps(header))
     return json.dumps({"version": VERSION, **as_read, "checksum": _checksum(tensors, as_read)})
 
 
 def decode_header(path: Path, text: Any) -> dict[str, Any]:
-    too_deep = ModelFileError(f"{path}: its header is nested more than {DEEPEST} levels deep")
+    too_deep = ModelFileError(f"{path}: its header is nested more than {MAX_HEADER_DEPTH} levels deep")
     try:
         header = dict(json.loads(text))
     except RecursionError:
@@ -58,7 +60,7 @@ def decode_header(path: Path, text: Any) -> dict[str, Any]:
     except (ValueError, TypeError) as error:
         raise ModelFileError(f"{path}: its header is damaged: {error}") from error
     level: list[Any] = [header]
-    for _ in range(DEEPEST):
+    for _ in range(MAX_HEADER_DEPTH):
         inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         level = [item for item in inside if isinstance(item, list | dict)]
     if level:
@@ -68,22 +70,23 @@ def decode_header(path: Path, text: Any) -> dict[str, Any]:
 
 
 def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
-    """The tensors of any safetensors file, or of the model in a run's folder, and our header if there is one."""
+    """Returns the tensors of any safetensors file, or of the model in a run's folder, and our header if it has one."""
     tensors, header = read_unverified(path)
     verify(path, tensors, header)
     return tensors, header
 
 
 def read_unverified(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
-    """As `read`, for a caller that will `verify` the result itself."""
+    """Does what `read` does, but leaves it to the caller to `verify` the checksum."""
     path = path / MODEL_FILE if path.is_dir() else path
-    latest = checkpoints_in(path.parent)[:1] if path.name == MODEL_FILE else []
+    is_final_model = path.name == MODEL_FILE
     if not path.is_file():
+        latest = checkpoints_in(path.parent) if is_final_model else []
         hint = f"; the run has not ended, so resume it, or name its checkpoint {latest[0]}" if latest else ""
         raise ModelFileError(f"{path}: no such file{hint}")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            types = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118  It is no mapping.
+            types = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118  It is not a dict.
             if odd := [name for name, kind in types.items() if kind not in _READABLE]:
                 raise ModelFileError(f"{path}: {odd[0]} is {types[odd[0]]}, which is not read; convert it to F32")
             widened = _read_bfloat16(path) if "BF16" in types.values() else {}
@@ -97,13 +100,40 @@ def read_unverified(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] |
     header = decode_header(path, text)
     if {"BF16", "F16"}.intersection(types.values()) and header.pop("checksum", None) is not None:
         _log.warning(f"{path} has been converted to half precision, so its checksum no longer applies")
-    if latest and isinstance(step := header.get("step"), int) and step_of(latest[0]) > step:
-        _log.warning(f"{path} is of step {step}; the run has since gone on to {latest[0]}")
+    step = header.get("step")
+    if is_final_model and isinstance(step, int) and (newer := superseding_checkpoint(path.parent, step)):
+        _log.warning(f"{path} is of step {step}; the run has since gone on to {newer}")
     return tensors, header
 
 
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step-{step:08}.safetensors"
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step-"))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Returns the numbered checkpoints of the run in `folder`, newest first."""
+    numbered = (path for path in folder.glob(f"{CHECKPOINTS}/*") if re.fullmatch(r"step-\d+\.safetensors", path.name))
+    return sorted(numbered, key=_step_of, reverse=True)
+
+
+def superseding_checkpoint(folder: Path, step: int, logged_step: int = 0) -> Path | None:
+    """Returns the newest checkpoint if the run in `folder` has gone past its final model, which is of `step`.
+
+    That happens when a finished run is resumed for more steps: its model is replaced only when it ends again.
+    `logged_step` is the last step in the run's metrics, if the caller has read them.
+    """
+    checkpoints = checkpoints_in(folder)
+    if checkpoints and max(_step_of(checkpoints[0]), logged_step) > step:
+        return checkpoints[0]
+    return None
+
+
 def verify(path: object, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any] | None) -> None:
-    """Checks the checksum. Other programs' files have none, nor have the models of our first release."""
+    """Checks the checksum, if there is one. Other programs' files and our first release's have none."""
     if header and "checksum" in header and header["checksum"] != _checksum(tensors, header):
         raise ModelFileError(f"{path}: its contents do not match their checksum; it was damaged or edited after saving")
 
@@ -114,7 +144,7 @@ def check_version(path: Path, header: Mapping[str, Any], known: int) -> None:
 
 
 def refuse_other_formats(path: Path) -> None:
-    """Names the kinds of file that are often given as weights, and that we do not read."""
+    """Raises a helpful error for the formats that users often give as weights, but that we do not read."""
     head = read_bytes(path, 512)
     is_zip = head.startswith(b"PK\x03\x04")
     if (is_zip and b"data.pkl" in head) or _OLD_TORCH_MAGIC in head[:32]:
@@ -129,7 +159,7 @@ def refuse_other_formats(path: Path) -> None:
 
 
 def _read_bfloat16(path: Path) -> dict[str, np.ndarray]:
-    """The BF16 tensors, as float32. NumPy has no such type, but it is the upper half of a float32."""
+    """Returns the BF16 tensors as float32. NumPy has no bfloat16, but one is the upper half of a float32."""
     return {
         name: (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4").reshape(tensor["shape"])
         for name, tensor in safetensors.deserialize(path.read_bytes())

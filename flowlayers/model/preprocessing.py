@@ -1,4 +1,4 @@
-"""Applies the preprocessing that a model records to images, for `Model.predict` and for the command alike."""
+"""Applies the preprocessing that a model records to images, for `Model.predict` and `flowlayers predict`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from flowlayers.tensor.shapes import MOST_VALUES, Shape
 def prepare_images(
     net: Net, preprocessing: Any, field: str, images: Any, size: tuple[int, ...] | None = None
 ) -> np.ndarray:
-    """Image files or raw pixels as a float32 batch for the input `field`, at `size` or else the input's own."""
+    """Converts image files or raw pixels to a float32 batch for the input `field`, at `size` or the input's own."""
     shape = net.inputs[field].shape
     if len(shape) != 3:
         raise DataError(f"{field} has the shape {shape}, which is no image's; give a .npy file")
@@ -30,20 +30,23 @@ def prepare_images(
 
 
 def prepare_pixels(net: Net, preprocessing: Any, field: str, pixels: np.ndarray) -> np.ndarray:
-    """As `prepare_images`, for raw pixels. They keep their size if the stream's did and the net can take it.
+    """Does what `prepare_images` does for raw pixels, but keeps their size if the model allows it.
 
-    A deploy file has no stream to follow, so there they keep it only if the net slides over them.
+    It does if the training stream did not resize and the net accepts that size. A Caffe deploy file records no stream,
+    so there the net must be fully convolutional.
     """
     settings, size = _settings(preprocessing, field), pixels.shape[-2:]
     is_resized = settings is None or any(map(settings.get, ("size", "crop", "resize"))) or preprocessing.get("mapped")
     keeps_size = False
     if not is_resized and size != net.inputs[field].shape[1:]:
-        keeps_size = _shapes_at(net, field, size) is not None if "size" in settings else _slides(net, field)
+        keeps_size = (
+            _shapes_at(net, field, size) is not None if "size" in settings else _is_fully_convolutional(net, field)
+        )
     return prepare_images(net, preprocessing, field, pixels, size if keeps_size else None)
 
 
 def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str, Any], array: np.ndarray) -> bool:
-    """Whether `array`, the `field` of `batch`, holds raw pixels that the model's preprocessing would change."""
+    """Returns whether `array`, the `field` of `batch`, holds raw pixels that the preprocessing would change."""
     shape = net.inputs[field].shape
     if array.dtype != np.uint8 or len(shape) != 3 or (settings := _settings(preprocessing, field)) is None:
         return False
@@ -53,18 +56,18 @@ def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str
     if isinstance(batch, Batch):
         return False
     changes_pixels = settings.get("crop") or settings.get("raw_order") not in (None, settings.get("color"))
-    # Models of the first release record no dtype, so theirs may have been uint8.
+    # Models of the first release record no dtype, so their parser may have given uint8.
     return array.shape[1:] != shape or (bool(changes_pixels) and settings.get("dtype", "uint8") != "uint8")
 
 
 def takes_any_size(net: Net, preprocessing: Any, field: str) -> bool:
-    """Whether image files keep their size: the model says nothing of sizes, as a deploy file does, and it slides."""
+    """Returns whether image files keep their size: the model records no size or crop, and is fully convolutional."""
     settings = _settings(preprocessing, field)
-    return settings is not None and settings.keys().isdisjoint({"size", "crop"}) and _slides(net, field)
+    return settings is not None and settings.keys().isdisjoint({"size", "crop"}) and _is_fully_convolutional(net, field)
 
 
-def _slides(net: Net, field: str) -> bool:
-    """Whether the net slides over a larger image to give larger maps."""
+def _is_fully_convolutional(net: Net, field: str) -> bool:
+    """Returns whether the net accepts a larger image and then gives larger outputs."""
     if len(shape := net.inputs[field].shape) != 3:
         return False
     usual, larger = (_shapes_at(net, field, (k * shape[1], k * shape[2])) for k in (1, 4))
@@ -72,7 +75,7 @@ def _slides(net: Net, field: str) -> bool:
 
 
 def _shapes_at(net: Net, field: str, size: tuple[int, ...]) -> dict[str, Shape] | None:
-    """The shapes of the values for one image of `size`, or None if the layers or their parameters do not fit it."""
+    """Returns the shapes of all values for one image of `size`, or None if the net cannot take that size."""
     try:
         shapes = net.shapes({field: (1, net.inputs[field].shape[0], *size)})
     except NetError:
@@ -90,7 +93,8 @@ def check_preprocessing(net: Net, preprocessing: Any) -> None:
                 for sides in filter(None, (settings.get("resize"), settings.get("stored_size"))):
                     if source.shape[0] * np.broadcast_to(sides, 2).prod(dtype=float) > MOST_VALUES:
                         raise ValueError(f"it scales {field} to {sides}, which is too large")
-                # Our own errors may only mean that a Map did more than is recorded. Float inputs still work then.
+                # An Error here may only mean that the stream also had a Map, which is not recorded. Float inputs
+                # still work then.
                 with contextlib.suppress(Error):
                     preparer(preprocessing, field, source.shape)
                 _normalises(settings)

@@ -10,10 +10,10 @@ import numpy as np
 from flowlayers.distributed.placement import Placement
 from flowlayers.distributed.rank_plan import PartPlan
 from flowlayers.errors import DataError
-from flowlayers.model.dump import Dump
-from flowlayers.model.model import Fields, Model
+from flowlayers.model.model import Dump, Fields, Model
 from flowlayers.model.net import Net
 from flowlayers.model.runner import Runner
+from flowlayers.model.training_model import TrainingModel
 from flowlayers.model.weights import NamedArrays
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.ranks import Ranks
@@ -21,15 +21,16 @@ from flowlayers.net.store import Store
 from flowlayers.tensor.shapes import Shape
 
 
-class ModelPart(Model):
-    """Serves `learn`, `update` and `evaluate`, each rank passing its own share of the batch.
+class ModelPart(TrainingModel):
+    """One rank's part of a model. It supports `learn`, `update` and `evaluate`, on this rank's share of each batch.
 
-    All ranks make the same calls in the same order, also to read `parameters` and `gradients`, which come whole.
+    All ranks must make the same calls in the same order. That includes reading `parameters` and `gradients`, which
+    gathers each array from all ranks.
     """
 
     def __init__(self, net: Net, ranks: Ranks, **settings: Any) -> None:
         self._ranks = ranks
-        self._copy: Model | None = None
+        self._copy: _GatheredModel | None = None
         super().__init__(net, **settings)
 
     def _open(self) -> tuple[Store, Runner]:
@@ -37,26 +38,38 @@ class ModelPart(Model):
         store = Store(self.net, self.device, self._ranks, placement.parameters)
         return store, _PartRunner(placement, store, **self._settings)
 
-    def _whole(self) -> Model:
-        """A copy on each rank. It is on the CPU if ranks divide the parameters, as these may not fit one GPU."""
+    def whole(self) -> Model:
+        return self._gathered().whole()
+
+    def _gathered(self) -> _GatheredModel:
+        """Returns a full copy on each rank. It is on the CPU if the parameters are sharded: they may not fit a GPU."""
         if self._copy is None:
             device = "cpu" if self._store.spreads and self.device.queues_work else self.device
-            self._copy = Model(self.net, device=device, seed=self.seed, **self._settings)
-        copy = self._copy
-        copy.load_weights(dict(self.parameters))
-        copy.step, copy._passes, copy.preprocessing, copy.classes = *self._clock[1:], self.preprocessing, self.classes
-        copy._measured, copy._copied_metrics = None, self.metrics
-        copy.gradients = NamedArrays(
-            copy._store, {name: copy._store.companion("backward", name) for name in self.gradients}
-        )
-        for name, gradient in self.gradients.items():
-            copy.gradients[name] = gradient
-        return copy
+            self._copy = _GatheredModel.view(Model(self.net, device=device, seed=self.seed, **self._settings))
+        self._copy.copy_from(self, self._passes)
+        return self._copy
 
     def _inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
         shares = self._ranks.gather(dict(batch))
         whole = {name: np.concatenate([share[name] for share in shares]) for name in batch}
-        return self._whole()._inspect(whole, phase, reverse, gradients)
+        return self._gathered().inspect(whole, phase, reverse, gradients)
+
+
+class _GatheredModel(TrainingModel):
+    """A single-process copy of a model that is spread over ranks."""
+
+    def copy_from(self, part: ModelPart, passes: int) -> None:
+        self.load_weights(dict(part.parameters))
+        self.step, self._passes = part.step, passes
+        self.preprocessing, self.classes = part.preprocessing, part.classes
+        self._measured, self._gathered_metrics = None, part.metrics
+        views = {name: self._store.companion("backward", name) for name in part.gradients}
+        self.gradients = NamedArrays(self._store, views)
+        for name, gradient in part.gradients.items():
+            self.gradients[name] = gradient
+
+    def inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
+        return self._inspect(batch, phase, reverse, gradients)
 
 
 class _PartRunner(Runner):
@@ -65,7 +78,7 @@ class _PartRunner(Runner):
         self._placement = placement
 
     def _sized(self, request: Request, shapes: dict[str, Shape]) -> Request:
-        """Skipped records make shares uneven in ways that only their own ranks know."""
+        """Asks every rank for its share's shapes, since skipped records make the shares uneven."""
         everyone = self._store.ranks.gather(shapes)
         wholes, shares = [], []
         for name in shapes:

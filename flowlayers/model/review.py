@@ -1,4 +1,4 @@
-"""What a classifier got wrong in an evaluation: its confusions, and its worst mistakes with their pictures."""
+"""Collects a classifier's confusion matrix and worst mistakes during an evaluation."""
 
 from __future__ import annotations
 
@@ -7,18 +7,16 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from flowlayers.layers.classification import Classifier
-from flowlayers.model.pictures import as_pixels, as_png, is_picture, shrunk
+from flowlayers.model.model import Model
+from flowlayers.model.previews import as_pixels, as_png, is_image_shape, shrink_to_fit
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
 from flowlayers.stream import Batch
-
-if TYPE_CHECKING:
-    from flowlayers.model.model import Model
 
 MOST_MISTAKES = 24
 PICTURE_SIDE = 128
@@ -26,7 +24,11 @@ PICTURE_SIDE = 128
 
 @dataclass(frozen=True, order=True)
 class Mistake:
-    """`loss` is -log of the label's probability, `probability` is the guess's, and `picture` is a PNG in base64."""
+    """A misclassified record.
+
+    `loss` is -log of the true label's probability, `probability` is that of the guess, and `picture` is a PNG in
+    base64.
+    """
 
     loss: float
     record: str
@@ -38,9 +40,10 @@ class Mistake:
 
 @dataclass
 class Review:
-    """Gathers batch by batch, in memory that does not grow with the records.
+    """Accumulates a confusion matrix and the worst mistakes, in memory that does not grow with the number of records.
 
-    The guess is the class of the highest score. As in the accuracy, a tie counts against the label.
+    `scores`, `labels` and `image` are names of values in the net. The guess is the class with the highest score. As in
+    the accuracy, a tie counts as a mistake.
     """
 
     scores: str
@@ -51,17 +54,17 @@ class Review:
     """Whether the scores are probabilities already."""
     image: str | None
     preprocessing: Mapping[str, Any] | None
-    """That of `image`."""
+    """The preprocessing of the input `image`."""
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
-    """Records by (label, guess)."""
+    """The number of records for each (label, guess)."""
     mistakes: list[Mistake] = field(default_factory=list)
-    """The worst first."""
+    """The mistakes with the highest loss, in falling order."""
 
     @classmethod
     def of(cls, model: Model, phase: str) -> Review | None:
-        """For the first classifier in `phase` that takes one label for each record from the batch, if there is one.
+        """Returns an empty review for the first classifier in `phase` that has one label a record, or None.
 
-        A field named "label" comes first, since the class names are its own.
+        A classifier that reads the field "label" is preferred, since the model's class names belong to that field.
         """
         net, shapes = model.net, model.net.shapes()
         found = [
@@ -77,7 +80,9 @@ class Review:
         (scores, labels), layer = min(found, key=lambda each: each[0][1] != "label")
         nodes = nodes_for(net, phase, [scores])
         read = {name for node in nodes for name in node.inputs}
-        image = next((name for name, source in net.inputs.items() if name in read and is_picture(source.shape)), None)
+        image = next(
+            (name for name, source in net.inputs.items() if name in read and is_image_shape(source.shape)), None
+        )
         names = dict(enumerate(model.classes or ())) if labels == "label" or "label" not in net.inputs else {}
         return cls(
             scores,
@@ -91,7 +96,7 @@ class Review:
 
     @classmethod
     def merged(cls, reviews: Sequence[Review]) -> Review:
-        """As if one review had seen the batches of them all."""
+        """Combines the reviews of several ranks into one."""
         confusion = sum((review.confusion for review in reviews), Counter[tuple[int, int]]())
         mistakes = _worst(mistake for review in reviews for mistake in review.mistakes)
         return replace(reviews[0], confusion=confusion, mistakes=mistakes)
@@ -105,11 +110,11 @@ class Review:
         labels = np.asarray(batch[self.labels]).reshape(-1).astype(np.int64)
         if not len(rows := np.flatnonzero(labels != self.ignore_label)):
             return
-        labels, places = labels[rows], np.arange(len(rows))
+        labels, indices = labels[rows], np.arange(len(rows))
         scores = np.nan_to_num(outputs[self.scores]).reshape(-1, len(self.classes))[rows].astype(np.float64)
-        rivals = scores.copy()
-        rivals[places, labels] = -np.inf
-        guesses = np.where(scores[places, labels] > rivals.max(1), labels, rivals.argmax(1))
+        other_scores = scores.copy()
+        other_scores[indices, labels] = -np.inf
+        guesses = np.where(scores[indices, labels] > other_scores.max(1), labels, other_scores.argmax(1))
         self.confusion.update(zip(labels.tolist(), guesses.tolist(), strict=True))
 
         wrong = guesses != labels
@@ -125,12 +130,12 @@ class Review:
                 break
             row, guess = int(rows[k]), int(guesses[k])
             record = batch.describe(row) if isinstance(batch, Batch) else f"row {row} of a batch"
-            chance, picture = math.exp(logs[k, guess]), self._picture(batch, row)
-            mistake = Mistake(float(losses[k]), record, int(labels[k]), guess, chance, picture)
+            probability, picture = math.exp(logs[k, guess]), self._picture(batch, row)
+            mistake = Mistake(float(losses[k]), record, int(labels[k]), guess, probability, picture)
             self.mistakes = _worst([*self.mistakes, mistake])
 
     def to_json(self) -> dict[str, Any]:
-        """`confusion` lists [label, guess, count] for the pairs that occurred; labels and guesses index `classes`."""
+        """Returns JSON-ready data. `confusion` lists [label, guess, count], with indices into `classes`."""
         return {
             "scores": self.scores,
             "classes": self.classes,
@@ -142,7 +147,7 @@ class Review:
         if self.image is None:
             return None
         pixels = as_pixels(np.asarray(batch[self.image])[row], self.preprocessing)
-        return base64.b64encode(as_png(shrunk(pixels, PICTURE_SIDE))).decode()
+        return base64.b64encode(as_png(shrink_to_fit(pixels, PICTURE_SIDE))).decode()
 
 
 def _worst(mistakes: Iterable[Mistake]) -> list[Mistake]:

@@ -20,7 +20,7 @@ _log = logging.getLogger("flowlayers")
 
 
 class NamedArrays(Mapping[str, np.ndarray]):
-    """Arrays on a device. Reading gives a read-only copy, so that a change that would be lost is an error."""
+    """Arrays on a device, by name. Reading gives a read-only copy, so an in-place edit raises instead of being lost."""
 
     def __init__(self, store: Store, views: Mapping[str, View]) -> None:
         self._store, self._views = store, views
@@ -50,7 +50,7 @@ class NamedArrays(Mapping[str, np.ndarray]):
 
 @dataclass
 class LoadReport:
-    """What became of each name. `skipped` gives the reason for each parameter that kept its values."""
+    """What `load_weights` did with each name. `skipped` gives the reason for each parameter that kept its values."""
 
     loaded: list[str] = field(default_factory=list)
     trimmed: list[str] = field(default_factory=list)
@@ -67,8 +67,10 @@ class LoadReport:
         return "; ".join([f"loaded {len(self.loaded)} parameters", *lines])
 
 
-def load_by_name(parameters: NamedArrays, source: Mapping[str, Any], partial: bool, trim: bool) -> LoadReport:
-    """Changes nothing unless it succeeds."""
+def load_by_name(
+    parameters: NamedArrays, source: Mapping[str, Any], partial: bool = False, trim: bool = False
+) -> LoadReport:
+    """Copies arrays from `source` to the parameters of the same name. If it raises, nothing has changed."""
     report, staged = LoadReport(unused=[name for name in source if name not in parameters]), {}
     for name, current in parameters.items():
         given = _as_floats(name, source[name]) if name in source else None
@@ -94,8 +96,8 @@ def load_by_name(parameters: NamedArrays, source: Mapping[str, Any], partial: bo
 
 
 def warn_of_unused(origin: object, unused: Sequence[str]) -> None:
-    """Tensors that are left over usually mean weights for a larger net, of which this one would run only a part."""
-    # A checkpoint's own state and PyTorch's count of batches are no weights.
+    """Warns of unused tensors, which usually mean that the weights are those of a larger net."""
+    # A checkpoint's own state and PyTorch's count of batches are not weights.
     names = [name for name in map(str, unused) if not name.startswith(CHECKPOINT_PREFIX)]
     if names := [name for name in names if not name.endswith("num_batches_tracked")]:
         rest = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""

@@ -1,10 +1,8 @@
 """Optimizers, schedules for their rate, and what else steers training."""
 
 from flowlayers.net.algorithms import ContrastiveDivergence
-from flowlayers.optim.early_stopping import EarlyStopping
 from flowlayers.optim.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW, LevenbergMarquardt, Nesterov, RMSProp
-from flowlayers.optim.plateau import Plateau
-from flowlayers.optim.polyak import Polyak
+from flowlayers.optim.policies import EarlyStopping, Plateau, Polyak
 from flowlayers.optim.schedules import (
     Cosine,
     Exponential,

@@ -42,7 +42,7 @@ class Step(_Checked):
 
 @dataclass(frozen=True)
 class MultiStep(_Checked):
-    """Times gamma from each step in `at` on."""
+    """Multiplies the factor by gamma at each step in `at`."""
 
     gamma: float
     at: Sequence[int]
@@ -53,7 +53,7 @@ class MultiStep(_Checked):
 
 @dataclass(frozen=True)
 class Piecewise(_Checked):
-    """1, and then `factors[k]` from step `at[k]` on."""
+    """The factor is 1 at first, and `factors[k]` from step `at[k]` on."""
 
     at: Sequence[int]
     factors: Sequence[float]
@@ -86,7 +86,7 @@ class Inverse:
 
 @dataclass(frozen=True)
 class Sigmoid:
-    """1 / (1 + e^(-gamma·(step - midpoint))). A negative gamma falls."""
+    """1 / (1 + e^(-gamma·(step - midpoint))). With a negative gamma the factor falls."""
 
     gamma: float
     midpoint: int
@@ -97,7 +97,7 @@ class Sigmoid:
 
 @dataclass(frozen=True)
 class Polynomial(_Checked):
-    """From 1 to `final` as (1 - step / steps)^power, and `final` afterwards. Power 1 is a straight line."""
+    """Falls from 1 to `final` as (1 - step / steps)^power, and then stays there. Power 1 is a straight line."""
 
     power: float = 1.0
     steps: int | None = None
@@ -109,7 +109,7 @@ class Polynomial(_Checked):
 
 @dataclass(frozen=True)
 class Cosine(_Checked):
-    """From 1 to `final` along half a cosine wave, and `final` afterwards."""
+    """Falls from 1 to `final` along half a cosine wave, and then stays there."""
 
     steps: int | None = None
     final: float = 0.0
@@ -131,10 +131,10 @@ class WarmUp(_Checked):
         return self.then(step - self.steps) if self.then else 1.0
 
 
-def spanning(schedule: Schedule | None, steps: int) -> Schedule | None:
-    """The schedule with any length that was left open made to end at `steps`."""
+def with_total_steps(schedule: Schedule | None, steps: int) -> Schedule | None:
+    """Returns the schedule with its length set so that it ends at `steps`, if the user left the length open."""
     if isinstance(schedule, WarmUp):
-        return replace(schedule, then=spanning(schedule.then, max(1, steps - schedule.steps)))
+        return replace(schedule, then=with_total_steps(schedule.then, max(1, steps - schedule.steps)))
     if isinstance(schedule, Polynomial | Cosine) and schedule.steps is None:
         return replace(schedule, steps=steps)
     return schedule

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from flowlayers.layers import RBM, Convolution, InnerProduct
-from flowlayers.model.pictures import is_picture, shrunk
+from flowlayers.model.previews import is_image_shape, shrink_to_fit
 from flowlayers.report.markup import Content, Omitted, note, png, sides_of, tag
 from flowlayers.report.run import Run
 
@@ -26,8 +26,8 @@ def filters(run: Run) -> Content:
     weight = np.nan_to_num(model.parameters[node.parameters["weight"]], posinf=0, neginf=0)
     if weight.ndim == 2:
         weight, seen = weight.T if getattr(node.layer, "transposed", False) else weight, shapes[node.inputs[0]][1:]
-        seen = seen if is_picture(seen) else shapes[field][1:]
-        if not is_picture(seen) or weight[0].size != np.prod(seen):
+        seen = seen if is_image_shape(seen) else shapes[field][1:]
+        if not is_image_shape(seen) or weight[0].size != np.prod(seen):
             raise Omitted(f"The first layer, {node.name}, does not read whole images.")
         weight = weight.reshape(-1, *seen)
     if weight[0, 0].size == 1:
@@ -45,5 +45,7 @@ def filters(run: Run) -> Content:
     text += "Mid-grey is 0. Each filter is scaled to its own largest weight, unless that is very small."
     pixels = np.rint(127.5 + 127.5 * tiles[:_MOST_TILES].transpose(0, 2, 3, 1)).astype(np.uint8)
     names = (f"filter {k * len(weight) // len(tiles)}" for k in range(len(pixels)))
-    images = (png(shrunk(tile, _LONGEST_SIDE), name, title=name) for tile, name in zip(pixels, names, strict=True))
+    images = (
+        png(shrink_to_fit(tile, _LONGEST_SIDE), name, title=name) for tile, name in zip(pixels, names, strict=True)
+    )
     return note(text), tag("div", images, class_="tiles")

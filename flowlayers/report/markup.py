@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from flowlayers.model.pictures import as_png
+from flowlayers.model.previews import as_png
 
 _VOID = ("img", "meta")
 _MOST_UNSCROLLED = 24

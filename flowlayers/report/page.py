@@ -20,7 +20,7 @@ from flowlayers.report.run import Run
 from flowlayers.report.style import STYLE
 from flowlayers.report.timing import layer_times, stages
 from flowlayers.report.weights import weights
-from flowlayers.training.folder import REPORT_FILE
+from flowlayers.training.run_folder import REPORT_FILE
 
 SECTIONS: dict[str, Callable[[Run], Content]] = {
     "Curves": curves,

@@ -12,10 +12,11 @@ from flowlayers.files import read_bytes
 from flowlayers.layers.rbm import RBM
 from flowlayers.model.loading import load
 from flowlayers.model.model import Model
+from flowlayers.model.model_file import MODEL_FILE, checkpoints_in, superseding_checkpoint
 from flowlayers.model.net import Net
 from flowlayers.net.algorithms import Algorithm, BackPropagation, ContrastiveDivergence
 from flowlayers.report.markup import Omitted
-from flowlayers.training.folder import DETAILS_FILE, DETAILS_VERSION, METRICS_FILE, MODEL_FILE, checkpoints_in
+from flowlayers.training.run_folder import DETAILS_FILE, DETAILS_VERSION, METRICS_FILE
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,10 @@ class Run:
         path = next(iter([*folder.glob(MODEL_FILE), *checkpoints]), None)
         opened = _opened(path) if path else "The run has saved no model and no checkpoint yet."
         lines = _lines(folder / METRICS_FILE)
-        # A finished run that is resumed for more steps keeps its old model until it ends again.
-        is_stale = isinstance(opened, Model) and any(line["step"] > opened.step for line in lines[-1:])
-        if is_stale and checkpoints and path != checkpoints[0]:
-            opened = _opened(path := checkpoints[0])
+        if path == folder / MODEL_FILE and isinstance(opened, Model):
+            newer = superseding_checkpoint(folder, opened.step, lines[-1]["step"] if lines else 0)
+            if newer:
+                path, opened = newer, _opened(newer)
         return cls(folder, lines, facts, path, opened)
 
     @property

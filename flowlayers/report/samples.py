@@ -15,7 +15,7 @@ import numpy as np
 
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import write_bytes
-from flowlayers.model.pictures import as_pixels, as_png, is_picture, shrunk
+from flowlayers.model.previews import as_pixels, as_png, is_image_shape, shrink_to_fit
 from flowlayers.stream import Stream
 from flowlayers.wire.labels import class_number
 
@@ -63,7 +63,7 @@ def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any
             lines.insert(0, f"{number} {_class_name(stream.classes or (), number)}")
         elif array.dtype.kind not in "buif":
             continue
-        elif name in described or is_picture(array.shape):
+        elif name in described or is_image_shape(array.shape):
             pictures.append(as_pixels(array.reshape(-1, *array.shape[-2:]), described.get(name)))
         elif array.ndim == 2 and array.size > _MOST_NUMBERS:
             is_mask = array.dtype.kind != "f" and name != "image"
@@ -76,7 +76,7 @@ def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any
     cell = np.full((SIDE + _LINE * len(lines) + GAP, (SIDE + 2) * len(pictures) - 2 + GAP, 3), 255, np.uint8)
     for number, pixels in enumerate(pictures):
         factor = -(-SIDE // max(pixels.shape[:2]))  # Whole pixels first, so that a small image stays sharp.
-        tile = shrunk(pixels.repeat(factor, 0).repeat(factor, 1), SIDE)
+        tile = shrink_to_fit(pixels.repeat(factor, 0).repeat(factor, 1), SIDE)
         _paste(cell, tile, SIDE - len(tile), number * (SIDE + 2))
     for number, line in enumerate(lines, 1):
         place = (0, SIDE + number * _LINE - 4)

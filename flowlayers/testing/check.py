@@ -16,9 +16,8 @@ from flowlayers.layers.layer import Layer, NoCurvature
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.wiring import Input
 from flowlayers.model.description import describe
-from flowlayers.model.dump import Dump
 from flowlayers.model.loading import load
-from flowlayers.model.model import Model
+from flowlayers.model.model import Dump, Model
 from flowlayers.model.net import Net
 from flowlayers.net.node import as_list
 from flowlayers.testing.differences import NEGLIGIBLE, Columns, along, columns

@@ -15,6 +15,7 @@ from flowlayers.model.description import describe, rebuild
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
 from flowlayers.model.review import Review
+from flowlayers.model.training_model import TrainingModel
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
@@ -22,7 +23,6 @@ from flowlayers.report.classes import ClassFigures, class_figures
 from flowlayers.report.run import algorithm_for
 from flowlayers.stream import Batch
 from flowlayers.tools.evaluation_data import stream_for
-from flowlayers.training.evaluating import feeding
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,9 @@ def evaluate(
     model = _measurable(model)
     stream = stream_for(model, source)
     review = Review.of(model, "test")
-    with feeding(model, stream).epoch(0, workers=workers) as batches:
-        metrics = model._evaluate(counted(batches), "test", review)
+    view = TrainingModel.view(model)
+    with view.device_stream(stream).epoch(0, workers=workers) as batches:
+        metrics = view.evaluate_and_review(counted(batches), "test", review)
     found = review.to_json() if review else {"classes": [], "confusion": []}
     return Evaluation(len(source), metrics, class_figures(found), found["confusion"])
 

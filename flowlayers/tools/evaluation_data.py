@@ -19,7 +19,7 @@ from flowlayers.data.train_test import held_out_part, image_parts, is_packed
 from flowlayers.errors import DataError
 from flowlayers.layers.classification import Classifier
 from flowlayers.model.model import Model
-from flowlayers.model.pictures import is_picture
+from flowlayers.model.previews import is_image_shape
 from flowlayers.net.recording import nodes_for
 from flowlayers.parsers import Array, Label, Map
 from flowlayers.parsers.prepare import preparer
@@ -82,7 +82,7 @@ def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Pa
         _log.warning(f"{name}: the model records no preprocessing, so the values go in as they are stored")
     if len(shape) != 3 or not (settings or isinstance(_first(source)[field], bytes)):
         # Reshaping would scramble an image whose channels are stored last; the net refuses it instead.
-        return [Array(field, to=name, shape=None if is_picture(shape) and shape[0] > 1 else shape)]
+        return [Array(field, to=name, shape=None if is_image_shape(shape) and shape[0] > 1 else shape)]
     if settings.get("color") == "rgb" and not settings.get("stored_size") and has_unknown_colors(source):
         _log.warning(f"{source!r} is read as RGB; if it is BGR, as Caffe's are, see pack --source-color")
     # A source that knows its colour order hands on RGB. Any other is taken to be stored as the training data was.

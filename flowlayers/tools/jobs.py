@@ -15,8 +15,8 @@ from typing import Any
 
 from flowlayers.errors import SettingError
 from flowlayers.net.ranks import Ranks
-from flowlayers.training.folder import holds_run
 from flowlayers.training.job import Job
+from flowlayers.training.run_folder import holds_run
 
 
 def load_job(

@@ -1,1 +1,1 @@
-"""The compute stage: models, optimizers, jobs and their files."""
+"""`Job`: the training loop, the run's folder, and checkpoints."""

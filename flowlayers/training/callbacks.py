@@ -1,4 +1,4 @@
-"""What a job's callbacks are given."""
+"""A job's callbacks, and the `Progress` that they are given."""
 
 from __future__ import annotations
 
@@ -6,54 +6,69 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flowlayers.model.model import Model
-from flowlayers.net.ranks import Ranks
+from flowlayers.model.training_model import TrainingModel
+
+
+class _Requests:
+    """Records what one step's callbacks ask for on rank 0: the whole model, or a stop."""
+
+    def __init__(self, model: TrainingModel) -> None:
+        self._model = model
+        self._whole: Model | None = None
+        self._version = 0
+        self.stop = False
+
+    def whole_model(self) -> Model:
+        if self._whole is None:
+            self._model.ranks.gather(None)  # This tells the other ranks to send their parts.
+            self._whole = self._model.whole()
+            self._version = TrainingModel.view(self._whole).version
+        return self._whole
+
+    def changed_parameters(self) -> dict[str, Any] | None:
+        """Returns the parameters if the callbacks were given a copy of the model, and changed it."""
+        if self._whole is None or self._model.ranks.size == 1:
+            return None
+        return dict(self._whole.parameters) if TrainingModel.view(self._whole).version != self._version else None
 
 
 class Progress:
-    """A run after `step` of its `steps` updates. `lines` are those that this step has added to its metrics."""
+    """A run after `step` of its `steps` updates. `lines` are the lines that this step has added to its metrics."""
 
-    def __init__(self, step: int, steps: int, lines: Sequence[Mapping[str, Any]], fetch: Callable[[], Model]) -> None:
+    def __init__(self, step: int, steps: int, lines: Sequence[Mapping[str, Any]], requests: _Requests) -> None:
         self.step, self.steps, self.lines = step, steps, lines
-        self._fetch, self._stops = fetch, False
-        self._model: Model | None = None
-        self._version = 0
+        self._requests = requests
 
     @property
     def model(self) -> Model:
         """The model with its live weights. Changes to its parameters carry on into training."""
-        if self._model is None:
-            self._model = self._fetch()
-            self._version = self._model._store.version
-        return self._model
+        return self._requests.whole_model()
 
     def stop(self) -> None:
         """Ends the run after this step, as if it were the last."""
-        self._stops = True
+        self._requests.stop = True
 
 
 Callback = Callable[[Progress], object]
 
 
-def call_back(
-    callbacks: Sequence[Callback], model: Model, ranks: Ranks, steps: int, lines: Sequence[Mapping[str, Any]]
+def run_callbacks(
+    callbacks: Sequence[Callback], model: TrainingModel, steps: int, lines: Sequence[Mapping[str, Any]]
 ) -> bool:
-    """Calls them on the leading rank, while the others stand by to hand it their parts. Says whether to stop."""
+    """Runs the callbacks on rank 0, and returns on every rank whether one of them asked to stop.
 
-    def fetch() -> Model:
-        ranks.gather(None)
-        return model._whole()
-
-    if ranks.leads:
-        progress = Progress(model.step, steps, [dict(line) for line in lines], fetch)
+    Meanwhile the other ranks wait for a message from rank 0. None asks for their parts of the model.
+    """
+    if model.ranks.leads:
+        requests = _Requests(model)
+        progress = Progress(model.step, steps, [dict(line) for line in lines], requests)
         for callback in callbacks:
             callback(progress)
-        copy = progress._model
-        changed = copy is not None and copy is not model and copy._store.version != progress._version
-        outcome: Any = ranks.gather((progress._stops, dict(copy.parameters) if copy and changed else None))[0]
+        outcome: Any = model.ranks.gather((requests.stop, requests.changed_parameters()))[0]
     else:
-        while (outcome := ranks.gather(None)[0]) is None:
-            model._whole()
-    stops, parameters = outcome
+        while (outcome := model.ranks.gather(None)[0]) is None:
+            model.whole()
+    stop, parameters = outcome
     if parameters:
         model.load_weights(parameters)
-    return stops
+    return stop

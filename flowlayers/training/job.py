@@ -1,38 +1,42 @@
-"""A whole training run: streams in, metrics and a model out."""
+"""The public `Job`, and the setting up of a run on each rank."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flowlayers.backends.opening import open_device
 from flowlayers.checks import whole
 from flowlayers.compiler.device import Device
-from flowlayers.data.relabelling import relabelled
-from flowlayers.data.source import Source
 from flowlayers.distributed import mpi
 from flowlayers.distributed.in_process import in_one_process
-from flowlayers.errors import NetError, SettingError
+from flowlayers.distributed.traffic import rewired
+from flowlayers.errors import DivergedError, NetError, SettingError
 from flowlayers.layers.loss import Loss
+from flowlayers.model.description import describe
 from flowlayers.model.model import Model
-from flowlayers.model.net import Net
-from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
+from flowlayers.model.model_file import MODEL_FILE
+from flowlayers.model.rank_model import ModelPart
+from flowlayers.model.training_model import TrainingModel
+from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.ranks import Ranks
 from flowlayers.net.recording import nodes_for
-from flowlayers.optim.early_stopping import EarlyStopping
-from flowlayers.optim.optimizers import Optimizer
-from flowlayers.optim.plateau import Plateau
-from flowlayers.optim.polyak import Polyak
-from flowlayers.stream import Stream
+from flowlayers.parsers import Map
+from flowlayers.training import checkpoints, run_folder
 from flowlayers.training.callbacks import Callback
-from flowlayers.training.journal import event_writer
-from flowlayers.training.start import Options, run_on
+from flowlayers.training.display import Display
+from flowlayers.training.job_settings import JobSettings, differences, evaluation_streams, fingerprint, total_steps
+from flowlayers.training.loop import Loop
+from flowlayers.training.run_state import RunState
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(JobSettings):
     """Trains `net` on `train` for `steps` updates, or for `epochs`.
 
     `validation` and `test` are each evaluated in full every `test_every` steps and at the end, as are further streams
@@ -46,60 +50,6 @@ class Job:
     A checkpoint is saved every `checkpoint_every` steps, or by default every minute. The last `keep_checkpoints` stay,
     and so does the best.
     """
-
-    net: Net
-    _: KW_ONLY
-    train: Stream
-    optimizer: Optimizer
-    steps: int | None = None
-    epochs: int | None = None
-    test: Stream | None = None
-    validation: Stream | None = None
-    evaluations: Mapping[str, Stream] | None = None
-    test_every: int | None = None
-    log_every: int = 100
-    seed: int = 0
-    accumulate: int = 1
-    algorithm: Algorithm | None = None
-    average: Polyak | None = None
-    plateau: Plateau | None = None
-    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
-    partial: bool = False
-    evaluate_at: Mapping[str, Container[int]] | None = None
-    early_stopping: EarlyStopping | None = None
-    callbacks: Sequence[Callback] = ()
-    checkpoint_every: int | None = None
-    keep_checkpoints: int = 3
-
-    def __post_init__(self) -> None:
-        if (self.steps is None) == (self.epochs is None):
-            raise SettingError("Job: takes either steps or epochs")
-        optional = ("steps", "epochs", "test_every", "checkpoint_every")
-        for name in (*optional, "log_every", "accumulate", "keep_checkpoints"):
-            if getattr(self, name) is not None or name not in optional:
-                object.__setattr__(self, name, whole(f"Job: {name}", getattr(self, name)))
-        if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
-            raise SettingError(f"Job: callbacks must be a list of functions, but is {self.callbacks!r}")
-        if not isinstance(self.optimizer, Optimizer):
-            raise SettingError(f"Job: optimizer must be one such as fl.optim.SGD(0.01), but is {self.optimizer!r}")
-        if "train" in self._evaluated:
-            raise SettingError("Job: 'train' cannot name an evaluation")
-        for name, stream in {"train": self.train, **self._evaluated}.items():
-            if not isinstance(stream, Stream):
-                raise SettingError(f"Job: {name} must be a stream, such as fl.data.Lmdb(...) | fl.parsers.Image()")
-        for name in ("validation", "test"):
-            if (stream := getattr(self, name)) is not None:
-                object.__setattr__(self, name, self._labelled_as_train(stream))
-        if self.evaluations:
-            streams = {name: self._labelled_as_train(stream) for name, stream in self.evaluations.items()}
-            object.__setattr__(self, "evaluations", streams)
-        if unknown := set(self.evaluate_at or ()) - set(self._evaluated):
-            raise SettingError(f"Job: evaluate_at names {', '.join(sorted(unknown))}, for which there is no stream")
-        for name, kind in (("plateau", Plateau), ("early_stopping", EarlyStopping), ("average", Polyak)):
-            if not isinstance(value := getattr(self, name), kind | None):
-                raise SettingError(f"Job: {name} must be an fl.optim.{kind.__name__}, but is {value!r}")
-            if value and kind is not Polyak and not (self._evaluated and (self.test_every or self.evaluate_at)):
-                raise SettingError(f"Job: {name} needs a validation or test stream, and test_every")
 
     def run(
         self,
@@ -126,44 +76,143 @@ class Job:
         if out is None and (resume or tensorboard):
             raise SettingError(f"Job: {'resume' if resume else 'tensorboard'} needs the run's folder, as out")
         if tensorboard:
-            event_writer()
+            run_folder.event_writer()  # Names a missing extra before any work is done.
         folder = None if out is None else Path(out)
-        options = Options(folder, device, threads, precision, resume, overwrite, tensorboard, quiet)
+        options = RunOptions(folder, device, threads, precision, resume, overwrite, tensorboard, quiet, self._hooks())
         if ranks is not None and whole("ranks", ranks) > 1:
             return in_one_process(ranks, lambda member: run_on(member, self, options))[0]
-        with mpi.ending_together(team := Ranks() if ranks else mpi.world()):
-            return run_on(team, self, options)
+        world = Ranks() if ranks else mpi.world()
+        with mpi.abort_on_error(world):
+            return run_on(world, self, options)
 
-    @property
-    def _evaluated(self) -> dict[str, Stream]:
-        streams = {"validation": self.validation, "test": self.test, **(self.evaluations or {})}
-        return {phase: stream for phase, stream in streams.items() if stream is not None}
+    def _hooks(self) -> Hooks:
+        return Hooks()
 
-    @property
-    def _steps(self) -> int:
-        return self.steps or max(1, (self.epochs or 0) * self.train.steps_per_epoch // self.accumulate)
 
-    def _labelled_as_train(self, stream: Stream) -> Stream:
-        """A test set that lacks a class, or lists them in another order, must still give each its training label."""
-        if stream is None or not isinstance(stream.source, Source):
-            return stream
-        source = relabelled(stream.source, self.train.classes)
-        return stream if source is stream.source else replace(stream, source=source)
+class Hooks:
+    """The points at which an imported Caffe or SINGA job departs from a plain one, to do what its file says."""
 
-    def _due(self, step: int) -> list[str]:
-        """The phases to evaluate after `step`, if it is not the last."""
-        own, regular = self.evaluate_at or {}, step > 0 and self.test_every and step % self.test_every == 0
-        return [phase for phase in self._evaluated if (step in own[phase] if phase in own else regular)]
+    def choose_device(self, asked: str, ranks: Ranks, open_named: Callable[[str], Device]) -> Device:
+        return open_named(asked)
 
-    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str], Device]) -> Device:
-        """Hook: an imported Caffe or SINGA job overrides this and the next two, to do what its file says.
+    def callbacks(self, folder: Path | None) -> Sequence[Callback]:
+        """Returns callbacks to run before the job's own."""
+        return ()
 
-        `opener(name)` opens this rank's device.
-        """
-        return opener(asked)
+    def on_finish(self, model: Model, folder: Path | None) -> None:
+        """Runs on rank 0, after the final model has been saved."""
 
-    def _callbacks(self, folder: Path | None) -> Sequence[Callback]:
-        return self.callbacks
 
-    def _finished(self, model: Model, folder: Path | None) -> None:
-        """Is called on the leading rank."""
+@dataclass(frozen=True)
+class RunOptions:
+    """The arguments of `Job.run`, and the job's hooks."""
+
+    folder: Path | None
+    device: str
+    threads: int | None
+    precision: str
+    resume: bool
+    overwrite: bool
+    tensorboard: bool
+    quiet: bool
+    hooks: Hooks = field(default_factory=Hooks)
+
+
+def run_on(ranks: Ranks, job: Job, options: RunOptions) -> Model:
+    """Runs a job on one rank. Only rank 0 touches the run's folder, so the hosts need not share a disk."""
+    folder, resume = ranks.from_lead(lambda: (options.folder, options.resume))
+    own_folder, hooks = folder if ranks.leads else None, options.hooks
+    if ranks.size > 1:
+        _check_same_on_all_ranks(ranks, fingerprint(job))
+    if folder:
+        describe(job.net)  # A net that cannot be saved should say so before it is trained.
+    with contextlib.ExitStack() as stack:
+        if own_folder:
+            stack.enter_context(run_folder.locked_folder(own_folder, resume=resume, overwrite=options.overwrite))
+        local_rank, cpu_share = ranks.host()
+        threads = cpu_share if options.threads is None else options.threads
+        device = hooks.choose_device(
+            options.device, ranks, lambda name: open_device(name, threads, local_rank, options.precision)
+        )
+        model = _new_model(job, ranks, device)
+        state = RunState(job, model)
+        start_note = _load_start(state, folder if resume else None)
+        stream = model.device_stream(job.train)
+        batches = stack.enter_context(stream.run(epochs=None, workers=threads, start=state.position))
+        sinks = []
+        if own_folder:
+            if options.overwrite:
+                run_folder.clear(own_folder)
+            sinks.append(stack.enter_context(run_folder.metrics_file(own_folder, state.history.lines)))
+            if options.tensorboard:
+                sinks.append(stack.enter_context(run_folder.events_file(own_folder, state.history.lines)))
+        quiet = options.quiet or not ranks.leads
+        display = Display(model.step, total_steps(job), stream.batch_size * job.accumulate, quiet)
+        stack.callback(display.close)
+        destination = f", into {folder}" if folder else ""
+        display.say(f"training on {_describe_hardware(model)}{destination}{start_note}")
+        if ranks.size > 1 and ranks.leads:
+            for notice in _partitioning_notices(job, ranks.size):
+                display.say(notice)
+        saver = checkpoints.Saver(folder, state) if folder else None
+        callbacks = [*hooks.callbacks(own_folder), *job.callbacks]
+        Loop(state, batches, saver=saver, display=display, sinks=sinks, callbacks=callbacks, workers=threads).run()
+        weights, whole = state.weights(), model.whole()
+        if names := checkpoints.non_finite(weights):
+            raise DivergedError(f"{names[0]} is not finite after the last update; lower the rate or set clip_norm")
+        whole.load_weights(weights)
+        if own_folder:
+            whole.save(own_folder / MODEL_FILE)
+    ranks.from_lead(lambda: hooks.on_finish(whole, own_folder))
+    return whole
+
+
+def _new_model(job: Job, ranks: Ranks, device: Device) -> TrainingModel:
+    settings: dict[str, Any] = {"device": device, "seed": job.seed, "algorithm": job.algorithm}
+    model = ModelPart(job.net, ranks, **settings) if ranks.size > 1 else TrainingModel.view(Model(job.net, **settings))
+    model.preprocessing = next(iter(evaluation_streams(job).values()), job.train).preprocessing()
+    model.classes = None if job.train.classes is None else list(job.train.classes)
+    return model
+
+
+def _load_start(state: RunState, resume_from: Path | None) -> str:
+    """Loads the newest checkpoint, or else the job's initial weights. Returns a note for the run's first message."""
+    job, model, ranks = state.job, state.model, state.model.ranks
+    note = ""
+    if resume_from:
+        if checkpoint := ranks.from_lead(lambda: checkpoints.newest(resume_from)):
+            checkpoint.restore(state)
+            return f"; resuming after step {checkpoint.step}"
+        note += "; no checkpoint to resume from, so from the start"
+    if job.weights is not None:
+        note += f"; {model.load_weights(job.weights, partial=job.partial)}"
+    if ranks.size > 1:
+        hashes = {
+            f"first values of {name}": hashlib.blake2b(values.tobytes(), digest_size=4).hexdigest()
+            for name, values in model.parameters.items()
+        }
+        _check_same_on_all_ranks(ranks, hashes)
+    return note
+
+
+def _check_same_on_all_ranks(ranks: Ranks, own: Mapping[str, Any]) -> None:
+    first, *others = ranks.gather(own)
+    for rank, other in enumerate(others, 1):
+        if changes := differences(first, other):
+            raise SettingError(f"all ranks need the same job and data, but from rank 0 to rank {rank}, {changes}")
+
+
+def _describe_hardware(model: TrainingModel) -> str:
+    count, devices = model.ranks.size, list(dict.fromkeys(model.ranks.gather(str(model.device))))
+    if count == 1:
+        return devices[0]
+    return f"{count} ranks, each {devices[0]}" if len(devices) == 1 else f"{count} ranks: {', '.join(devices)}"
+
+
+def _partitioning_notices(job: Job, ranks: int) -> list[str]:
+    """Returns what the user should know about how the job is split over `ranks`."""
+    notices = rewired(job.net, job.train.batch_size, ranks)[0].notices
+    parsers = (parser for stream in (job.train, *evaluation_streams(job).values()) for parser in stream.parsers)
+    if any(isinstance(parser, Map) and parser.per == "batch" for parser in parsers):
+        notices.append("a Map with per='batch' sees only its rank's share, so results may differ from one process's")
+    return notices

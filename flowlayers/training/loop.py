@@ -1,37 +1,37 @@
-"""The compute stage: the loop of a job on one rank."""
+"""The training loop of a job, on one rank."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowlayers.errors import DataError
 from flowlayers.model.review import Review
 from flowlayers.optim.optimizers import Optimizer
-from flowlayers.optim.schedules import spanning
-from flowlayers.stream import Batches
-from flowlayers.training.callbacks import Callback, call_back
+from flowlayers.optim.schedules import with_total_steps
+from flowlayers.stream import Batch, Batches
+from flowlayers.training.callbacks import Callback, run_callbacks
+from flowlayers.training.checkpoints import Saver
 from flowlayers.training.display import Display
-from flowlayers.training.evaluating import CutShort, evaluate
-from flowlayers.training.journal import Line
-from flowlayers.training.saving import Saver
-from flowlayers.training.signals import Signals, stop_for
-from flowlayers.training.standing import Standing
+from flowlayers.training.job_settings import evaluation_streams, phases_due, total_steps
+from flowlayers.training.run_folder import Line
+from flowlayers.training.run_state import RunState
+from flowlayers.training.signals import Signals, exception_for
 
-if TYPE_CHECKING:
-    from flowlayers.training.job import Job
+
+class _EvaluationInterrupted(Exception):
+    """A signal arrived during an evaluation."""
 
 
 class Loop:
-    """Takes a run from where it stands to its end. It runs on the caller's thread, where a CUDA context lives."""
+    """Trains from a run's current state to its end. It runs on the caller's thread, which holds the CUDA context."""
 
     def __init__(
         self,
-        job: Job,
-        standing: Standing,
+        state: RunState,
         batches: Batches,
         *,
         saver: Saver | None,
@@ -40,30 +40,36 @@ class Loop:
         callbacks: Sequence[Callback],
         workers: int | None,
     ) -> None:
-        self._job, self._standing, self._batches, self._saver = job, standing, batches, saver
+        job = state.job
+        self._job, self._state, self._batches, self._saver = job, state, batches, saver
         self._display, self._sinks, self._callbacks, self._workers = display, sinks, callbacks, workers
-        self._model, self._history, self._ranks = standing.model, standing.history, standing.model._store.ranks
-        self._steps, self._signals = job._steps, Signals(display.quiet)
-        self._planned = replace(job.optimizer, schedule=spanning(job.optimizer.schedule, self._steps))
-        self._optimizer: Optimizer = self._planned
+        self._model, self._history, self._ranks = state.model, state.history, state.model.ranks
+        self._evaluations, self._steps, self._signals = (
+            evaluation_streams(job),
+            total_steps(job),
+            Signals(display.quiet),
+        )
+        self._base_optimizer = replace(job.optimizer, schedule=with_total_steps(job.optimizer.schedule, self._steps))
+        self._optimizer: Optimizer = self._base_optimizer
         self._shapes: dict[str, list[int]] = {}
         self._waited = 0.0
-        self._resumed_at = None if standing.position is None else self._mark()
+        self._resumed_at = None if state.position is None else self._progress()
 
     def run(self) -> None:
         with self._signals.caught() if self._saver else contextlib.nullcontext():
             self._restart_clock()
-            while not self._conclude():
+            while not self._conclude_step():
                 if self._model.step == 0:
-                    self._standing.seconds = 0.0
+                    self._state.seconds = 0.0
                     self._restart_clock()
                 self._step()
 
-    def _mark(self) -> tuple[int, int, bool]:
-        return self._model.step, len(self._history.lines), self._standing.concluded
+    def _progress(self) -> tuple[int, int, bool]:
+        """Returns a value that changes whenever there is something new to save."""
+        return self._model.step, len(self._history.lines), self._state.concluded
 
     def _restart_clock(self) -> None:
-        self._start = time.perf_counter() - self._standing.seconds
+        self._start = time.perf_counter() - self._state.seconds
 
     def _step(self) -> None:
         model = self._model
@@ -76,69 +82,86 @@ class Loop:
             self._shapes = self._shapes or {
                 name: list(batch[name].shape[1:]) for name in model.net.inputs if name in batch
             }
-        if self._optimizer.rate != (rate := self._planned.rate * self._history.multiplier):
-            self._optimizer = replace(self._planned, rate=rate)
+        if self._optimizer.rate != (rate := self._base_optimizer.rate * self._history.multiplier):
+            self._optimizer = replace(self._base_optimizer, rate=rate)
         model.update(self._optimizer)
-        self._standing.rate = self._optimizer._rate_at(model.step - 1)
-        self._standing.concluded = False
+        self._state.rate = self._optimizer._rate_at(model.step - 1)
+        self._state.concluded = False
         self._display.advance(model.step, self._waited)
 
-    def _conclude(self) -> bool:
-        """Does what is left to do after the model's latest update, and says whether the run is over.
+    def _conclude_step(self) -> bool:
+        """Logs, evaluates, runs callbacks and saves after the latest update. Returns whether the run has ended.
 
-        What a checkpoint shows as done is not done again, so a run may be stopped and resumed anywhere in here.
+        Work that the restored state shows as done is skipped, so a run can be stopped and resumed at any point in here.
         """
-        standing, step = self._standing, self._model.step
-        over = step == self._steps
-        with contextlib.suppress(CutShort):
-            self._report(over)
-            if self._history.stalled and not over:
-                self._display.say(f"stopping early: the best evaluation is still that of step {self._history.best}")
-                self._report(over := True)
-            if self._callbacks and step and not standing.concluded:
+        state, step = self._state, self._model.step
+        finished = step == self._steps
+        with contextlib.suppress(_EvaluationInterrupted):
+            self._report(finished)
+            if self._history.stalled and not finished:
+                self._display.say(
+                    f"stopping early: the best evaluation is still that of step {self._history.best_step}"
+                )
+                finished = True
+                self._report(last=True)
+            if self._callbacks and step and not state.concluded:
                 lines = self._history.at(step)
-                if call_back(self._callbacks, self._model, self._ranks, self._steps, lines) and not over:
-                    standing.concluded = True
-                    self._report(over := True)
-            standing.concluded = True
+                if run_callbacks(self._callbacks, self._model, self._steps, lines) and not finished:
+                    state.concluded = finished = True
+                    self._report(last=True)
+            state.concluded = True
         if self._saver is None:
-            return over
-        signals, timely = zip(*self._ranks.gather((self._signals.received, self._saver.is_due(step))), strict=True)
-        # Resuming needs no room on the disk, unless the copy of the best may have been cut short.
-        is_new = self._mark() != self._resumed_at
-        if (is_new and (over or any(signals) or timely[0])) or self._history.best == step:
-            standing.seconds, standing.position = time.perf_counter() - self._start, self._batches.position
-            self._saver.save(standing, self._details())
+            return finished
+        signals, due = zip(*self._ranks.gather((self._signals.received, self._saver.is_due(step))), strict=True)
+        # A resumed run does not write the same checkpoint again, so it starts even on a full disk. The exception is
+        # the best step, whose copy in best.safetensors may not have been written.
+        is_new = self._progress() != self._resumed_at
+        if (is_new and (finished or any(signals) or due[0])) or self._history.best_step == step:
+            state.seconds, state.position = time.perf_counter() - self._start, self._batches.position
+            self._saver.save(self._details())
         if any(signals):
-            self._display.say(f"stopped after step {step}; {self._saver.advice()}")
-            raise stop_for(max(signals), self._ranks.leads)
-        return over
+            self._display.say(f"stopped after step {step}; {self._saver.resume_hint()}")
+            raise exception_for(max(signals), self._ranks.leads)
+        return finished
 
     def _report(self, last: bool) -> None:
-        """Writes the lines that are due at this step and not yet there."""
-        job, standing, step = self._job, self._standing, self._model.step
+        """Logs the training metrics and runs the evaluations that are due at this step, unless already logged."""
+        job, state, step = self._job, self._state, self._model.step
         written = {line["phase"] for line in self._history.at(step)}
         if step and (last or step % job.log_every == 0) and "train" not in written:
-            self._record("train", self._model.take_metrics(), rate=standing.rate)
-        if standing.snapshots and step:
-            standing.snapshots.consider(lambda at: (last and at == step) or at == self._steps or bool(job._due(at)))
-        if due := [phase for phase in (job._evaluated if last else job._due(step)) if phase not in written]:
-            with standing.snapshots.adopted() if standing.snapshots else contextlib.nullcontext():
+            self._record("train", self._model.take_metrics(), rate=state.rate)
+        if state.average and step:
+            state.average.snapshot_if_needed(
+                lambda at: (last and at == step) or at == self._steps or bool(phases_due(job, at))
+            )
+        phases = self._evaluations if last else phases_due(job, step)
+        if due := [phase for phase in phases if phase not in written]:
+            with state.average.swapped_in() if state.average else contextlib.nullcontext():
                 for phase in due:
                     self._evaluate(phase)
 
     def _evaluate(self, phase: str) -> None:
-        streams = self._job._evaluated
-        reviewed = self._saver is not None and phase == ("test" if "test" in streams else next(iter(streams)))
-        review = Review.of(self._model, phase) if reviewed else None
-        turn = sum(line["phase"] == phase for line in self._history.lines)
-        metrics = evaluate(
-            self._model, streams[phase], phase, turn, self._workers, review, lambda: bool(self._signals.received)
-        )
+        model, streams = self._model, self._evaluations
+        reviewed_phase = "test" if "test" in streams else next(iter(streams))
+        review = Review.of(model, phase) if self._saver and phase == reviewed_phase else None
+        stream, epoch = streams[phase], 0
+        if stream.source.settings.epoch_size:  # Each evaluation carries on where the last one ended.
+            epoch = sum(line["phase"] == phase for line in self._history.lines)
+        with model.device_stream(stream.for_evaluation()).epoch(epoch, workers=self._workers) as batches:
+            metrics = model.evaluate_and_review(self._until_signal(batches), phase, review)
         if review:
             found = Review.merged(self._ranks.gather(review)).to_json()
-            self._standing.details["review"] = {"phase": phase, "step": self._model.step, **found}
+            self._state.details["review"] = {"phase": phase, "step": model.step, **found}
         self._record(phase, metrics)
+
+    def _until_signal(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yields the batches of which any rank has records. Raises on all ranks once one of them has had a signal."""
+        for batch in batches:
+            records, signals = zip(*self._ranks.gather((len(batch.records), self._signals.received)), strict=True)
+            if any(signals):
+                raise _EvaluationInterrupted
+            if any(records):
+                yield batch
 
     def _record(self, phase: str, metrics: Mapping[str, float], **more: float) -> None:
         seconds = round(time.perf_counter() - self._start, 4)
@@ -149,8 +172,8 @@ class Loop:
         self._history.add(line)
 
     def _details(self) -> dict[str, Any]:
-        """For the report. Those of the checkpoint stay until a step has been taken."""
-        details = self._standing.details
+        """Returns the contents of run.json. A resumed run keeps its checkpoint's until it has taken a step."""
+        details = self._state.details
         if self._shapes or "stages" not in details:
             details |= {
                 "device": str(self._model.device),

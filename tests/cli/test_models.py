@@ -15,7 +15,7 @@ from click.testing import CliRunner
 import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.tools.demo import SAMPLE
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 from tests.training import job_file
 
 LENET = Path(__file__).resolve().parents[2] / "pipelines" / "lenet.py"

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.tools.demo import SAMPLE
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 COLORS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 JOB = """

@@ -13,7 +13,7 @@ from flowlayers.backends.cuda.driver import PackedLaunch
 from flowlayers.cli import main
 from flowlayers.tools.demo import SAMPLE
 from flowlayers.tools.jobs import load_job
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 from tests.emulator.running import FLOWLAYERS, ROOT, emulated, emulated_python, read_log, succeeded
 from tests.training import job_file
 from tests.training.comparing import CPU, assert_close

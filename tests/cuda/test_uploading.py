@@ -5,7 +5,7 @@ import flowlayers as fl
 from flowlayers.backends.opening import open_device
 from flowlayers.compiler.views import channels_last
 from flowlayers.errors import DivergedError
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 L = fl.layers
 PIXELS = np.random.default_rng(0).integers(256, size=(10, 2, 3, 3), dtype=np.uint8)

@@ -10,7 +10,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import SettingError
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 from flowlayers.wire.means import mean_bytes
 from tests.interop.writing import CPU, command, losses, noise, run
 

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import flowlayers as fl
 from flowlayers.cli import main
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 CPU = {"device": "cpu", "threads": 1}
 FILLED = 'weight_filler { type: "xavier" } bias_filler { type: "uniform" min: -0.1 max: 0.1 }'

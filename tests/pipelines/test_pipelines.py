@@ -9,7 +9,7 @@ from flowlayers.errors import DataError, NetError
 from flowlayers.tools import finetune
 from flowlayers.tools.demo import SAMPLE
 from flowlayers.tools.jobs import load_job
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 PIPELINES = Path(__file__).resolve().parents[2] / "pipelines"
 

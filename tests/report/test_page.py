@@ -9,7 +9,7 @@ import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
 from flowlayers.model.review import Review
 from flowlayers.report.curves import MOST_POINTS
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 CLASSES = ["<script>alert(1)</script>", 'b" onload="x', "caf\udce9 & 猫"]
 LAYER = "</text><i>conv"

@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 
 import flowlayers as fl
-from flowlayers.model.pictures import as_pixels
+from flowlayers.model.previews import as_pixels
 from flowlayers.model.review import MOST_MISTAKES, Review
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 CPU = {"device": "cpu", "threads": 1, "quiet": True}
 

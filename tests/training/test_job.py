@@ -7,7 +7,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError, DivergedError, ModelFileError, NetError, SettingError
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 
 L = fl.layers
 LABELS = np.arange(50) % 3

@@ -5,6 +5,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import SettingError
+from flowlayers.optim.policies import rate_multiplier
 
 L, O = fl.layers, fl.optim  # noqa: E741
 COMMON = {"weight_decay": 0.1, "l1_decay": 0.02, "clip_norm": 4.0, "schedule": O.Step(0.5, 2)}
@@ -137,8 +138,8 @@ def test_schedules(schedule, values):
 def test_plateau_cuts_after_a_stall_and_then_waits():
     losses = [5, 4, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3]
     plateau = O.Plateau(0.5, window=4, threshold=0.1, most=2)
-    assert [plateau._multiplier(losses[:count]) for count in (5, 6, 9, 10, 14)] == [1, 0.5, 0.5, 0.25, 0.25]
-    assert O.Plateau(0.5, window=2, metric="accuracy")._multiplier([0.1, 0.2, 0.15]) == 0.5
+    assert [rate_multiplier(plateau, losses[:count]) for count in (5, 6, 9, 10, 14)] == [1, 0.5, 0.5, 0.25, 0.25]
+    assert rate_multiplier(O.Plateau(0.5, window=2, metric="accuracy"), [0.1, 0.2, 0.15]) == 0.5
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 from tests.training.comparing import CPU, timeless
 
 L = fl.layers

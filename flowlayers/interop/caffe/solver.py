@@ -15,7 +15,7 @@ from flowlayers.interop.caffe.optimizer import optimizer_of
 from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of, trains
 from flowlayers.interop.documents import Document, Notices, naming, read_document
 from flowlayers.interop.feeds import batch_shapes, stream_of
-from flowlayers.interop.imported_job import ImportedJob, Saving, every
+from flowlayers.interop.imported_job import ImportedHooks, ImportedJob, Saving, every
 from flowlayers.interop.weights import fitting_weights, write_caffe_weights
 from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.interop.wiring import refuse
@@ -83,9 +83,11 @@ def read_solver(path: Path, where: Whereabouts, weights: Sequence[Path], setting
         seed=seed,
         weights=fitting_weights(net, files) if files else None,
         partial=True,
-        saving=_saving(path, solver),
-        mode=word(solver, "solver_mode") if solver.HasField("solver_mode") else None,
-        gpu=solver.device_id,
+        hooks=ImportedHooks(
+            saving=_saving(path, solver),
+            mode=word(solver, "solver_mode") if solver.HasField("solver_mode") else None,
+            gpu=solver.device_id,
+        ),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.interop.documents import Notices, naming
 from flowlayers.interop.feeds import batch_shapes, described, stream_of
-from flowlayers.interop.imported_job import ImportedJob, Saving, every
+from flowlayers.interop.imported_job import ImportedHooks, ImportedJob, Saving, every
 from flowlayers.interop.singa.checkpoint import write_checkpoint
 from flowlayers.interop.singa.conf import Conf, read_conf
 from flowlayers.interop.singa.data import feeds_for_predicting, feeds_of
@@ -61,12 +61,14 @@ def read_job(path: Path, where: Whereabouts, weights: Sequence[Path], settings: 
         log_every=job.disp_freq if job.disp_freq > 0 else 100,
         weights=fitting_weights(net, files, names) if files else None,
         partial=True,
-        workers=job.cluster.nworkers_per_group,
-        saving=Saving(
-            functools.partial(write_checkpoint, names=names),
-            Path(job.cluster.workspace, "checkpoint") if job.cluster.workspace else None,
-            lambda step: f"step{step}-worker0" + ".bin" * conf.is_early,
-            every(job.checkpoint_freq, job.checkpoint_after),
+        hooks=ImportedHooks(
+            workers=job.cluster.nworkers_per_group,
+            saving=Saving(
+                functools.partial(write_checkpoint, names=names),
+                Path(job.cluster.workspace, "checkpoint") if job.cluster.workspace else None,
+                lambda step: f"step{step}-worker0" + ".bin" * conf.is_early,
+                every(job.checkpoint_freq, job.checkpoint_after),
+            ),
         ),
     )
 

@@ -87,7 +87,7 @@ def test_values_of_any_length_are_gathered_and_a_host_shares_its_cores():
     script = """
 from flowlayers.threads import available_cpus
 from flowlayers.distributed import mpi
-mpi.LONG = 1000
+mpi.CHUNK_BYTES = 1000
 ranks = mpi.world()
 values = [None, bytes(range(250)) * 11, "x" * 233]
 assert ranks.gather(values[ranks.rank]) == values

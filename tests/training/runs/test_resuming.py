@@ -15,9 +15,9 @@ import flowlayers as fl
 from flowlayers import files
 from flowlayers.errors import DivergedError, ModelFileError, SettingError
 from flowlayers.model import model_file
-from flowlayers.training import saving
+from flowlayers.training import checkpoints
 from flowlayers.training.checkpoints import newest
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 from tests.training.comparing import CPU, assert_close, assert_same_bits, timeless
 from tests.training.job_file import build
 
@@ -135,8 +135,8 @@ def test_resuming_nothing_starts_and_resuming_a_finished_run_changes_nothing(who
 
 
 def test_checkpoints_come_by_the_clock_unless_steps_are_given(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "INTERVAL_SECONDS", 0)
-    monkeypatch.setattr(saving, "PATIENCE", 0)
+    monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "TRAIN_TO_SAVE_RATIO", 0)
     crashed(build(keep_checkpoints=2), tmp_path, 5)
     assert names(tmp_path) == ["step-00000003.safetensors", "step-00000004.safetensors"]
 
@@ -221,7 +221,7 @@ def test_another_job_cannot_resume_a_run(whole, other, message):
 
 
 def test_a_folder_in_use_is_refused_even_with_overwrite(tmp_path, monkeypatch):
-    monkeypatch.setattr("flowlayers.training.folder.DYING_SECONDS", 0)
+    monkeypatch.setattr("flowlayers.training.run_folder.LOCK_WAIT_SECONDS", 0)
 
     def intrude():
         for options in ({}, {"overwrite": True}, {"resume": True}):

@@ -13,8 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import flowlayers as fl
 from flowlayers.errors import SettingError
+from flowlayers.optim.policies import should_stop
 from flowlayers.training.display import Display
-from flowlayers.training.journal import read_metrics
+from flowlayers.training.run_folder import read_metrics
 from tests.training.comparing import CPU, assert_close, timeless
 from tests.training.job_file import build
 
@@ -42,8 +43,8 @@ def test_callbacks_see_each_step_once_and_can_steer_and_stop_a_run_on_any_ranks(
 
 def test_early_stopping_waits_out_its_patience_and_a_stopped_run_stays_stopped(tmp_path):
     stopping = fl.optim.EarlyStopping(2, threshold=0.1)
-    assert [stopping._is_due([1, 0.8, 0.75, 0.6, 0.9, 0.55][:count]) for count in range(7)] == [False] * 6 + [True]
-    assert fl.optim.EarlyStopping(1, metric="accuracy")._is_due([0.5, 0.4])
+    assert [should_stop(stopping, [1, 0.8, 0.75, 0.6, 0.9, 0.55][:count]) for count in range(7)] == [False] * 6 + [True]
+    assert should_stop(fl.optim.EarlyStopping(1, metric="accuracy"), [0.5, 0.4])
     job = build(test_every=3, log_every=100, early_stopping=replace(stopping, threshold=10))
     for _ in range(2):
         assert job.run(tmp_path, resume=True, **CPU).step == 9

@@ -1,4 +1,4 @@
-"""A net's input as a picture that people can look at."""
+"""Turns a net's input back into an image that people can look at."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ import numpy as np
 from flowlayers.parsers.image import unpacked
 
 
-def is_picture(shape: Sequence[int]) -> bool:
-    """Whether a record of this shape is (C, H, W), and more than a single row or column."""
+def is_image_shape(shape: Sequence[int]) -> bool:
+    """Returns whether `shape` is (C, H, W) with more than one row and more than one column."""
     return len(shape) == 3 and min(shape[1:]) > 1
 
 
 def as_pixels(image: np.ndarray, preprocessing: Mapping[str, Any] | None) -> np.ndarray:
-    """A (C, H, W) input of a net as uint8 (H, W, 3) RGB, with the normalisation in its field's description undone.
+    """Converts a (C, H, W) input of a net to uint8 (H, W, 3) RGB, undoing the normalisation in `preprocessing`.
 
-    Values that are not then pixels of 0 to 255 are stretched to that range. Other than three channels are averaged.
+    If the result does not look like pixels of 0 to 255, it is stretched to that range. Unless there are three channels,
+    they are averaged to grey.
     """
     values, settings = np.nan_to_num(image).astype(np.float64), preprocessing or {}
     if np.ndim(mean := unpacked(settings.get("mean", 0))) == 3:
@@ -42,13 +43,13 @@ def as_pixels(image: np.ndarray, preprocessing: Mapping[str, Any] | None) -> np.
     return np.ascontiguousarray(np.clip(np.rint(values), 0, 255).astype(np.uint8).transpose(1, 2, 0))
 
 
-def shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
-    """(H, W, 3) pixels with no side longer than `side`."""
+def shrink_to_fit(pixels: np.ndarray, side: int) -> np.ndarray:
+    """Scales (H, W, 3) pixels down so that neither side is longer than `side`."""
     factor = min(side / max(pixels.shape[:2]), 1)
     height, width = (max(round(length * factor), 1) for length in pixels.shape[:2])
     return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
 
 
 def as_png(pixels: np.ndarray) -> bytes:
-    """The file for uint8 (H, W, 3) RGB."""
+    """Encodes uint8 (H, W, 3) RGB pixels as a PNG file."""
     return cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
