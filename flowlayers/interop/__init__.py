@@ -2,6 +2,6 @@
 
 from flowlayers.interop.reading import load, load_job
 from flowlayers.interop.saving import save
-from flowlayers.interop.weights import read_weights
+from flowlayers.interop.weight_files import read_weights
 
 __all__ = ["load", "load_job", "read_weights", "save"]

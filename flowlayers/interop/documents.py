@@ -1,11 +1,11 @@
-"""Reads the text files of Caffe and SINGA, and tells the user of whatever in them is not acted on."""
+"""Reads the text files of Caffe and SINGA, and warns of fields in them that are ignored."""
 
 from __future__ import annotations
 
 import contextlib
 import difflib
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 from google.protobuf.text_format import ParseError
 
 from flowlayers.errors import Error, SettingError
-from flowlayers.interop.wiring import refuse
 from flowlayers.wire.text import Stray, TextSchema, given, walk
 
 MOST_CHARACTERS = 2**23
@@ -26,24 +25,24 @@ class Notices:
     """Warnings about one import. Each is logged once, however many phases or layers give rise to it."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
 
-    def say(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def warn(self, text: str) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
             _log.warning(text)
 
-    def unheeded(
+    def warn_of_fields(
         self, place: object, message: Any, fields: Collection[str], reason: str = "has no effect here"
     ) -> None:
-        """Names those of `fields` that were written in `message`."""
+        """Warns, with `reason`, of each of `fields` that the file sets in `message`."""
         for field in given(message):
             if field in fields:
-                self.say(f"{place}: {field} {reason}")
+                self.warn(f"{place}: {field} {reason}")
 
 
 @contextlib.contextmanager
-def naming(place: object) -> Iterator[None]:
+def error_prefix(place: object) -> Iterator[None]:
     """Puts `place`, such as a layer's name, in front of the errors raised inside."""
     try:
         yield
@@ -51,22 +50,41 @@ def naming(place: object) -> Iterator[None]:
         raise type(error)(f"{place}: {error}") from error
 
 
+def raise_if_unsupported(path: object, problems: Collection[str]) -> None:
+    """Raises one error that lists all the `problems`, if there are any."""
+    if problems:
+        raise SettingError(f"{path}: cannot be run:" + "".join(f"\n  {problem}" for problem in dict.fromkeys(problems)))
+
+
+def problems_by_type(layers: Sequence[tuple[str, str]], what: str) -> list[str]:
+    """Groups (type, name) pairs of layers by type, and returns one line of text for each type."""
+    names: dict[str, dict[str, None]] = {}
+    for kind, name in layers:
+        names.setdefault(kind, {})[name] = None
+    return [f"the layer type {kind} {what} ({', '.join(found)})" for kind, found in names.items()]
+
+
 @dataclass(frozen=True)
 class Document:
+    """A parsed text file: its protobuf `message`, and the fields in it that the schema lacks."""
+
     path: Path
     message: Any
-    strays: list[Stray]
+    unknown_fields: list[Stray]
 
-    def has_stray(self, *names: str) -> bool:
-        """Whether the top level has one of these fields, which tells a file of another kind."""
-        return any(stray.owner is self.message and stray.entry.name in names for stray in self.strays)
+    def has_unknown_field(self, *names: str) -> bool:
+        """Returns whether the top level has one of these fields, which shows that the file is of another kind."""
+        return any(stray.owner is self.message and stray.entry.name in names for stray in self.unknown_fields)
 
-    def report_strays(
+    def report_unknown_fields(
         self, notices: Notices, may_change_result: Callable[[Stray], bool], taken: Collection[Stray] = ()
     ) -> None:
-        """Refuses unknown fields that are near misses or `may_change_result`, and skips the rest with a warning."""
+        """Raises for unknown fields that look like typos or `may_change_result`, and warns of the rest.
+
+        The fields in `taken` have been used elsewhere, and are passed over.
+        """
         problems = []
-        for stray in sorted(self.strays, key=lambda each: (each.entry.line, each.entry.column)):
+        for stray in sorted(self.unknown_fields, key=lambda each: (each.entry.line, each.entry.column)):
             if any(stray is other for other in taken):
                 continue
             entry, owner = stray.entry, stray.owner.DESCRIPTOR
@@ -82,8 +100,8 @@ class Document:
                     "result; delete it if you know that it does not"
                 )
             else:
-                notices.say(f"{place}: ignoring {entry.name}{held}, which is not a known field of {owner.name}")
-        refuse(self.path, problems)
+                notices.warn(f"{place}: ignoring {entry.name}{held}, which is not a known field of {owner.name}")
+        raise_if_unsupported(self.path, problems)
 
     def override(self, settings: Mapping[str, Any]) -> None:
         """Replaces fields. A dot reaches into a block, as in `updater.momentum`."""

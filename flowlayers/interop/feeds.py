@@ -1,4 +1,4 @@
-"""The data layers of one phase, as one stream."""
+"""Joins the data layers of one phase of a Caffe or SINGA job into a stream."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MOST_PIXELS = 2**25
 
 @dataclass(frozen=True)
 class Feed:
-    """A data layer. Each parser writes `to` one of the net's inputs."""
+    """A data layer, as a source and its parsers. Each parser's `to` names one of the net's inputs."""
 
     name: str
     source: Source
@@ -35,7 +35,7 @@ class Feed:
 
 
 def stream_of(phase: str, feeds: Sequence[Feed], batches: int | None = None) -> Stream:
-    """With `batches`, an epoch is that many, and the next carries on from there."""
+    """Returns one stream for all `feeds`. With `batches`, an epoch is that long, and the next carries on from it."""
     if not feeds:
         raise SettingError(f"the net has no data layer in the {phase} phase, so there is nothing to read")
     source, parsers = feeds[0].source, list(feeds[0].parsers)
@@ -47,14 +47,14 @@ def stream_of(phase: str, feeds: Sequence[Feed], batches: int | None = None) -> 
         parsers = [replace(p, field=f"{k}.{p.field}") for k, feed in enumerate(feeds) for p in feed.parsers]
     if batches is not None:
         source = source.with_settings(epoch_size=batches * source.settings.batch_size)
-    # One that overwrites a record's field must wait for the others that read it.
+    # A parser that overwrites a record's field must come after the others that read it.
     parsers.sort(key=lambda parser: (parser.to in ("image", "label"), not isinstance(parser, Label)))
     stream: Stream = functools.reduce(operator.or_, parsers, Stream(source))
     return stream | Prefetch(feeds[0].depth)
 
 
 def batch_shapes(feeds: Sequence[Feed]) -> dict[str, Shape]:
-    """The shape of each input, from the first record."""
+    """Returns the batch shape of each input, found by parsing the first record."""
     shapes = {}
     for feed in feeds:
         for parser in feed.parsers:
@@ -67,12 +67,12 @@ def batch_shapes(feeds: Sequence[Feed]) -> dict[str, Shape]:
 
 
 def stand_in(shape: Shape) -> Source:
-    """One black image, in place of a data set that is not there."""
+    """Returns a source of one black image, to use in place of a data set that is missing."""
     return Arrays({"image": np.zeros((1, *shape), np.uint8), "label": [0]})
 
 
-def missing_source(name: str, shape: Shape) -> Source:
-    """A `stand_in` for the data layer `name`, whose shape comes from a file."""
+def checked_stand_in(name: str, shape: Shape) -> Source:
+    """Returns a `stand_in` for the data layer `name`, after checking that a shape from a file is not too large."""
     _check_pixels(name, shape[1:])
     return stand_in(shape)
 
@@ -84,8 +84,8 @@ def _check_pixels(name: str, sides: Sequence[int]) -> None:
         )
 
 
-def described(feeds: Sequence[Feed]) -> dict[str, Any]:
-    """The preprocessing of the feeds, in the form that a model keeps."""
+def preprocessing_of(feeds: Sequence[Feed]) -> dict[str, Any]:
+    """Returns the feeds' preprocessing in the form of `Model.preprocessing`."""
     fields: dict[str, Any] = {}
     for feed in feeds:
         fields |= stream_of("test", [feed]).preprocessing()["fields"]

@@ -29,7 +29,7 @@ _CONVNET_EDGE = re.compile(r"(?P<source>[^:]+):(?P<destination>[^:]+):(?P<field>
 
 
 def read_hdf5(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
-    """Every numeric dataset by its path, and our header if there is one. The caller must verify its checksum."""
+    """Returns every numeric dataset by path, and our header if there is one. The caller must verify the checksum."""
     h5py, arrays = extra("h5py", "hdf5", "reading HDF5"), {}
 
     def take(name: str, item: Any) -> None:
@@ -63,7 +63,7 @@ def in_caffe_layout(blobs: Mapping[str, tuple[str, Sequence[np.ndarray]]]) -> di
 
 
 def caffe_blobs(arrays: Mapping[str, np.ndarray]) -> dict[str, dict[int, np.ndarray]]:
-    """Each layer's blobs; empty unless the file is Caffe's."""
+    """Returns each layer's blobs. The result is empty unless the file has Caffe's layout."""
     blobs: dict[str, dict[int, np.ndarray]] = {}
     for match in filter(None, map(_CAFFE_BLOB.fullmatch, arrays)):
         blobs.setdefault(match["layer"], {})[int(match["number"])] = arrays[match[0]]
@@ -71,7 +71,7 @@ def caffe_blobs(arrays: Mapping[str, np.ndarray]) -> dict[str, dict[int, np.ndar
 
 
 def from_convnet(net: Net, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Gives each edge to the layer named `<source>_<destination>`, or else `<destination>`. Other names pass."""
+    """Renames each edge's arrays for the layer `<source>_<destination>`, or else `<destination>`. Others are kept."""
     nodes, values = {node.name: node for node in net.nodes}, {}
     for name, array in arrays.items():
         edge = _CONVNET_EDGE.fullmatch(name)
@@ -82,7 +82,9 @@ def from_convnet(net: Net, arrays: Mapping[str, np.ndarray]) -> dict[str, np.nda
                 raise ModelFileError(
                     f"{node.name}: several edges lead here; name a layer <source>_<destination> for each"
                 )
-            is_transposed = getattr(node.layer, "transposed", False)
-            array = array.ravel() if edge["field"] == "bias" else array if is_transposed else array.T
+            if edge["field"] == "bias":
+                array = array.ravel()
+            elif not getattr(node.layer, "transposed", False):
+                array = array.T
         values[name] = array
     return values

@@ -1,4 +1,4 @@
-"""A Job that also does what its foreign file says about the device and about saving."""
+"""A Job that also follows its Caffe or SINGA file's choice of device and schedule of snapshots."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _log = logging.getLogger("flowlayers")
 
 
 @dataclass(frozen=True)
-class Saving:
-    """Weights go to `folder`, or with None to the run's own, after the steps in `at` and perhaps at the end."""
+class SnapshotPolicy:
+    """Says to write weights after the steps in `at`, and perhaps at the end. A `folder` of None is the run's own."""
 
     write: Callable[[Model, Path], None]
     folder: Path | None
@@ -29,7 +29,7 @@ class Saving:
     at_end: bool = True
 
     def save(self, model: Model, run: Path | None) -> None:
-        """A folder that cannot be written to is no reason to lose a run, so the run's own takes its place."""
+        """Writes a snapshot. If `folder` cannot be written to, it warns and uses the run's folder instead."""
         for folder in (self.folder, run):
             if folder is not None:
                 try:
@@ -51,9 +51,9 @@ class ImportedJob(Job):
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedHooks(Hooks):
-    """`mode` is "CPU", which `device="auto"` obeys, or "GPU" with the number `gpu`, or None."""
+    """`mode` is Caffe's solver_mode: "CPU", which `device="auto"` obeys; "GPU", with the index `gpu`; or None."""
 
-    saving: Saving
+    snapshots: SnapshotPolicy
     mode: str | None = None
     gpu: int = 0
     workers: int = 1
@@ -61,14 +61,14 @@ class ImportedHooks(Hooks):
 
     def callbacks(self, folder: Path | None) -> Sequence[Callback]:
         def save(progress: Progress) -> None:
-            if progress.step in self.saving.at:
-                self.saving.save(progress.model, folder)
+            if progress.step in self.snapshots.at:
+                self.snapshots.save(progress.model, folder)
 
         return [save]
 
     def on_finish(self, model: Model, folder: Path | None) -> None:
-        if self.saving.at_end and model.step not in self.saving.at:
-            self.saving.save(model, folder)
+        if self.snapshots.at_end and model.step not in self.snapshots.at:
+            self.snapshots.save(model, folder)
 
     def choose_device(self, asked: str, ranks: Ranks, open_named: Callable[[str], Device]) -> Device:
         warn = _log.warning if ranks.leads else _log.debug
@@ -88,6 +88,6 @@ class ImportedHooks(Hooks):
         return device
 
 
-def every(interval: int, first: int) -> Container[int]:
-    """The steps from `first` on at `interval`; none if that is 0."""
+def steps_every(interval: int, first: int) -> Container[int]:
+    """Returns the steps from `first` on, `interval` apart. An interval of 0 gives no steps."""
     return range(first, 2**62, interval) if interval > 0 else ()

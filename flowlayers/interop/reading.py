@@ -1,4 +1,4 @@
-"""Jobs and models from files of any format."""
+"""Loads jobs and models from files of any supported format."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.files import read_bytes
 from flowlayers.interop.caffe.deploy import read_deploy
 from flowlayers.interop.caffe.solver import read_solver
+from flowlayers.interop.data_paths import DataPaths
 from flowlayers.interop.documents import read_text
 from flowlayers.interop.hdf5 import read_hdf5
-from flowlayers.interop.singa.job import read_for_predicting, read_job
-from flowlayers.interop.weights import fitting_weights, format_of
-from flowlayers.interop.whereabouts import Whereabouts
+from flowlayers.interop.singa.job_reader import read_for_predicting, read_job
+from flowlayers.interop.weight_files import format_of, read_matching_weights
 from flowlayers.model import loading
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
@@ -51,8 +51,8 @@ def load_job(
     path, fields = Path(path), dict(settings or {})
     if data is not None and not Path(data).is_dir():
         raise SettingError(f"{data}: is not a folder")
-    where = Whereabouts(None if data is None else Path(data), fields.pop("batch_size", None))
-    return (read_job if _is_singa(path) else read_solver)(path, where, _paths(weights), fields)
+    paths = DataPaths(None if data is None else Path(data), fields.pop("batch_size", None))
+    return (read_job if _is_singa(path) else read_solver)(path, paths, _paths(weights), fields)
 
 
 def load(
@@ -101,7 +101,7 @@ def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] 
 
 
 def _all_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | None) -> dict[str, Any]:
-    values = fitting_weights(net, paths, names)
+    values = read_matching_weights(net, paths, names)
     if missing := [name for name in net.variables if name not in values]:
         files, listed = ", ".join(map(str, paths)), ", ".join(missing[:8]) + (", ..." if missing[8:] else "")
         raise ModelFileError(f"{files}: has no weights for {listed}; it is truncated, or is for another net")

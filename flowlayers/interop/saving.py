@@ -1,4 +1,4 @@
-"""A model to a file of any format."""
+"""Saves a model in any supported format."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from pathlib import Path
 
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.files import write_bytes
-from flowlayers.interop.caffe.export import prototxt_of
+from flowlayers.interop.caffe.net_writer import prototxt_of
 from flowlayers.interop.hdf5 import write_hdf5
-from flowlayers.interop.onnx.export import write_onnx
+from flowlayers.interop.onnx.writer import write_onnx
 from flowlayers.interop.singa.checkpoint import write_checkpoint
-from flowlayers.interop.weights import write_caffe_weights
+from flowlayers.interop.weight_files import write_caffe_weights
 from flowlayers.model.model import Model, header_of
 
 _FORMATS = {
@@ -39,7 +39,7 @@ def _format_for(path: Path) -> str:
 
 
 def files_replaced(path: Path) -> list[Path]:
-    """The files that `save` writes whether or not they exist."""
+    """Returns the files that `save` writes even if they already exist."""
     return [path, path.with_suffix(".caffemodel")] if _format_for(path) == "caffe net" else [path]
 
 

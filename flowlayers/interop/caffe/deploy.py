@@ -1,4 +1,4 @@
-"""A Caffe net for predicting: a deploy file, or the TEST phase of one with data layers."""
+"""Reads a Caffe net for predicting: a deploy file, or the TEST phase of a net with data layers."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import DataError, NetError
-from flowlayers.interop.caffe.data import BLOCKS, crop_size, feed_of, image_parser
+from flowlayers.interop.caffe.data_layers import BLOCKS, crop_size, feed_of, image_parser
 from flowlayers.interop.caffe.forks import honour_fork_fields, may_change_result
-from flowlayers.interop.caffe.layers import tell_of_other_blocks
-from flowlayers.interop.caffe.net import build_net, unsupported
-from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of
-from flowlayers.interop.documents import Notices, naming
-from flowlayers.interop.feeds import Feed, batch_shapes, described, missing_source
-from flowlayers.interop.weights import read_caffe_blobs
-from flowlayers.interop.whereabouts import Whereabouts
-from flowlayers.interop.wiring import refuse
+from flowlayers.interop.caffe.net_reader import build_net, unsupported
+from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of, warn_of_other_blocks
+from flowlayers.interop.data_paths import DataPaths
+from flowlayers.interop.documents import Notices, error_prefix, raise_if_unsupported
+from flowlayers.interop.feeds import Feed, batch_shapes, checked_stand_in, preprocessing_of
+from flowlayers.interop.weight_files import read_caffe_blobs
 from flowlayers.model.net import Net
 from flowlayers.parsers import Label
 from flowlayers.tensor.shapes import Shape
@@ -24,7 +22,7 @@ from flowlayers.wire.means import read_mean
 
 
 def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> tuple[Net, dict[str, Any]]:
-    """The net and its preprocessing. `example` is the shape of a batch, for an input whose shape is not written."""
+    """Returns the net and its preprocessing. `example` is a batch's shape, for an input that declares none."""
     document, notices = read_net(path), Notices()
     written = layers_of(document.message, path)
     state = state_of(document.message, "TEST")
@@ -32,27 +30,29 @@ def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> t
     layers = active(written, state)
     sources, borrowed = [layer for layer in written if layer.type in BLOCKS], None
     if sources and not any(layer.type in (*BLOCKS, "Input") for layer in layers):
-        notices.say(f"{path}: the TEST phase has no data layer without a stage, so the last one describes the input")
+        notices.warn(f"{path}: the TEST phase has no data layer without a stage, so the last one describes the input")
         layers.insert(0, borrowed := sources[-1])
-    refuse(path, unsupported(layers))
-    document.report_strays(notices, lambda stray: may_change_result(stray, [state], training=False, borrowed=borrowed))
-    notices.unheeded(path, document.message, ("debug_info", "force_backward"))
+    raise_if_unsupported(path, unsupported(layers))
+    document.report_unknown_fields(
+        notices, lambda stray: may_change_result(stray, [state], training=False, borrowed=borrowed)
+    )
+    notices.warn_of_fields(path, document.message, ("debug_info", "force_backward"))
     declared: dict[str, Shape] = {}
     feeds = []
-    with naming(path):
+    with error_prefix(path):
         for layer in layers:
             honour_fork_fields(layer, notices)
             if layer.type == "Input":
-                tell_of_other_blocks(layer, ["input_param"], notices)
+                warn_of_other_blocks(layer, ["input_param"], notices)
                 declared |= _declared(layer, example)
             elif layer.type in BLOCKS:
                 try:
-                    feeds.append(feed_of(layer, False, Whereabouts(), notices))
+                    feeds.append(feed_of(layer, False, DataPaths(), notices))
                 except DataError:  # Predicting needs no data set, only its shape and its transform.
                     channels = _channels(layer.top[0], layers, weights)
-                    feeds.append(_without_data(path, layer, channels, example, notices))
+                    feeds.append(_placeholder_feed(path, layer, channels, example, notices))
         net = build_net({"test": layers}, {"test": declared | batch_shapes(feeds)}, notices)
-    preprocessing = described(feeds)
+    preprocessing = preprocessing_of(feeds)
     for name, shape in declared.items():
         if len(shape) == 4:
             preprocessing["fields"][name] = {"color": "bgr", "channels": shape[1], "reduced_decoding": False}
@@ -67,7 +67,7 @@ def _declared(layer: Any, example: Shape | None) -> Mapping[str, Shape]:
 
 
 def _channels(top: str, layers: Sequence[Any], weights: Sequence[Path]) -> int | None:
-    """How many channels the weights of the convolution that reads `top` are for."""
+    """Returns the number of channels in `top`, judging by the weights of the convolution that reads it."""
     for layer in layers:
         if layer.type == "Convolution" and top in layer.bottom:
             for blobs in map(read_caffe_blobs, weights):
@@ -76,21 +76,26 @@ def _channels(top: str, layers: Sequence[Any], weights: Sequence[Path]) -> int |
     return None
 
 
-def _without_data(path: Path, layer: Any, channels: int | None, example: Shape | None, notices: Notices) -> Feed:
+def _placeholder_feed(path: Path, layer: Any, channels: int | None, example: Shape | None, notices: Notices) -> Feed:
     transform, block = layer.transform_param, layer.image_data_param
     mean_file = _mean_file(path, layer, notices)
-    with naming(layer.name):
+    with error_prefix(layer.name):
         mean, crop = read_mean(mean_file).shape if mean_file else (), crop_size(transform)
     cropped = crop if isinstance(crop, tuple) else (crop, crop)
     sizes = [mean[1:], (block.new_height, block.new_width), cropped, (example or ())[2:]]
     size = next((size for size in sizes if len(size) == 2 and all(size)), None)
     if size is None:
         raise DataError(f"{layer.name}: its source is missing, and nothing else gives its shape; use a deploy file")
-    usual = 3 if block.is_color and not transform.force_gray else 1
-    channels = channels or (mean[0] if mean else example[1] if example and layer.type == "Data" else usual)
+    if not channels:
+        if mean:
+            channels = mean[0]
+        elif example and layer.type == "Data":
+            channels = example[1]
+        else:
+            channels = 3 if block.is_color and not transform.force_gray else 1
     image = image_parser(layer, False, {1: "grey", 3: "bgr"}.get(channels), mean_file)
     return Feed(
-        layer.name, missing_source(layer.name, (channels, *size)), [image, *(Label(to=top) for top in layer.top[1:])]
+        layer.name, checked_stand_in(layer.name, (channels, *size)), [image, *(Label(to=top) for top in layer.top[1:])]
     )
 
 
@@ -100,7 +105,7 @@ def _mean_file(path: Path, layer: Any, notices: Notices) -> str | None:
         return written or None
     beside = path.with_name(Path(written).name)
     if beside.is_file():
-        notices.say(f"{layer.name}: {written} does not exist, so the mean is read from {beside}")
+        notices.warn(f"{layer.name}: {written} does not exist, so the mean is read from {beside}")
         return str(beside)
-    notices.say(f"{layer.name}: {written} does not exist, so no mean is taken off images; give one with --mean")
+    notices.warn(f"{layer.name}: {written} does not exist, so no mean is taken off images; give one with --mean")
     return None

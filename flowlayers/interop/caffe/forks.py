@@ -27,7 +27,7 @@ _ONLY_WHEN_OFF = {
 }
 """Switches that leave the layer as it is in Caffe if they are false, and that are not supported otherwise."""
 _HARMLESS = re.compile(r"engine|cudnn_\w+|conv_algo\w+|use_gpu_transform|(\w+_)?threads|cache|verbose")
-"""Inside a layer's settings, these choose only how fast it runs."""
+"""Fields in a layer's settings that affect only its speed."""
 _CHANGES_LAYER = re.compile(
     r"blobs|bn_param|\w*(quant|prun|spars|binar|ternar|compress|mask|activ|relu|fuse|noise|augment|transform)\w*"
 )
@@ -37,11 +37,11 @@ _CHANGES_TRAINING = re.compile(
 
 
 def may_change_result(stray: Stray, states: Sequence[Any], training: bool, borrowed: Any = None) -> bool:
-    """Whether to refuse a field that we do not know, in a net that is built for `states`.
+    """Returns whether an unknown field must be refused, in a net that is built for the NetStates `states`.
 
-    A fork changes what a layer computes through that layer's blocks of settings, so any field in one counts. Outside
-    them most fields concern the fork's own layer types or its hardware, and only the names of known kinds count.
-    `borrowed` is a layer that is used although its rules leave it out.
+    A fork changes what a layer computes through that layer's `_param` blocks, so any unknown field in one is refused.
+    Elsewhere most fields concern the fork's own layer types or its hardware, so only suspicious names are. `borrowed`
+    is a layer that is used although its include and exclude rules leave it out.
     """
     name, blocks = stray.entry.name, [message.DESCRIPTOR.name for message in stray.parents]
     layer = next((each for each in stray.parents if each.DESCRIPTOR.name in ("layer", "layers")), None)
@@ -62,7 +62,7 @@ def may_change_result(stray: Stray, states: Sequence[Any], training: bool, borro
 
 
 def honour_fork_fields(layer: Any, notices: Notices) -> None:
-    """Rewrites the fields that are another spelling of Caffe's own, and refuses the switches that we lack."""
+    """Rewrites forks' fields that are another spelling of Caffe's own, and refuses those that we do not support."""
     for block, fields in _ONLY_WHEN_OFF.items():
         for field in fields:
             if getattr(getattr(layer, block), field):
@@ -70,8 +70,8 @@ def honour_fork_fields(layer: Any, notices: Notices) -> None:
                     f"{layer.name}: {field} is a fork's field that changes the result; it is not supported"
                 )
     for block, fields in _HONOURED.items():
-        notices.unheeded(block, getattr(layer, block), fields, "is a field of a fork of Caffe, and is honoured")
-    _settle_rounding(layer)
+        notices.warn_of_fields(block, getattr(layer, block), fields, "is a field of a fork of Caffe, and is honoured")
+    _resolve_rounding(layer)
     convolution, images = layer.convolution_param, layer.image_data_param
     if holes := set(given(convolution)).intersection(_HONOURED["convolution_param"]):
         if convolution.dilation or ("hole" in holes and len(holes) > 1):
@@ -83,7 +83,7 @@ def honour_fork_fields(layer: Any, notices: Notices) -> None:
         images.is_color = images.images_in_color
 
 
-def _settle_rounding(layer: Any) -> None:
+def _resolve_rounding(layer: Any) -> None:
     block = layer.pooling_param
     rounds_up = {
         "round_mode": word(block, "round_mode") == "CEIL",

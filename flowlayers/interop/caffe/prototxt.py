@@ -1,14 +1,15 @@
-"""A net's text, brought to the current format and cut down to the layers of one phase."""
+"""Reads a net's prototxt, upgrades it to the current format, and selects the layers of a phase."""
 
 from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import SettingError
-from flowlayers.interop.documents import Document, read_document
+from flowlayers.interop.documents import Document, Notices, read_document
 from flowlayers.wire.caffe_text import SCHEMA
 from flowlayers.wire.text import given, word
 
@@ -16,20 +17,21 @@ _V1_REGULAR = """ACCURACY CONCAT CONTRASTIVE_LOSS CONVOLUTION DATA DECONVOLUTION
     IMAGE_DATA INNER_PRODUCT POOLING POWER SIGMOID SIGMOID_CROSS_ENTROPY_LOSS SILENCE SLICE SOFTMAX SPLIT THRESHOLD"""
 _V1_TYPES = {kind: kind.title().replace("_", "") for kind in _V1_REGULAR.split()}
 _V1_TYPES |= {"SOFTMAX_LOSS": "SoftmaxWithLoss", "RELU": "ReLU", "TANH": "TanH"}
+_IMPLEMENTATION_CHOICES = ("engine", "force_nd_im2col", "stable_prod_grad")
 _OLD_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
 
 
 def read_net(path: Path) -> Document:
     document = read_document(path, SCHEMA, "net")
-    if document.has_stray("net", "train_net", "net_param", "base_lr"):
+    if document.has_unknown_field("net", "train_net", "net_param", "base_lr"):
         raise SettingError(f"{path} is a solver; give the net that it names, or that net's deploy.prototxt")
-    if any(stray.entry.name == "layer" for stray in document.strays):
+    if any(stray.entry.name == "layer" for stray in document.unknown_fields):
         raise SettingError(f"{path} is in Caffe's V0 format; upgrade it with Caffe's upgrade_net_proto_text")
     return document
 
 
 def layers_of(net: Any, path: Path) -> list[Any]:
-    """The layers in the current format, with the old `input` fields as an Input layer."""
+    """Returns the layers in the current format, with the old `input` fields as an Input layer."""
     if net.layer and net.layers:
         raise SettingError(f"{path}: mixes `layer` with the older `layers`; use one kind throughout")
     if not (net.layer or net.layers):
@@ -55,7 +57,7 @@ def layers_of(net: Any, path: Path) -> list[Any]:
 
 
 def state_of(net: Any, phase: str, *more: Any) -> Any:
-    """The phase, under the net's own state, under those of the solver."""
+    """Returns a NetState for `phase`, overridden by the net's own state and then by the solver's, in `more`."""
     state = type(net.state)(phase=phase)
     for other in (net.state, *more):
         state.MergeFromString(other.SerializeToString())  # Each file is parsed into classes of its own.
@@ -63,7 +65,7 @@ def state_of(net: Any, phase: str, *more: Any) -> Any:
 
 
 def active(layers: list[Any], state: Any) -> list[Any]:
-    """Copies of the layers whose rules let them in, with their BatchNorm's phase settled."""
+    """Returns copies of the layers that `state` includes, with each BatchNorm's use_global_stats filled in."""
     kept = []
     for layer in layers:
         if is_active(layer, state):
@@ -74,17 +76,17 @@ def active(layers: list[Any], state: Any) -> list[Any]:
 
 
 def is_active(layer: Any, state: Any) -> bool:
-    """Whether the layer's include or exclude rules let it in."""
+    """Returns whether the layer's include or exclude rules select it in `state`."""
     return any(_meets(state, rule) for rule in (*layer.include, *layer.exclude)) == bool(layer.include)
 
 
 def trains(layer: Any, state: Any) -> bool:
-    """Whether the layer behaves as in training. Its own `phase` field overrides that of the net."""
+    """Returns whether the layer behaves as in training. Its own `phase` field overrides that of the net."""
     return word(layer if layer.HasField("phase") else state, "phase") == "TRAIN"
 
 
-def essence(layer: Any) -> bytes:
-    """What must be equal for two phases' layers to be one: all but their rules and how they start and learn."""
+def layer_key(layer: Any) -> bytes:
+    """Returns a key that is equal for layers of two phases that compute the same. Rules and fillers are ignored."""
     bare = copy.deepcopy(layer)
     for field in ("include", "exclude", "param", *([] if layer.type == "Dropout" else ["phase"])):
         bare.ClearField(field)
@@ -113,3 +115,12 @@ def _upgrade(old: Any, new: Any) -> None:
         new.type = _V1_TYPES.get(kind, kind)
     for name, rate, decay in itertools.zip_longest(old.param, old.blobs_lr, old.weight_decay):
         new.param.add(name=name, lr_mult=rate, decay_mult=decay)
+
+
+def warn_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
+    others = [field for field in given(layer) if field.endswith("_param") and field not in blocks]
+    notices.warn_of_fields(layer.name, layer, others, f"has no effect on a {layer.type} layer")
+    for block in blocks:
+        notices.warn_of_fields(
+            block, getattr(layer, block), _IMPLEMENTATION_CHOICES, "chooses among Caffe's kernels; ignored"
+        )

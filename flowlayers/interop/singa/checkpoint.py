@@ -1,4 +1,4 @@
-"""SINGA's checkpoint file: blobs by the name of their param."""
+"""Reads and writes SINGA's checkpoint files, which hold blobs by the name of their param."""
 
 from __future__ import annotations
 

@@ -1,16 +1,16 @@
-"""A job.conf: its dialect, and each phase's layers in an order in which they can run."""
+"""Parses a job.conf, detects its dialect, and sorts each phase's layers topologically."""
 
 from __future__ import annotations
 
 import copy
 import graphlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from flowlayers.errors import NetError, SettingError
-from flowlayers.interop.documents import Document, read_document
+from flowlayers.interop.documents import Document, Notices, read_document
 from flowlayers.wire.singa_text import SCHEMA
 from flowlayers.wire.text import Stray, given, word, words
 
@@ -37,7 +37,7 @@ class Conf:
         return list(_flattened(self.job.neuralnet.layer, set()))
 
     @property
-    def is_early(self) -> bool:
+    def is_early_dialect(self) -> bool:
         """Whether anything shows the dialect of commit 134c891a, which came before release 0.1.0."""
         return (
             any(path.endswith(".bin") for path in self.job.checkpoint_path)
@@ -52,11 +52,14 @@ class Conf:
 
     def extensions(self, layer: Any) -> list[Stray]:
         """The `[name] { ... }` blocks of a user's layer."""
-        own = (stray for stray in self.document.strays if stray.owner is layer and layer.user_type)
+        own = (stray for stray in self.document.unknown_fields if stray.owner is layer and layer.user_type)
         return [stray for stray in own if stray.entry.name.startswith("[") and isinstance(stray.entry.value, list)]
 
     def layers(self, phase: str) -> list[tuple[Any, list[str]]]:
-        """Each layer of the phase, after its sources, and their names. A kRBMVis does not wait for its kRBMHid."""
+        """Returns the phase's layers in topological order, each with the names of its sources.
+
+        The edge from a kRBMHid back to its kRBMVis is left out.
+        """
         by_name: dict[str, Any] = {}
         for layer in _flattened(self.job.neuralnet.layer, _EXCLUSIONS[phase]):
             if not layer.name or layer.name in by_name:
@@ -70,7 +73,7 @@ class Conf:
         except graphlib.CycleError as error:
             raise NetError(f"the layers {' -> '.join(error.args[1])} form a cycle") from None
         ordered: dict[str, None] = {}
-        while len(ordered) < len(sources):  # As near to the order of the file as can be.
+        while len(ordered) < len(sources):  # Keep to the order of the file where possible.
             ready = (name for name, own in sources.items() if name not in ordered and ordered.keys() >= set(own))
             ordered[next(ready)] = None
         return [(by_name[name], sources[name]) for name in ordered if type_of(by_name[name]) != "kPrefetch"]
@@ -80,16 +83,16 @@ def read_conf(path: Path, settings: Mapping[str, Any] | None = None) -> Conf:
     document = read_document(path, SCHEMA, "job")
     if not document.message.neuralnet.layer:
         found = ", ".join(
-            f"{s.entry.name} (line {s.entry.line})" for s in document.strays if s.owner is document.message
+            f"{s.entry.name} (line {s.entry.line})" for s in document.unknown_fields if s.owner is document.message
         )
-        also = f"; it has {found}, which neither dialect of SINGA's job.conf has at the top" * bool(found)
+        also = f"; it has {found}, which neither dialect of SINGA's job.conf has at the top" if found else ""
         raise SettingError(f"{path}: is not a SINGA job that can be run: it needs a neuralnet with layers{also}")
     document.override(settings or {})
     return Conf(document)
 
 
-def signature(layer: Any, sources: Iterable[str]) -> tuple[Any, ...]:
-    """What must be equal for two phases' layers to be one."""
+def layer_key(layer: Any, sources: Iterable[str]) -> tuple[Any, ...]:
+    """Returns a key that is equal for layers of two phases that compute the same."""
     bare = copy.deepcopy(layer)
     bare.ClearField("exclude")
     bare.ClearField("include")
@@ -117,7 +120,7 @@ def _sources(layer: Any, by_name: Mapping[str, Any], phase: str) -> list[str]:
 
 
 def _sublayer(layer: Any, at: int, prefetch: Any, phase: str) -> str:
-    """Which of a kPrefetch's parsers a layer means: its `datablob`, or else the only one of the kind that it needs."""
+    """Returns which parser of a kPrefetch a layer reads: its `datablob`, or else the only one of the right kind."""
     inside = [
         each for each in _flattened(prefetch.prefetch_conf.sublayers, _EXCLUSIONS[phase]) if type_of(each) in PARSERS
     ]
@@ -128,3 +131,8 @@ def _sublayer(layer: Any, at: int, prefetch: Any, phase: str) -> str:
     if len(fitting) != 1 or layer.datablob not in ("", *(each.name for each in inside)):
         raise NetError(f"{layer.name}: name one of the parsers of {prefetch.name}: {', '.join(e.name for e in inside)}")
     return str(fitting[0])
+
+
+def warn_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
+    others = [field for field in given(layer) if field.endswith("_conf") and field not in blocks]
+    notices.warn_of_fields(layer.name, layer, others, f"has no effect on a {type_of(layer)} layer")

@@ -1,4 +1,4 @@
-"""SINGA's params: how they start, and which are shared."""
+"""Makes Parameters from SINGA's params, with their initializers and their sharing."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from flowlayers.wire.text import word
 
 
 class Params:
-    """A param with `share_from` is its owner, and the gradient is the mean over all that share it."""
+    """A param with `share_from` uses its owner's Parameter, whose gradient is then the mean over all its users."""
 
     def __init__(self, layers: Sequence[Any], trained: Sequence[Any], gain: float, notices: Notices) -> None:
         """`trained` are the layers of the training phase. Every gradient is multiplied by `gain`."""
@@ -33,20 +33,20 @@ class Params:
                 self._specs.setdefault(name, spec)
                 if spec.share_from:
                     reason = "has no effect beside share_from, which takes the owner's settings"
-                    notices.unheeded(name, spec, ("lr_scale", "wd_scale", "init"), reason)
+                    notices.warn_of_fields(name, spec, ("lr_scale", "wd_scale", "init"), reason)
         owners = (self._owner(_name(layer, at)) for layer in trained for at in range(len(layer.param)))
-        self._sharers, self._gain = collections.Counter(owners), gain
+        self._share_counts, self._gain = collections.Counter(owners), gain
         self._made: dict[str, Parameter] = {}
         self.names: dict[str, str] = {}
         """SINGA's name for each parameter of the net."""
 
     def of(self, layer: Any, at: int, name: str) -> Parameter:
-        """The layer's param number `at`, which the net calls `name` unless an earlier layer has it too."""
+        """Returns the Parameter for the layer's param `at`. It is called `name` unless an earlier layer shares it."""
         owner = self._owner(_name(layer, at))
         if owner not in self._made:
             spec = self._specs[owner]
             name = f"{name}~{len(self.names)}" if name in self.names else name
-            gain = self._gain / max(self._sharers[owner], 1)
+            gain = self._gain / max(self._share_counts[owner], 1)
             self._made[owner] = Parameter(
                 initializer(spec.init), rate=spec.lr_scale, decay=spec.wd_scale, gain=gain, name=name
             )

@@ -1,27 +1,31 @@
-"""Each of SINGA's layer types in terms of ours."""
+"""Builds a net from a job.conf's `neuralnet`, by translating each of SINGA's layer types to ours."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flowlayers import layers
 from flowlayers.errors import NetError
-from flowlayers.interop.documents import Notices
-from flowlayers.interop.singa.conf import Conf, type_of
+from flowlayers.interop.documents import Notices, problems_by_type, raise_if_unsupported
+from flowlayers.interop.net_builder import NetBuilder, Step, Value, merge_phases
+from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, layer_key, type_of, warn_of_other_blocks
 from flowlayers.interop.singa.params import Params
-from flowlayers.interop.wiring import Step, Value, Wiring
 from flowlayers.layers.layer import REGISTRY, parameter_fields
 from flowlayers.layers.wiring import Input
+from flowlayers.model.net import Net
 from flowlayers.net.node import as_list
-from flowlayers.wire.text import given, literal, word
+from flowlayers.tensor.shapes import Shape
+from flowlayers.wire.text import Stray, literal, word
 
-_UNFINISHED = "is honoured, though SINGA 0.1 ignored it"
+_NEWLY_HONOURED = "is honoured, though SINGA 0.1 ignored it"
+_COUNTS_OF_PARTS = {("slice_conf", "slice_num"), ("split_conf", "split_num")}
+"""These fields are redundant: the number of parts follows from the layers that read a kSlice or a kSplit."""
 
 
 def registered(user_type: str) -> type[layers.Layer] | None:
-    """SINGA's names start with a k, which the class may do without."""
+    """Returns the registered layer class for a user_type, with or without SINGA's leading k."""
     return REGISTRY.get(user_type) or REGISTRY.get(user_type.removeprefix("k"))
 
 
@@ -32,23 +36,18 @@ def is_loss(layer: Any) -> bool:
 
 
 def partition_dim(place: object, message: Any) -> Any:
-    """That of a layer or a net, in our terms."""
+    """Returns the partition_dim of a layer or a net, with SINGA's -1 as None."""
     if message.partition_dim not in (-1, 0, 1):
         raise NetError(f"{place}: partition_dim must be 0, 1, or -1 for none, but is {message.partition_dim}")
     return None if message.partition_dim == -1 else message.partition_dim
 
 
-def tell_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
-    others = [field for field in given(layer) if field.endswith("_conf") and field not in blocks]
-    notices.unheeded(layer.name, layer, others, f"has no effect on a {type_of(layer)} layer")
-
-
 @dataclasses.dataclass
-class Translation:
-    """Called with a step and its sources, it wires our layers in and returns the outputs."""
+class Translator:
+    """Translates steps. Calling it with a step and its sources adds our layers to the net, and returns the outputs."""
 
     conf: Conf
-    wiring: Wiring
+    builder: NetBuilder
     params: Params
     notices: Notices
     euclidean_scale: float
@@ -60,13 +59,13 @@ class Translation:
         translate, count, params, *blocks = (_user, None, None) if layer.user_type else TYPES[type_of(layer)]
         self.require(count in (None, len(sources)), f"takes {count} srclayers, but has {len(sources)}")
         self.require(params is None or len(layer.param) <= params, f"takes {params} params, but has {len(layer.param)}")
-        tell_of_other_blocks(layer, blocks, self.notices)
+        warn_of_other_blocks(layer, blocks, self.notices)
         return as_list(translate(self, *(getattr(layer, block) for block in blocks), *sources))
 
     def add(self, layer: layers.Layer, *sources: Value, role: str = "") -> Any:
         if self.step.spec.HasField("partition_dim"):
             layer = dataclasses.replace(layer, partition_dim=partition_dim(self.step.name, self.step.spec))
-        return self.wiring.add(layer, *sources, role=role)
+        return self.builder.add(layer, *sources, role=role)
 
     def learned(self, at: int, field: str, layer: Any = None) -> Any:
         layer = self.step.spec if layer is None else layer
@@ -76,7 +75,7 @@ class Translation:
 
     def weight_and_bias(self, block: Any) -> dict[str, Any]:
         if not block.bias_term:
-            self.notices.unheeded(self.step.name, block, ["bias_term"], _UNFINISHED)
+            self.notices.warn_of_fields(self.step.name, block, ["bias_term"], _NEWLY_HONOURED)
         return {"weight": self.learned(0, "weight"), "bias": block.bias_term and self.learned(1, "bias")}
 
     def require(self, condition: bool, message: str) -> None:
@@ -84,57 +83,57 @@ class Translation:
             raise NetError(f"{self.step.name}: {message}")
 
 
-def _convolution(to: Translation, block: Any, x: Value) -> Any:
+def _convolution(to: Translator, block: Any, x: Value) -> Any:
     return to.add(
         layers.Convolution(block.num_filters, block.kernel, block.stride, block.pad, **to.weight_and_bias(block)), x
     )
 
 
-def _inner_product(to: Translation, block: Any, x: Value) -> Any:
+def _inner_product(to: Translator, block: Any, x: Value) -> Any:
     return to.add(layers.InnerProduct(block.num_output, transposed=block.transpose, **to.weight_and_bias(block)), x)
 
 
 def _pooling(ties: Any) -> Callable[..., Any]:
-    def translate(to: Translation, block: Any, x: Value) -> Any:
+    def translate(to: Translator, block: Any, x: Value) -> Any:
         if block.pad:
-            to.notices.unheeded(to.step.name, block, ["pad"], _UNFINISHED)
+            to.notices.warn_of_fields(to.step.name, block, ["pad"], _NEWLY_HONOURED)
         kind: Any = "max" if word(block, "pool") == "MAX" else "average"
         return to.add(layers.Pooling(kind, block.kernel, block.stride, block.pad, ties=ties), x)
 
     return translate
 
 
-def _lrn(to: Translation, block: Any, x: Value) -> Any:
+def _lrn(to: Translator, block: Any, x: Value) -> Any:
     region: Any = "across" if word(block, "norm_region") == "ACROSS_CHANNELS" else "within"
     return to.add(layers.LRN(block.local_size, block.alpha, block.beta, block.knorm, region), x)
 
 
-def _relu(to: Translation, block: Any, x: Value) -> Any:
+def _relu(to: Translator, block: Any, x: Value) -> Any:
     if block.negative_slope:
-        to.notices.unheeded(to.step.name, block, ["negative_slope"], _UNFINISHED)
+        to.notices.warn_of_fields(to.step.name, block, ["negative_slope"], _NEWLY_HONOURED)
     return to.add(layers.ReLU(block.negative_slope), x)
 
 
-def _tanh(to: Translation, block: Any, x: Value) -> Any:
+def _tanh(to: Translator, block: Any, x: Value) -> Any:
     usual = type(block)()
     if abs(block.outer_scale - usual.outer_scale) + abs(block.inner_scale - usual.inner_scale) > 1e-6:
-        to.notices.say(f"{to.step.name}: tanh_conf {_UNFINISHED}")
+        to.notices.warn(f"{to.step.name}: tanh_conf {_NEWLY_HONOURED}")
     return to.add(layers.Tanh(block.outer_scale, block.inner_scale), x)
 
 
-def _euclidean_loss(to: Translation, x: Value, target: Value) -> Any:
+def _euclidean_loss(to: Translator, x: Value, target: Value) -> Any:
     if not isinstance(target.symbol, Input):
         target = to.add(layers.StopGradient(), target, role="target")
     return to.add(layers.EuclideanLoss(scale=to.euclidean_scale), x, target)
 
 
-def _visible(to: Translation, block: Any, x: Value) -> Value:
-    """The two halves of an RBM are one layer, which is added with the hidden half."""
+def _visible(to: Translator, block: Any, x: Value) -> Value:
+    """Adds nothing: a kRBMVis and its kRBMHid are one RBM layer, which `_hidden` adds."""
     to.visible[to.step.name] = to.step.spec
     return x
 
 
-def _hidden(to: Translation, block: Any, early: Any, x: Value) -> Any:
+def _hidden(to: Translator, block: Any, early: Any, x: Value) -> Any:
     to.require(to.step.bottoms[0] in to.visible, "its source must be a kRBMVis layer")
     visible, units = to.visible[to.step.bottoms[0]], block.hdim or early.hid_dim
     to.require(
@@ -146,8 +145,8 @@ def _hidden(to: Translation, block: Any, early: Any, x: Value) -> Any:
     return to.add(layers.RBM(units, block.gaussian or early.gaussian, weight, *biases), x)
 
 
-def _slice(to: Translation, block: Any, x: Value) -> Any:
-    """A part for each layer that reads it. The last takes what is left over."""
+def _slice(to: Translator, block: Any, x: Value) -> Any:
+    """Makes one part for each layer that reads the kSlice. The last part takes the remainder."""
     to.require(0 <= block.slice_dim < len(x.shape), f"has no axis {block.slice_dim} in {x.name}, which is {x.shape}")
     parts = len(to.step.tops)
     size, left = divmod(x.shape[block.slice_dim], parts)
@@ -155,15 +154,15 @@ def _slice(to: Translation, block: Any, x: Value) -> Any:
     return to.add(layers.Slice(axis=block.slice_dim, **cuts), x)
 
 
-def _user(to: Translation, *sources: Value) -> Any:
-    """Its settings come from `[extension] { ... }` blocks, and its params fill its parameter fields in order."""
+def _user(to: Translator, *sources: Value) -> Any:
+    """Adds a user's layer. Settings come from `[extension] { ... }` blocks; params fill its parameters in order."""
     spec, found = to.step.spec, dict[str, list[Any]]()
     entry: Any
     kind: Any = registered(spec.user_type)
     for entry in (entry for stray in to.conf.extensions(spec) for entry in stray.entry.value):
         to.require(isinstance(entry.value, str), f"{entry.name} (line {entry.line}) must be a value, not a block")
         found.setdefault(entry.name, []).append(literal(entry.value))
-    settings = {name: tuple(values) if values[1:] else values[0] for name, values in found.items()}
+    settings = {name: tuple(values) if len(values) > 1 else values[0] for name, values in found.items()}
     fields = parameter_fields(kind)
     to.require(len(spec.param) <= len(fields), f"has {len(spec.param)} params, but {kind.__name__} takes {len(fields)}")
     try:
@@ -205,3 +204,63 @@ TYPES: dict[str, tuple[Any, ...]] = {
     "kTanh": (_tanh, 1, 0, "tanh_conf"),
 }
 """For each type: its translation, how many sources and params it takes, and the blocks of settings that it is given."""
+
+
+def check_supported(conf: Conf, notices: Notices) -> None:
+    layers, known = conf.all_layers, (*TYPES, *SOURCES, *PARSERS, "kPrefetch")
+    built_in = [(type_of(each), each.name) for each in layers if not each.user_type and type_of(each) not in known]
+    users = [(each.user_type, each.name) for each in layers if each.user_type and not registered(each.user_type)]
+    advice = "is a user_type that is not registered; write it with @fl.layers.register, and give its file to --import"
+    raise_if_unsupported(
+        conf.document.path, problems_by_type(built_in, "is not supported") + problems_by_type(users, advice)
+    )
+    taken = [stray for layer in layers for stray in conf.extensions(layer)]
+    conf.document.report_unknown_fields(notices, _may_change_result, taken)
+
+
+def _may_change_result(stray: Stray) -> bool:
+    """Returns whether an unknown field lies among the settings of a layer, a param or the updater."""
+    block, name = stray.owner.DESCRIPTOR.name, stray.entry.name
+    if (block, name) in _COUNTS_OF_PARTS or (name == "bias_term" and stray.entry.value == "true"):
+        return False
+    return block.endswith("_conf") or block in ("init", "learning_rate", "updater")
+
+
+def build_net(conf: Conf, inputs: Mapping[str, Mapping[str, Shape]], notices: Notices) -> tuple[Net, dict[str, str]]:
+    """Returns the net for the phases of `inputs`, and SINGA's name for each of its parameters."""
+    steps = merge_phases({phase: _steps(conf, phase) for phase in inputs})
+    trained = [layer for layer, _ in conf.layers("train")] if "train" in inputs else []
+    scale, gain = _euclidean_weights(conf, {type_of(layer) for layer in trained if is_loss(layer)}, notices)
+    params, builder = Params(conf.all_layers, trained, gain, notices), NetBuilder(steps, inputs)
+    net = builder.build(Translator(conf, builder, params, notices, scale), lambda step: is_loss(step.spec))
+    net.partition_dim = partition_dim("neuralnet", conf.job.neuralnet)
+    return net, params.names
+
+
+def _euclidean_weights(conf: Conf, losses: set[str], notices: Notices) -> tuple[float, float]:
+    """Returns the scale of a kEuclideanLoss, and a factor on every gradient.
+
+    SINGA reports Σd²/N, which is twice our loss, but release 0.1.0 applies only half of that value's gradient.
+    """
+    if conf.is_early_dialect or "kEuclideanLoss" not in losses:
+        return 2, 1
+    if len(losses) == 1:
+        return 2, 0.5
+    notices.warn("beside other losses, a kEuclideanLoss is reported as half of SINGA's figure; its gradient is SINGA's")
+    return 1, 1
+
+
+def _steps(conf: Conf, phase: str) -> list[Step]:
+    """Returns a phase's steps. A kSlice gets a top for each layer that reads it, in the order of the file."""
+    layers = [(layer, sources) for layer, sources in conf.layers(phase) if layer.user_type or type_of(layer) in TYPES]
+    parts: dict[str, list[str]] = {layer.name: [] for layer, _ in layers if type_of(layer) == "kSlice"}
+    position = [layer.name for layer in conf.all_layers].index
+    for _, sources in sorted(layers, key=lambda pair: position(pair[0].name)):
+        for at, source in enumerate(sources):
+            if source in parts:
+                sources[at] = f"{source}@{len(parts[source]):02}"
+                parts[source].append(sources[at])
+    return [
+        Step(layer.name, sources, parts.get(layer.name) or [layer.name], layer, layer_key(layer, sources))
+        for layer, sources in layers
+    ]

@@ -1,4 +1,4 @@
-"""Weights from a file of any format, under a net's own names for them."""
+"""Reads weights from a file of any supported format, under a net's own parameter names."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ import numpy as np
 from flowlayers.errors import ModelFileError, NetError
 from flowlayers.files import read_bytes
 from flowlayers.interop import hdf5
-from flowlayers.interop.caffe.blobs import Blobs, from_blobs, to_blobs
-from flowlayers.interop.caffe.caffemodel import read_caffemodel, write_caffemodel
-from flowlayers.interop.predicting import masked
+from flowlayers.interop.caffe.caffemodel import Blobs, from_blobs, read_caffemodel, to_blobs, write_caffemodel
+from flowlayers.interop.inference_graph import masked_parameters
 from flowlayers.interop.singa.checkpoint import FIRST_BYTE, read_checkpoint
 from flowlayers.model import model_file
 from flowlayers.model.model import Model
@@ -21,7 +20,7 @@ from flowlayers.model.net import Net
 
 
 def format_of(path: Path) -> str:
-    """By the suffix or else the first bytes, since Caffe's and SINGA's files often have no suffix."""
+    """Detects a file's format by its suffix, or else by its first bytes: Caffe's and SINGA's often have no suffix."""
     if path.is_dir() or path.suffix == ".safetensors":
         return "safetensors"
     model_file.refuse_other_formats(path)
@@ -36,10 +35,10 @@ def format_of(path: Path) -> str:
 def read_weights(
     net: Net, *paths: str | os.PathLike[str], names: Mapping[str, str] | None = None
 ) -> dict[str, np.ndarray]:
-    """What `Model.load_weights` and `Job(weights=)` take, from .caffemodel, HDF5, SINGA or safetensors files.
+    """Reads .caffemodel, HDF5, SINGA or safetensors files as a mapping for `Model.load_weights` or `Job(weights=)`.
 
-    Later files win. Caffe's blobs go by the name of their layer. SINGA's go by the name of their parameter, or by what
-    `names` says that SINGA calls it.
+    Later files win. Caffe's blobs are matched by the name of their layer. SINGA's are matched by the name of their
+    parameter; `names` maps our names to SINGA's where they differ.
     """
     values: dict[str, np.ndarray] = {}
     for path in map(Path, paths):
@@ -60,8 +59,10 @@ def read_weights(
     return values
 
 
-def fitting_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | None = None) -> dict[str, np.ndarray]:
-    """As Caffe and SINGA have it: parameters may be missing from the files, but not be of another shape."""
+def read_matching_weights(
+    net: Net, paths: Sequence[Path], names: Mapping[str, str] | None = None
+) -> dict[str, np.ndarray]:
+    """Reads weights by Caffe's and SINGA's rule: a parameter may be missing, but may not have another shape."""
     values = read_weights(net, *paths, names=names)
     for name, variable in net.variables.items():
         if name in values and values[name].shape != variable.slot.shape:
@@ -71,7 +72,7 @@ def fitting_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | 
 
 
 def read_caffe_blobs(path: Path) -> Blobs:
-    """Each layer's blobs, or nothing if the file is not Caffe's."""
+    """Returns each layer's blobs. The result is empty if the file is not Caffe's."""
     kind = format_of(path)
     if kind == "hdf5":
         return hdf5.caffe_blobs(hdf5.read_hdf5(path)[0])
@@ -79,7 +80,7 @@ def read_caffe_blobs(path: Path) -> Blobs:
 
 
 def write_caffe_weights(model: Model, path: Path) -> None:
-    blobs = to_blobs(model.net, masked(model))
+    blobs = to_blobs(model.net, masked_parameters(model))
     if path.suffix in (".h5", ".hdf5"):
         hdf5.write_hdf5(path, hdf5.in_caffe_layout(blobs))
     else:

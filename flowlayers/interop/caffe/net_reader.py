@@ -1,35 +1,38 @@
-"""Each of Caffe's layer types in terms of ours."""
+"""Builds a net from Caffe's layers, by translating each layer type to ours."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from flowlayers import layers
 from flowlayers.errors import NetError
+from flowlayers.interop.caffe.data_layers import BLOCKS
 from flowlayers.interop.caffe.parameters import Parameters
-from flowlayers.interop.documents import Notices
-from flowlayers.interop.wiring import Step, Value, Wiring
+from flowlayers.interop.caffe.prototxt import layer_key, warn_of_other_blocks
+from flowlayers.interop.documents import Notices, problems_by_type
+from flowlayers.interop.net_builder import NetBuilder, Step, Value, merge_phases
 from flowlayers.layers.wiring import Input
+from flowlayers.model.net import Net
 from flowlayers.net.node import as_list
+from flowlayers.tensor.shapes import Shape
 from flowlayers.wire.text import given, word
 
 LOSSES = ("SoftmaxWithLoss", "EuclideanLoss", "SigmoidCrossEntropyLoss", "ContrastiveLoss")
 _NORMALIZATIONS = {"VALID": "valid", "FULL": "all", "BATCH_SIZE": "batch", "NONE": "none"}
 _POOLS = {"MAX": "max", "AVE": "average"}
-_IMPLEMENTATION_CHOICES = ("engine", "force_nd_im2col", "stable_prod_grad")
 
 
-class Translation:
-    """Called with a step and its bottoms, it wires our layers in and returns the tops."""
+class Translator:
+    """Translates steps. Calling it with a step and its bottoms adds our layers to the net, and returns the tops."""
 
-    def __init__(self, wiring: Wiring, parameters: Parameters, notices: Notices) -> None:
-        self.add, self.notices, self._parameters = wiring.add, notices, parameters
+    def __init__(self, builder: NetBuilder, parameters: Parameters, notices: Notices) -> None:
+        self.add, self.notices, self._parameters = builder.add, notices, parameters
         self.batch_norms: dict[object, layers.BatchNorm] = {}
         self.step: Step
         self._blobs = 0
-        self._holders: dict[tuple[str, str], Step] = {}
+        self._blob_owners: dict[tuple[str, str], Step] = {}
 
     def __call__(self, step: Step, *bottoms: Value) -> Sequence[Value]:
         self.step, self._blobs, layer = step, 0, step.spec
@@ -37,7 +40,7 @@ class Translation:
         self.require(fewest <= len(bottoms) <= most, f"a {layer.type} layer cannot take {len(bottoms)} bottoms")
         self.require(len(layer.propagate_down) in (0, len(bottoms)), "needs a propagate_down for each bottom, or none")
         self.require(len(layer.loss_weight) in (0, len(layer.top) or 1), "needs a loss_weight for each top, or none")
-        tell_of_other_blocks(layer, blocks, self.notices)
+        warn_of_other_blocks(layer, blocks, self.notices)
         passed = [
             value if passes or isinstance(value.symbol, Input) else self.add(layers.StopGradient(), value, role="stop")
             for value, passes in zip(bottoms, layer.propagate_down or [True] * len(bottoms), strict=True)
@@ -45,7 +48,7 @@ class Translation:
         tops = as_list(translate(self, *(getattr(layer, block) for block in blocks), *passed))
         blobs = 3 if layer.type == "BatchNorm" else self._blobs
         self.require(len(layer.param) <= blobs, f"has {len(layer.param)} param blocks, but {blobs} parameters")
-        if blobs and any(self._holders.setdefault((phase, step.name), step) is not step for phase in step.specs):
+        if blobs and any(self._blob_owners.setdefault((phase, step.name), step) is not step for phase in step.specs):
             raise NetError(f"two layers with parameters are named {step.name!r}; weights go by name, so rename one")
         for at, (top, weight) in enumerate(zip(tops, layer.loss_weight, strict=False)):
             if weight and not (at == 0 and layer.type in LOSSES):
@@ -57,7 +60,7 @@ class Translation:
         return next(iter(self.step.spec.loss_weight), 1.0)
 
     def learned(self, field: str, block: Any, filler: str, start: float | None = None) -> Any:
-        """The layer's next blob, which starts at `start` unless `block` has the filler."""
+        """Returns the Parameter for the layer's next blob. It starts at `start` unless `block` sets the filler."""
         self._blobs += 1
         start = None if block.HasField(filler) else start
         return self._parameters.of(self.step.spec, self._blobs - 1, field, getattr(block, filler), start)
@@ -76,7 +79,7 @@ class Translation:
         return axis % len(x.shape)
 
     def sides(self, block: Any, field: str, default: int | None) -> Any:
-        """(height, width), from `field` or from its _h and _w forms."""
+        """Returns (height, width) from `field`, or from its _h and _w forms."""
         stem, written = field.removesuffix("_size"), given(block)
         if f"{stem}_h" in written or f"{stem}_w" in written:
             self.require(field not in written, f"takes {field} or {stem}_h and {stem}_w, not both")
@@ -88,17 +91,8 @@ class Translation:
         return values[0], values[-1]
 
 
-def tell_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
-    others = [field for field in given(layer) if field.endswith("_param") and field not in blocks]
-    notices.unheeded(layer.name, layer, others, f"has no effect on a {layer.type} layer")
-    for block in blocks:
-        notices.unheeded(
-            block, getattr(layer, block), _IMPLEMENTATION_CHOICES, "chooses among Caffe's kernels; ignored"
-        )
-
-
 def _windowed(kind: type[layers.Convolution | layers.Deconvolution]) -> Callable[..., Value]:
-    def translate(to: Translation, block: Any, *bottoms: Value) -> Any:
+    def translate(to: Translator, block: Any, *bottoms: Value) -> Any:
         to.require(to.axis(bottoms[0], block.axis) == 1, f"axis {block.axis} is not supported; channels must be axis 1")
         fields = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
         sizes = [to.sides(block, field, default) for field, default in fields.items()]
@@ -108,7 +102,7 @@ def _windowed(kind: type[layers.Convolution | layers.Deconvolution]) -> Callable
     return translate
 
 
-def _pooling(to: Translation, block: Any, x: Value) -> Any:
+def _pooling(to: Translator, block: Any, x: Value) -> Any:
     to.require(word(block, "pool") in _POOLS, "STOCHASTIC pooling is not supported; use MAX or AVE")
     kind: Any = _POOLS[word(block, "pool")]
     stride, pad = to.sides(block, "stride", 1), to.sides(block, "pad", 0)
@@ -119,37 +113,40 @@ def _pooling(to: Translation, block: Any, x: Value) -> Any:
     kernel, ceil = to.sides(block, "kernel_size", None), word(block, "round_mode") == "CEIL"
     y = to.add(layers.Pooling(kind, kernel, stride, pad, "ceil" if ceil else "floor"), x)
     if ceil and y.shape[2:] != pooled_size(x.shape[2:], kernel, stride, pad):
-        to.notices.say(f"{to.step.name}: leaves out a last window that Caffe lays wholly outside the image")
+        to.notices.warn(f"{to.step.name}: leaves out a last window that Caffe lays wholly outside the image")
     return y
 
 
 def pooled_size(
     size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], pad: Sequence[int]
 ) -> tuple[int, ...]:
-    """The height and width that Caffe's pooling gives."""
+    """Returns the height and width of the output of Caffe's pooling."""
     counts = [math.ceil((size[k] + 2 * pad[k] - kernel[k]) / stride[k]) + 1 for k in (0, 1)]
-    return tuple(count - (any(pad) and (count - 1) * stride[k] >= size[k] + pad[k]) for k, count in enumerate(counts))
+    for k in (0, 1):
+        if any(pad) and (counts[k] - 1) * stride[k] >= size[k] + pad[k]:
+            counts[k] -= 1  # The last window would start in the padding.
+    return tuple(counts)
 
 
-def _lrn(to: Translation, block: Any, x: Value) -> Any:
+def _lrn(to: Translator, block: Any, x: Value) -> Any:
     if word(block, "norm_region") == "ACROSS_CHANNELS":
         return to.add(layers.LRN(block.local_size, block.alpha, block.beta, block.k), x)
-    to.notices.unheeded(to.step.name, block, ["k"], "has no effect within a channel, as in Caffe")
+    to.notices.warn_of_fields(to.step.name, block, ["k"], "has no effect within a channel, as in Caffe")
     return to.add(layers.LRN(block.local_size, block.alpha, block.beta, region="within"), x)
 
 
-def _inner_product(to: Translation, block: Any, x: Value) -> Any:
+def _inner_product(to: Translator, block: Any, x: Value) -> Any:
     return to.add(layers.InnerProduct(block.num_output, block.axis, block.transpose, **to.weight_and_bias(block)), x)
 
 
-def _batch_norm(to: Translation, block: Any, x: Value) -> Any:
+def _batch_norm(to: Translator, block: Any, x: Value) -> Any:
     running = {phase: spec.batch_norm_param.use_global_stats for phase, spec in to.step.specs.items()}
     usual = all(flag == (phase != "train") for phase, flag in running.items())
     to.require(
         usual or len(set(running.values())) == 1, "use_global_stats in training but not in tests is not supported"
     )
     if any(spec.HasField("lr_mult") and spec.lr_mult for spec in to.step.spec.param):
-        to.notices.say(f"{to.step.name}: lr_mult has no effect on a BatchNorm layer, whose statistics are not learned")
+        to.notices.warn(f"{to.step.name}: lr_mult has no effect on a BatchNorm layer, whose statistics are not learned")
     layer = layers.BatchNorm(
         momentum=1 - block.moving_average_fraction,
         epsilon=block.eps,
@@ -162,7 +159,7 @@ def _batch_norm(to: Translation, block: Any, x: Value) -> Any:
     return to.add(to.batch_norms.setdefault(shared or to.step.name, layer), x)
 
 
-def _dropout(to: Translation, block: Any, x: Value) -> Any:
+def _dropout(to: Translator, block: Any, x: Value) -> Any:
     own_phase = word(to.step.spec, "phase") if to.step.spec.HasField("phase") else None
     to.require(
         own_phase != "TRAIN" or set(to.step.specs) == {"train"},
@@ -175,7 +172,7 @@ def _dropout(to: Translation, block: Any, x: Value) -> Any:
     return to.add(layers.Power(scale=1 - block.dropout_ratio), to.add(layer, x, role="mask"))
 
 
-def _scale(to: Translation, block: Any, x: Value, factor: Value | None = None) -> Any:
+def _scale(to: Translator, block: Any, x: Value, factor: Value | None = None) -> Any:
     if factor is None:
         weight = to.learned("weight", block, "filler", 1.0)
         bias = block.bias_term and to.learned("bias", block, "bias_filler")
@@ -187,14 +184,14 @@ def _scale(to: Translation, block: Any, x: Value, factor: Value | None = None) -
     return to.add(layers.Bias(to.learned("bias", block, "bias_filler"), axis=block.axis, axes=len(factor.shape)), y)
 
 
-def _bias(to: Translation, block: Any, x: Value, term: Value | None = None) -> Any:
+def _bias(to: Translator, block: Any, x: Value, term: Value | None = None) -> Any:
     if term is None:
         return to.add(layers.Bias(to.learned("bias", block, "filler"), axis=block.axis, axes=block.num_axes), x)
     return to.add(layers.Add(), x, _aligned(to, term, x, block.axis))
 
 
-def _aligned(to: Translation, part: Value, x: Value, axis: int) -> Value:
-    """A second bottom, with axes of size 1 around it so that it lies along those of `x` from `axis` on."""
+def _aligned(to: Translator, part: Value, x: Value, axis: int) -> Value:
+    """Reshapes `part`, with axes of size 1 around it, to broadcast against the axes of `x` from `axis` on."""
     first = to.axis(x, axis) if part.shape else 0
     fits = x.shape[first : first + len(part.shape)] == part.shape
     to.require(
@@ -206,30 +203,30 @@ def _aligned(to: Translation, part: Value, x: Value, axis: int) -> Value:
     return to.add(layers.Reshape(sizes + (1,) * (len(x.shape) - len(sizes))), part, role="aligned")
 
 
-def _eltwise(to: Translation, block: Any, *bottoms: Value) -> Any:
+def _eltwise(to: Translator, block: Any, *bottoms: Value) -> Any:
     operation, shapes = word(block, "operation"), [x.shape for x in bottoms]
     to.require(len(set(shapes)) == 1, f"expects bottoms of one shape, but they are {', '.join(map(str, shapes))}")
     if operation == "SUM":
         return to.add(layers.Add(tuple(block.coeff) or None), *bottoms)
-    to.notices.unheeded(to.step.name, block, ["coeff"], "has no effect except on SUM")
+    to.notices.warn_of_fields(to.step.name, block, ["coeff"], "has no effect except on SUM")
     if operation == "PROD":
         return to.add(layers.Multiply(), *bottoms)
     # In a tie between the first two, Caffe gives the gradient to the second.
     return to.add(layers.Maximum(), bottoms[1], bottoms[0], *bottoms[2:])
 
 
-def _slice(to: Translation, block: Any, x: Value) -> Any:
+def _slice(to: Translator, block: Any, x: Value) -> Any:
     axis, count = block.slice_dim if block.HasField("slice_dim") else block.axis, len(to.step.tops)
     to.require(len(block.slice_point) in (0, count - 1), f"needs {count - 1} slice_point for its {count} tops")
     cuts: dict[str, Any] = {"points": tuple(block.slice_point)} if block.slice_point else {"parts": count}
     return to.add(layers.Slice(axis=axis, **cuts), x)
 
 
-def _concat(to: Translation, block: Any, *bottoms: Value) -> Any:
+def _concat(to: Translator, block: Any, *bottoms: Value) -> Any:
     return to.add(layers.Concat(block.concat_dim if block.HasField("concat_dim") else block.axis), *bottoms)
 
 
-def _reshape(to: Translation, block: Any, x: Value) -> Any:
+def _reshape(to: Translator, block: Any, x: Value) -> Any:
     first = block.axis if block.axis >= 0 else len(x.shape) + block.axis + 1
     stop = len(x.shape) if block.num_axes == -1 else first + block.num_axes
     to.require(0 <= first <= stop <= len(x.shape), f"axis and num_axes reach outside {x.name}, which is {x.shape}")
@@ -241,12 +238,12 @@ def _reshape(to: Translation, block: Any, x: Value) -> Any:
     return to.add(layers.Reshape((0,) * first + middle + rest), x)
 
 
-def _prelu(to: Translation, block: Any, x: Value) -> Any:
+def _prelu(to: Translator, block: Any, x: Value) -> Any:
     return to.add(layers.PReLU(block.channel_shared, to.learned("weight", block, "filler", 0.25)), x)
 
 
-def _classes_second(to: Translation, axis: int, scores: Value, labels: Value) -> tuple[Value, Value]:
-    """Caffe takes the classes on any axis, and labels of any shape that has the right count."""
+def _classes_on_axis_1(to: Translator, axis: int, scores: Value, labels: Value) -> tuple[Value, Value]:
+    """Reshapes both for our losses. Caffe allows classes on any axis, and labels of any shape of the right size."""
     axis = to.axis(scores, axis)
     to.require(axis > 0, "the classes cannot be on axis 0")
     rest = scores.shape[axis + 1 :]
@@ -261,7 +258,7 @@ def _classes_second(to: Translation, axis: int, scores: Value, labels: Value) ->
     return scores, labels
 
 
-def _counting(block: Any, default: str) -> dict[str, Any]:
+def _loss_normalization(block: Any, default: str) -> dict[str, Any]:
     if block.HasField("normalization"):
         default = _NORMALIZATIONS[word(block, "normalization")]
     elif block.HasField("normalize"):
@@ -273,33 +270,38 @@ def _ignored(block: Any) -> int | None:
     return block.ignore_label if block.HasField("ignore_label") else None
 
 
-def _softmax_loss(to: Translation, block: Any, softmax: Any, scores: Value, labels: Value) -> Any:
-    layer = layers.SoftmaxLoss(scale=to.loss_weight, **_counting(block, "valid"))
-    tops = [to.add(layer, *_classes_second(to, softmax.axis, scores, labels))]
-    return tops + [to.add(layers.Softmax(softmax.axis), scores, role="softmax") for _ in to.step.tops[1:2]]
+def _softmax_loss(to: Translator, block: Any, softmax: Any, scores: Value, labels: Value) -> Any:
+    layer = layers.SoftmaxLoss(scale=to.loss_weight, **_loss_normalization(block, "valid"))
+    tops = [to.add(layer, *_classes_on_axis_1(to, softmax.axis, scores, labels))]
+    if len(to.step.tops) > 1:
+        tops.append(to.add(layers.Softmax(softmax.axis), scores, role="softmax"))
+    return tops
 
 
-def _accuracy(to: Translation, block: Any, scores: Value, labels: Value) -> Any:
+def _accuracy(to: Translator, block: Any, scores: Value, labels: Value) -> Any:
     to.require(len(to.step.tops) < 2, "a second top, with the accuracy of each class, is not supported")
-    return to.add(layers.Accuracy(block.top_k, _ignored(block)), *_classes_second(to, block.axis, scores, labels))
+    return to.add(layers.Accuracy(block.top_k, _ignored(block)), *_classes_on_axis_1(to, block.axis, scores, labels))
 
 
-def _alike(to: Translation, a: Value, b: Value) -> tuple[Value, Value]:
-    """Caffe compares two batches value by value, whatever their shapes."""
+def _same_shape(to: Translator, a: Value, b: Value) -> tuple[Value, Value]:
+    """Reshapes `b` like `a`, since Caffe compares two batches value by value, whatever their shapes."""
     if a.shape != b.shape and a.shape[:1] == b.shape[:1] and math.prod(a.shape) == math.prod(b.shape):
         b = to.add(layers.Reshape((0, *a.shape[1:])), b, role="target")
     return a, b
 
 
-def _euclidean_loss(to: Translation, a: Value, b: Value) -> Any:
-    return to.add(layers.EuclideanLoss(scale=to.loss_weight), *_alike(to, a, b))
+def _euclidean_loss(to: Translator, a: Value, b: Value) -> Any:
+    return to.add(layers.EuclideanLoss(scale=to.loss_weight), *_same_shape(to, a, b))
 
 
-def _cross_entropy_loss(to: Translation, block: Any, a: Value, b: Value) -> Any:
-    return to.add(layers.SigmoidCrossEntropyLoss(scale=to.loss_weight, **_counting(block, "batch")), *_alike(to, a, b))
+def _cross_entropy_loss(to: Translator, block: Any, a: Value, b: Value) -> Any:
+    return to.add(
+        layers.SigmoidCrossEntropyLoss(scale=to.loss_weight, **_loss_normalization(block, "batch")),
+        *_same_shape(to, a, b),
+    )
 
 
-def _contrastive_loss(to: Translation, block: Any, *bottoms: Value) -> Any:
+def _contrastive_loss(to: Translator, block: Any, *bottoms: Value) -> Any:
     layer = layers.ContrastiveLoss(block.margin, block.legacy_version, epsilon=1e-4, scale=to.loss_weight)
     return to.add(layer, *bottoms)
 
@@ -341,3 +343,33 @@ TYPES: dict[str, tuple[Any, ...]] = {
     "Threshold": (_plain(lambda block: layers.Binarize(block.threshold)), _ONE, "threshold_param"),
 }
 """For each type: its translation, the fewest and the most bottoms, and the blocks of settings that it is given."""
+
+
+def unsupported(layers: Iterable[Any]) -> list[str]:
+    unknown = [layer for layer in layers if layer.type not in (*TYPES, *BLOCKS, "Input")]
+    return problems_by_type([(layer.type or '""', layer.name) for layer in unknown], "is not supported")
+
+
+def build_net(layers: Mapping[str, Sequence[Any]], inputs: Mapping[str, Mapping[str, Shape]], notices: Notices) -> Net:
+    """Builds the net from each phase's layers and input shapes. `inputs` replaces the Data and Input layers."""
+    steps = merge_phases(
+        {phase: [_step(layer) for layer in own if layer.type in TYPES] for phase, own in layers.items()}
+    )
+    weighted = {step.tops[0] for step in steps if _is_weighted_loss(step)}
+    for step in steps:
+        if step.spec.type != "Silence" and (read := weighted.intersection(step.bottoms)):
+            raise NetError(f"{step.name}: reads the loss {read.pop()!r}, which works only if its loss_weight is 1")
+    builder = NetBuilder(steps, inputs)
+    return builder.build(Translator(builder, Parameters(steps), notices), _is_metric)
+
+
+def _step(layer: Any) -> Step:
+    return Step(layer.name, layer.bottom, layer.top, layer, layer_key(layer))
+
+
+def _is_metric(step: Step) -> bool:
+    return step.spec.type in (*LOSSES, "Accuracy")
+
+
+def _is_weighted_loss(step: Step) -> bool:
+    return step.spec.type in LOSSES and bool(step.tops) and list(step.spec.loss_weight[:1]) not in ([], [1])

@@ -1,4 +1,4 @@
-"""The part of a net that an export holds: what `Model.predict` runs."""
+"""The part of a net that is exported: the layers that `Model.predict` runs."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from flowlayers.net.node import LayerNode
 from flowlayers.net.recording import nodes_for
 
 
-class Inexpressible(Exception):
-    """The other format has nothing for this layer. The message may say what about it is the trouble."""
+class NotExportable(Exception):
+    """The target format cannot express a layer. The message, if any, says which setting is the cause."""
 
 
-class Predicting:
+class InferenceGraph:
     def __init__(self, net: Net) -> None:
         self.net, self.shapes = net, net.shapes()
         self.nodes = nodes_for(net, "test", net.predictions)
@@ -28,18 +28,18 @@ class Predicting:
             raise ModelFileError("the net has no layer that runs when it predicts, so there is nothing to export")
 
     def translate(self, target: str, write: Callable[[LayerNode], None]) -> None:
-        """Calls `write` for each node, and then names all those that it could not express."""
+        """Calls `write` for each node, and then raises one error that names all that were NotExportable."""
         failed = []
         for node in self.nodes:
             try:
                 write(node)
-            except Inexpressible as error:
+            except NotExportable as error:
                 failed.append(f"{node.name} ({' '.join([type(node.layer).__name__, *error.args])})")
         if failed:
             raise ModelFileError(f"these layers cannot be exported to {target}: {', '.join(failed)}")
 
 
-def masked(model: Model) -> dict[str, np.ndarray]:
-    """The parameters, with zeros in the entries that a connection table leaves unused."""
+def masked_parameters(model: Model) -> dict[str, np.ndarray]:
+    """Returns the parameters, with zeros in the entries that a connection table leaves unused."""
     masks = {name: variable.slot.mask for name, variable in model.net.variables.items()}
     return {name: values if masks[name] is None else values * masks[name] for name, values in model.parameters.items()}

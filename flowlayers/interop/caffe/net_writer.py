@@ -1,4 +1,4 @@
-"""What a net predicts, as a deploy.prototxt that Caffe 1.0 loads."""
+"""Writes the layers that a net predicts with as a deploy.prototxt that Caffe 1.0 loads."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 from google.protobuf import text_format
 
 from flowlayers import layers
-from flowlayers.interop.caffe.layers import pooled_size
-from flowlayers.interop.predicting import Inexpressible, Predicting
-from flowlayers.interop.wiring import foreign_name
+from flowlayers.interop.caffe.net_reader import pooled_size
+from flowlayers.interop.inference_graph import InferenceGraph, NotExportable
+from flowlayers.interop.net_builder import foreign_name
 from flowlayers.model.net import Net
 from flowlayers.net.node import LayerNode
 from flowlayers.tensor.shapes import Shape
@@ -18,31 +18,31 @@ from flowlayers.wire.caffe_text import SCHEMA
 
 
 def prototxt_of(net: Net, name: str) -> str:
-    """Each value is a blob of its own name."""
-    predicting = Predicting(net)
-    writer = _Writer(predicting, SCHEMA.parse("", "net")[0])
+    """Returns the file's text. Each value of the net becomes a blob of the same name."""
+    inference = InferenceGraph(net)
+    writer = _Writer(inference, SCHEMA.parse("", "net")[0])
     writer.message.name = name
-    for source in predicting.inputs:
-        shape = {"dim": predicting.shapes[source]}
+    for source in inference.inputs:
+        shape = {"dim": inference.shapes[source]}
         writer.message.layer.add(name=source, type="Input", top=[source], input_param={"shape": [shape]})
-    predicting.translate("Caffe", writer.write)
-    read = {name for node in predicting.nodes for name in node.inputs}
-    idle = [name for node in predicting.nodes for name in node.outputs if name not in (*read, *predicting.outputs)]
-    if idle := idle + writer.offcuts:
-        writer.message.layer.add(name="unused", type="Silence", bottom=idle)
+    inference.translate("Caffe", writer.write)
+    read = {name for node in inference.nodes for name in node.inputs}
+    unused = [name for node in inference.nodes for name in node.outputs if name not in (*read, *inference.outputs)]
+    if unused := unused + writer.unused_tops:
+        writer.message.layer.add(name="unused", type="Silence", bottom=unused)
     return text_format.MessageToString(writer.message)
 
 
 class _Writer:
-    """A node is a chain of Caffe layers. The first has the node's name, and the last writes its outputs."""
+    """Writes each node as a chain of Caffe layers. The first has the node's name, and the last writes its outputs."""
 
-    def __init__(self, predicting: Predicting, message: Any) -> None:
-        self.message, self.shapes = message, predicting.shapes
-        self.offcuts: list[str] = []
+    def __init__(self, inference: InferenceGraph, message: Any) -> None:
+        self.message, self.shapes = message, inference.shapes
+        self.unused_tops: list[str] = []
         self.node: LayerNode
         self._last: Any = None
         self._kept = 0
-        """Which top of the last layer the chain goes on from."""
+        """The index of the last layer's top that the next layer in the chain reads."""
 
     @property
     def x(self) -> Shape:
@@ -55,7 +55,7 @@ class _Writer:
     def write(self, node: LayerNode) -> None:
         self.node, self._last = node, None
         if type(node.layer) not in _TYPES:
-            raise Inexpressible
+            raise NotExportable
         _TYPES[type(node.layer)](self, node.layer)
         self._last.top[self._kept : self._kept + 1] = node.outputs
 
@@ -73,13 +73,13 @@ class _Writer:
             self.add("Power", "power_param", role, scale=scale, shift=shift)
 
     def cut(self, size: Shape, kept: Sequence[int], corner: Sequence[int] = (0, 0)) -> None:
-        """Cuts images of `size` down to `kept`, from `corner`."""
+        """Crops images of `size` to the size `kept`, starting at `corner`, with Slice layers."""
         for axis, start, side, whole in zip((2, 3), corner, kept, size, strict=True):
             if points := [point for point in (start, start + side) if 0 < point < whole]:
                 layer = self.add("Slice", "slice_param", f"cut{axis}", axis=axis, slice_point=points)
                 layer.top[:] = [f"{layer.top[0]}/{part}" for part in range(len(points) + 1)]
                 self._kept = int(start > 0)
-                self.offcuts += [top for part, top in enumerate(layer.top) if part != self._kept]
+                self.unused_tops += [top for part, top in enumerate(layer.top) if part != self._kept]
 
 
 def _windowed(to: _Writer, layer: Any) -> None:
@@ -95,7 +95,7 @@ def _inner_product(to: _Writer, layer: layers.InnerProduct) -> None:
     if not layer.per_pixel:
         to.add("InnerProduct", "inner_product_param", axis=layer.axis, transpose=layer.transposed, **common)
     elif layer.transposed:
-        raise Inexpressible("that is per_pixel and transposed")
+        raise NotExportable("that is per_pixel and transposed")
     else:
         to.add("Convolution", "convolution_param", kernel_size=[1], **common)
 
@@ -110,7 +110,7 @@ def _pooling(to: _Writer, layer: layers.Pooling) -> None:
     for field, (down, across) in {"kernel_size": kernel, "stride": stride, "pad": pad}.items():
         stem = field.removesuffix("_size")
         settings |= {field: down} if down == across else {f"{stem}_h": down, f"{stem}_w": across}
-    # Caffe 1.0 has no round_mode, and always rounds up. So the pixels that no window reads go, or the extra windows.
+    # Caffe 1.0 has no round_mode, and always rounds up. So crop the input's unread pixels, or the extra windows.
     theirs = pooled_size(to.x[2:], kernel, stride, pad)
     if theirs != to.y[2:] and not any(pad):
         to.cut(to.x[2:], [(to.y[2 + k] - 1) * stride[k] + kernel[k] for k in (0, 1)])
@@ -162,17 +162,17 @@ def _eltwise(operation: str) -> Callable[[_Writer, Any], None]:
         elif len(shapes) == 2 and to.y in shapes and operation != "MAX" and not coefficients:
             _broadcast(to, "Bias" if operation == "SUM" else "Scale", shapes.index(to.y))
         else:
-            raise Inexpressible("that broadcasts in this way")
+            raise NotExportable("that broadcasts in this way")
 
     return write
 
 
 def _broadcast(to: _Writer, kind: str, whole: int) -> None:
-    """Caffe spreads a second bottom over the axes that it lacks, which can be only the last ones."""
+    """Writes a broadcast as a Scale or Bias layer with two bottoms. Here only trailing axes can be broadcast."""
     part = to.shapes[to.node.inputs[1 - whole]]
     kept = next(axis for axis, size in enumerate(part) if size != to.y[axis])
     if kept == 0 or max(part[kept:]) > 1:
-        raise Inexpressible("that broadcasts in this way")
+        raise NotExportable("that broadcasts in this way")
     del to.add("Reshape", "reshape_param", "part", shape={"dim": [0] * kept}).bottom[whole]
     to.add(kind, f"{kind.lower()}_param", axis=0).bottom.insert(0, to.node.inputs[whole])
 
@@ -183,7 +183,7 @@ def _slice(to: _Writer, layer: layers.Slice) -> None:
 
 def _crop(to: _Writer, layer: layers.Crop) -> None:
     del to.add("Split").bottom[1:]
-    to.offcuts += to.node.inputs[1:]
+    to.unused_tops += to.node.inputs[1:]
     starts = (layer.reach(axis, (0, 0), to.x, to.y)[0] for axis in (0, 1))
     to.cut(to.x[2:], to.y[2:], list(starts))
 

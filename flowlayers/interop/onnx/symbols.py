@@ -1,4 +1,4 @@
-"""An ONNX graph that is written with NumPy's operators, so that a layer's own formula exports it."""
+"""An ONNX graph whose values support NumPy's operators, so that running a layer's formula on them exports it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from flowlayers.extras import extra
-from flowlayers.interop.predicting import Inexpressible
+from flowlayers.interop.inference_graph import NotExportable
 
 _ARITHMETIC = {
     **{name: name.title() for name in ("add", "sqrt", "floor", "exp", "log", "tanh", "less", "greater", "equal")},
@@ -23,7 +23,7 @@ _ARITHMETIC = {
     },
 }
 _LOGIC = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "invert": "Not"}
-_TRUTHS = {"Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual", *_LOGIC.values()}
+_BOOLEAN_OPERATORS = {"Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual", *_LOGIC.values()}
 _COMPOSITES: dict[str, Callable[..., Any]] = {
     "not_equal": lambda a, b: ~(a == b),
     "positive": lambda x: x,
@@ -37,7 +37,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 
 
 class Graph:
-    """`scope` starts the names of the nodes and constants that are added."""
+    """Collects ONNX nodes and constants. Their names start with the current `scope`."""
 
     def __init__(self) -> None:
         self.onnx = extra("onnx", "onnx", "writing ONNX")
@@ -46,7 +46,7 @@ class Graph:
         self.scope = ""
 
     def constant(self, values: Any, name: str | None = None) -> Symbol:
-        """A list holds whole numbers, such as axes. Anything else becomes float32, unless it is an array of indices."""
+        """Adds a constant. A list, such as one of axes, or an int64 array becomes int64, and all else float32."""
         array = np.asarray(values)
         is_whole = isinstance(values, list) or (isinstance(values, np.ndarray) and array.dtype == np.int64)
         name = name or f"{self.scope}/constant{len(self.constants)}"
@@ -56,24 +56,24 @@ class Graph:
         return Symbol(self, name)
 
     def apply(self, operator: str, *inputs: Any, count: int | None = None, **attributes: Any) -> Any:
-        """The output, or a list of `count` of them. An input of None is left out."""
+        """Adds a node, and returns its output, or a list of `count` outputs. An input of None is an omitted one."""
         names = ["" if x is None else (x if isinstance(x, Symbol) else self.constant(x)).name for x in inputs]
         name = f"{self.scope}/{operator}{len(self.nodes)}"
-        outputs = [Symbol(self, f"{name}:{index}", operator in _TRUTHS) for index in range(count or 1)]
+        outputs = [Symbol(self, f"{name}:{index}", operator in _BOOLEAN_OPERATORS) for index in range(count or 1)]
         self.nodes.append(self.onnx.helper.make_node(operator, names, [y.name for y in outputs], name, **attributes))
         return outputs if count else outputs[0]
 
-    def real(self, x: Any) -> Any:
+    def as_float(self, x: Any) -> Any:
         if isinstance(x, Symbol):
-            return self.apply("Cast", x, to=self.onnx.TensorProto.FLOAT) if x.is_truth else x
+            return self.apply("Cast", x, to=self.onnx.TensorProto.FLOAT) if x.is_boolean else x
         return self.constant(np.asarray(x, np.float32))
 
 
 class Symbol(NDArrayOperatorsMixin):
     """A value of the graph."""
 
-    def __init__(self, graph: Graph, name: str, is_truth: bool = False) -> None:
-        self.graph, self.name, self.is_truth = graph, name, is_truth
+    def __init__(self, graph: Graph, name: str, is_boolean: bool = False) -> None:
+        self.graph, self.name, self.is_boolean = graph, name, is_boolean
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *arguments: Any, **options: Any) -> Any:
         return self.__array_function__(ufunc, (), arguments, options)
@@ -85,13 +85,15 @@ class Symbol(NDArrayOperatorsMixin):
         if name in _LOGIC:
             return graph.apply(_LOGIC[name], *arguments)
         if name == "where":
-            condition = arguments[0] if getattr(arguments[0], "is_truth", False) else graph.real(arguments[0]) != 0
-            return graph.apply("Where", condition, *map(graph.real, arguments[1:]))
+            condition = (
+                arguments[0] if getattr(arguments[0], "is_boolean", False) else graph.as_float(arguments[0]) != 0
+            )
+            return graph.apply("Where", condition, *map(graph.as_float, arguments[1:]))
         if name not in _ARITHMETIC:
-            raise Inexpressible(f"that uses np.{name}")
-        return graph.apply(_ARITHMETIC[name], *map(graph.real, arguments))
+            raise NotExportable(f"that uses np.{name}")
+        return graph.apply(_ARITHMETIC[name], *map(graph.as_float, arguments))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise Inexpressible(f"that uses .{name}")
+        raise NotExportable(f"that uses .{name}")

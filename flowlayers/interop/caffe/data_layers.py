@@ -10,46 +10,48 @@ import numpy as np
 
 from flowlayers.data import Folder, Lmdb, Source
 from flowlayers.errors import DataError, SettingError
-from flowlayers.interop.caffe.layers import tell_of_other_blocks
-from flowlayers.interop.documents import Notices, naming
+from flowlayers.interop.caffe.prototxt import warn_of_other_blocks
+from flowlayers.interop.data_paths import DataPaths
+from flowlayers.interop.documents import Notices, error_prefix
 from flowlayers.interop.feeds import Feed
-from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.parsers import Image, Label
 from flowlayers.wire.text import word
 
 BLOCKS = {"Data": "data_param", "ImageData": "image_data_param"}
 
 
-def is_leveldb(layer: Any, where: Whereabouts) -> bool:
-    """LevelDB is the default backend. A source that has since been rewritten as an LMDB is taken as one."""
+def is_leveldb(layer: Any, paths: DataPaths) -> bool:
+    """Returns whether the source is a LevelDB, Caffe's default. One that has been rewritten as an LMDB is not."""
     if layer.type != "Data":
         return False
     try:
-        folder = Path(where.of_source(layer.data_param.source))
+        folder = Path(paths.find_source(layer.data_param.source))
     except DataError:
         return word(layer.data_param, "backend") == "LEVELDB"
     named = word(layer.data_param, "backend") == "LEVELDB"
     return not (folder / "data.mdb").exists() and (named or (folder / "CURRENT").exists())
 
 
-def feed_of(layer: Any, training: bool, where: Whereabouts, notices: Notices) -> Feed:
-    tell_of_other_blocks(layer, (BLOCKS[layer.type], "transform_param"), notices)
-    notices.unheeded(layer.name, layer, ("loss_weight", "param", "propagate_down"), "has no effect on a data layer")
+def feed_of(layer: Any, training: bool, paths: DataPaths, notices: Notices) -> Feed:
+    warn_of_other_blocks(layer, (BLOCKS[layer.type], "transform_param"), notices)
+    notices.warn_of_fields(
+        layer.name, layer, ("loss_weight", "param", "propagate_down"), "has no effect on a data layer"
+    )
     block = getattr(layer, BLOCKS[layer.type])
-    with naming(layer.name):
+    with error_prefix(layer.name):
         if len(layer.top) not in (1, 2) or layer.bottom:
             raise SettingError("a data layer takes no bottom, and gives one top or two")
-        order, path = where.order(block.batch_size, block.rand_skip), where.of_source(block.source)
+        order, path = paths.source_settings(block.batch_size, block.rand_skip), paths.find_source(block.source)
         if layer.type == "Data":
             if word(block, "backend") == "LEVELDB":
-                notices.say(f"{layer.name}: the backend is LEVELDB, but {path} is an LMDB, and is read as one")
+                notices.warn(f"{layer.name}: the backend is LEVELDB, but {path} is an LMDB, and is read as one")
             source: Source = Lmdb(path, shuffle=block.shuffle, **order)
             color = _color(layer, source, notices)
         else:
             source = Folder(path, root=block.root_folder or ".", shuffle=block.shuffle, **order)
             color = "bgr" if block.is_color else "grey"
         mean_file = layer.transform_param.mean_file
-        image = image_parser(layer, training, color, mean_file and where.of_file(mean_file))
+        image = image_parser(layer, training, color, mean_file and paths.find_file(mean_file))
         depth = max(block.prefetch, 1) if layer.type == "Data" else 4
     return Feed(layer.name, source, [image, *(Label(to=top) for top in layer.top[1:])], depth)
 
@@ -77,7 +79,7 @@ def image_parser(layer: Any, training: bool, color: Any, mean_file: str | None) 
 
 
 def crop_size(transform: Any) -> int | tuple[int, int]:
-    """The side of the crop, or a fork's (height, width), or 0 for none."""
+    """Returns the side of the crop, or a fork's (height, width), or 0 for no crop."""
     if not (transform.crop_h or transform.crop_w):
         return int(transform.crop_size)
     if transform.crop_size or not (transform.crop_h and transform.crop_w):
@@ -86,7 +88,7 @@ def crop_size(transform: Any) -> int | tuple[int, int]:
 
 
 def _color(layer: Any, source: Source, notices: Notices) -> str | None:
-    """The setting of `Image` under which raw records stay as they are stored, and files decode as in Caffe."""
+    """Returns the `color` for `Image` under which raw records stay as stored, and files decode as in Caffe."""
     transform, first = layer.transform_param, source[0].get("image", ())
     if transform.force_color and transform.force_gray:
         raise SettingError("takes force_color or force_gray, not both")
@@ -95,5 +97,7 @@ def _color(layer: Any, source: Source, notices: Notices) -> str | None:
             return "bgr"
         decoded: Any = cv2.imdecode(np.frombuffer(first, np.uint8), cv2.IMREAD_UNCHANGED)
         return "grey" if transform.force_gray or np.ndim(decoded) == 2 else "bgr"
-    notices.unheeded(layer.name, transform, ("force_color", "force_gray"), "has no effect on raw records, as in Caffe")
+    notices.warn_of_fields(
+        layer.name, transform, ("force_color", "force_gray"), "has no effect on raw records, as in Caffe"
+    )
     return "bgr" if np.shape(first)[:-2] == (3,) and source.color_order != "rgb" else None
