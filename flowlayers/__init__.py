@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from flowlayers.model.model import Model
     from flowlayers.model.net import Net
     from flowlayers.stream import Batch, Prefetch, Stream
-    from flowlayers.training.callbacks import Progress
     from flowlayers.training.job import Job
+    from flowlayers.training.progress import Progress
 
 __all__ = [
     "Batch",
@@ -47,7 +47,7 @@ _MODULES = {
     "Net": "model.net",
     "Parameter": "layers.parameter",
     "Prefetch": "stream",
-    "Progress": "training.callbacks",
+    "Progress": "training.progress",
     "Stream": "stream",
     "load": "model.loading",
 }

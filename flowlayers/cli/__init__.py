@@ -5,10 +5,8 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.convert import convert
-from flowlayers.cli.data import inspect, pack
-from flowlayers.cli.models import demo, predict, train
-from flowlayers.cli.results import evaluate, report
+from flowlayers.cli.data_commands import inspect, pack
+from flowlayers.cli.model_commands import convert, demo, evaluate, predict, report, train
 from flowlayers.errors import Error
 
 

@@ -1,6 +1,7 @@
-"""The options that several commands share."""
+"""The options and the progress bar that several commands share."""
 
 import ast
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,16 @@ IMPORT = click.option(
 )
 
 
+def hardware(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds --device, --threads and --precision to a command."""
+    return DEVICE(THREADS(PRECISION(command)))
+
+
+def loading(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options for loading a model: --mean, --scale and --import."""
+    return MEAN(SCALE(IMPORT(command)))
+
+
 def read_settings(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
     settings = {}
     for pair in pairs:
@@ -54,3 +65,10 @@ def read_settings(context: click.Context, parameter: click.Parameter, pairs: tup
         except (ValueError, SyntaxError):
             settings[name] = text
     return settings
+
+
+def progress_bar(records: int) -> Any:
+    """Returns a bar that shows only on a terminal, and is erased when it ends."""
+    from tqdm import tqdm
+
+    return tqdm(total=records, unit=" records", disable=None, leave=False)

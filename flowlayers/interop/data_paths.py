@@ -9,6 +9,10 @@ from typing import Any
 from flowlayers.errors import DataError
 
 
+def relative_path_hint() -> str:
+    return f"relative paths start from the working folder, {Path.cwd()}"
+
+
 @dataclass(frozen=True)
 class DataPaths:
     """The user's overrides for a job's data folder and batch size. None keeps what the job says."""
@@ -24,9 +28,7 @@ class DataPaths:
         if not written or not path.exists():
             message = f"{path if written else 'the source'} does not exist"
             if self.data is None:
-                message += (
-                    f" (relative paths start from the working folder, {Path.cwd()}; or say where it is with --data)"
-                )
+                message += f" ({relative_path_hint()}; or say where it is with --data)"
             raise DataError(message)
         return str(path)
 
@@ -35,7 +37,7 @@ class DataPaths:
         folders = () if self.data is None else (self.data, self.data.parent)
         return str(next((path for folder in folders if (path := folder / Path(written).name).is_file()), written))
 
-    def source_settings(self, batch_size: int, skip: int) -> dict[str, Any]:
+    def settings(self, batch_size: int, skip: int) -> dict[str, Any]:
         """Returns settings with which a source reads as Caffe's does, wrapping around in the middle of a batch."""
         size = batch_size if self.batch_size is None else self.batch_size
         return {"batch_size": size, "random_skip": skip, "last_batch": "wrap"}

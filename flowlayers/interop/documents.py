@@ -13,6 +13,7 @@ from typing import Any
 from google.protobuf.text_format import ParseError
 
 from flowlayers.errors import Error, SettingError
+from flowlayers.interop.data_paths import relative_path_hint
 from flowlayers.wire.text import Stray, TextSchema, given, walk
 
 MOST_CHARACTERS = 2**23
@@ -32,7 +33,7 @@ class Notices:
             self._logged.add(text)
             _log.warning(text)
 
-    def warn_of_fields(
+    def warn_if_set(
         self, place: object, message: Any, fields: Collection[str], reason: str = "has no effect here"
     ) -> None:
         """Warns, with `reason`, of each of `fields` that the file sets in `message`."""
@@ -76,7 +77,7 @@ class Document:
         """Returns whether the top level has one of these fields, which shows that the file is of another kind."""
         return any(stray.owner is self.message and stray.entry.name in names for stray in self.unknown_fields)
 
-    def report_unknown_fields(
+    def check_unknown(
         self, notices: Notices, may_change_result: Callable[[Stray], bool], taken: Collection[Stray] = ()
     ) -> None:
         """Raises for unknown fields that look like typos or `may_change_result`, and warns of the rest.
@@ -124,7 +125,7 @@ def read_text(path: Path) -> str:
         with path.open(encoding="utf-8-sig", errors="replace") as file:  # Old comments come in all encodings.
             text = file.read(MOST_CHARACTERS + 1)
     except OSError as error:
-        hint = "" if path.is_absolute() else f" (relative paths start from the working folder, {Path.cwd()})"
+        hint = "" if path.is_absolute() else f" ({relative_path_hint()})"
         raise SettingError(f"{path}: {error.strerror}{hint}") from None
     if "\0" in text:
         raise SettingError(f"{path}: is not UTF-8 text; if it is a net or a job, save it as UTF-8")

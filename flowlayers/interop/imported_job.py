@@ -12,8 +12,8 @@ from flowlayers.compiler.device import Device
 from flowlayers.errors import ModelFileError
 from flowlayers.model.model import Model
 from flowlayers.net.ranks import Ranks
-from flowlayers.training.callbacks import Callback, Progress
 from flowlayers.training.job import Hooks, Job
+from flowlayers.training.progress import Callback, Progress
 
 _log = logging.getLogger("flowlayers")
 

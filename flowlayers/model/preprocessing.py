@@ -35,7 +35,7 @@ def prepare_pixels(net: Net, preprocessing: Any, field: str, pixels: np.ndarray)
     It does if the training stream did not resize and the net accepts that size. A Caffe deploy file records no stream,
     so there the net must be fully convolutional.
     """
-    settings, size = _settings(preprocessing, field), pixels.shape[-2:]
+    settings, size = field_settings(preprocessing, field), pixels.shape[-2:]
     is_resized = settings is None or any(map(settings.get, ("size", "crop", "resize"))) or preprocessing.get("mapped")
     keeps_size = False
     if not is_resized and size != net.inputs[field].shape[1:]:
@@ -48,7 +48,7 @@ def prepare_pixels(net: Net, preprocessing: Any, field: str, pixels: np.ndarray)
 def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str, Any], array: np.ndarray) -> bool:
     """Returns whether `array`, the `field` of `batch`, holds raw pixels that the preprocessing would change."""
     shape = net.inputs[field].shape
-    if array.dtype != np.uint8 or len(shape) != 3 or (settings := _settings(preprocessing, field)) is None:
+    if array.dtype != np.uint8 or len(shape) != 3 or (settings := field_settings(preprocessing, field)) is None:
         return False
     if _normalises(settings):
         return True
@@ -62,7 +62,7 @@ def needs_preparing(net: Net, preprocessing: Any, field: str, batch: Mapping[str
 
 def takes_any_size(net: Net, preprocessing: Any, field: str) -> bool:
     """Returns whether image files keep their size: the model records no size or crop, and is fully convolutional."""
-    settings = _settings(preprocessing, field)
+    settings = field_settings(preprocessing, field)
     return settings is not None and settings.keys().isdisjoint({"size", "crop"}) and _is_fully_convolutional(net, field)
 
 
@@ -89,7 +89,7 @@ def check_preprocessing(net: Net, preprocessing: Any) -> None:
     """Refuses a description from a file if it is malformed, or would scale images to more than an array can hold."""
     try:
         for field, source in net.inputs.items():
-            if len(source.shape) == 3 and (settings := _settings(preprocessing, field)) is not None:
+            if len(source.shape) == 3 and (settings := field_settings(preprocessing, field)) is not None:
                 for sides in filter(None, (settings.get("resize"), settings.get("stored_size"))):
                     if source.shape[0] * np.broadcast_to(sides, 2).prod(dtype=float) > MOST_VALUES:
                         raise ValueError(f"it scales {field} to {sides}, which is too large")
@@ -107,5 +107,6 @@ def _normalises(settings: Mapping[str, Any]) -> bool:
     return bool(np.any(unpacked(settings.get("mean", 0))) or np.any(std != scale))
 
 
-def _settings(preprocessing: Any, field: str) -> Any:
+def field_settings(preprocessing: Any, field: str) -> Any:
+    """Returns the settings that a model's `preprocessing` records for one input, or None."""
     return (preprocessing or {}).get("fields", {}).get(field)

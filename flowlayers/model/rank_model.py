@@ -14,7 +14,6 @@ from flowlayers.model.model import Dump, Fields, Model
 from flowlayers.model.net import Net
 from flowlayers.model.runner import Runner
 from flowlayers.model.training_model import TrainingModel
-from flowlayers.model.weights import NamedArrays
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.ranks import Ranks
 from flowlayers.net.store import Store
@@ -30,7 +29,7 @@ class ModelPart(TrainingModel):
 
     def __init__(self, net: Net, ranks: Ranks, **settings: Any) -> None:
         self._ranks = ranks
-        self._copy: _GatheredModel | None = None
+        self._copy: TrainingModel | None = None
         super().__init__(net, **settings)
 
     def _open(self) -> tuple[Store, Runner]:
@@ -41,11 +40,11 @@ class ModelPart(TrainingModel):
     def whole(self) -> Model:
         return self._gathered().whole()
 
-    def _gathered(self) -> _GatheredModel:
+    def _gathered(self) -> TrainingModel:
         """Returns a full copy on each rank. It is on the CPU if the parameters are sharded: they may not fit a GPU."""
         if self._copy is None:
             device = "cpu" if self._store.spreads and self.device.queues_work else self.device
-            self._copy = _GatheredModel.view(Model(self.net, device=device, seed=self.seed, **self._settings))
+            self._copy = TrainingModel.view(Model(self.net, device=device, seed=self.seed, **self._settings))
         self._copy.copy_from(self, self._passes)
         return self._copy
 
@@ -53,23 +52,6 @@ class ModelPart(TrainingModel):
         shares = self._ranks.gather(dict(batch))
         whole = {name: np.concatenate([share[name] for share in shares]) for name in batch}
         return self._gathered().inspect(whole, phase, reverse, gradients)
-
-
-class _GatheredModel(TrainingModel):
-    """A single-process copy of a model that is spread over ranks."""
-
-    def copy_from(self, part: ModelPart, passes: int) -> None:
-        self.load_weights(dict(part.parameters))
-        self.step, self._passes = part.step, passes
-        self.preprocessing, self.classes = part.preprocessing, part.classes
-        self._measured, self._gathered_metrics = None, part.metrics
-        views = {name: self._store.companion("backward", name) for name in part.gradients}
-        self.gradients = NamedArrays(self._store, views)
-        for name, gradient in part.gradients.items():
-            self.gradients[name] = gradient
-
-    def inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
-        return self._inspect(batch, phase, reverse, gradients)
 
 
 class _PartRunner(Runner):

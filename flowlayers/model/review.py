@@ -13,6 +13,7 @@ import numpy as np
 
 from flowlayers.layers.classification import Classifier
 from flowlayers.model.model import Model
+from flowlayers.model.preprocessing import field_settings
 from flowlayers.model.previews import as_pixels, as_png, is_image_shape, shrink_to_fit
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
@@ -91,7 +92,7 @@ class Review:
             layer.ignore_label,
             softmax_behind(net, scores) is not None,
             image,
-            (model.preprocessing or {}).get("fields", {}).get(image),
+            field_settings(model.preprocessing, image) if image else None,
         )
 
     @classmethod

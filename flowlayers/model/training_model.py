@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from flowlayers.layers.call import RANDOM_KEY
-from flowlayers.model.model import Fields, Model
+from flowlayers.model.model import Dump, Fields, Model
 from flowlayers.model.review import Review
+from flowlayers.model.weights import NamedArrays
 from flowlayers.net.ranks import Ranks
 from flowlayers.stream import Prefetch, Stream
 
@@ -21,14 +22,14 @@ _TRANSIENT = ("backward", "curvature", "held")
 class TrainingModel(Model):
     """A Model with the further methods that a job needs. Users never get one, so these are not public names."""
 
-    __slots__ = ("_plain",)
-    _plain: Model
+    __slots__ = ("plain",)
+    plain: Model
 
     @classmethod
     def view(cls, model: Model) -> Self:
         """Returns `model` as this subclass, like PyTorch's `Tensor.as_subclass`. The two share all their attributes."""
         view = cls.__new__(cls)
-        view.__dict__, view._plain = vars(model), model
+        view.__dict__, view.plain = vars(model), model
         return view
 
     @property
@@ -42,7 +43,7 @@ class TrainingModel(Model):
 
     def whole(self) -> Model:
         """Returns the plain Model, with all its parameters, for a user to hold. All ranks must call this together."""
-        return self._plain
+        return self.plain
 
     def device_stream(self, stream: Stream) -> Stream:
         """Returns this rank's share of `stream`, set to upload its batches to the device while the model computes."""
@@ -90,6 +91,20 @@ class TrainingModel(Model):
             store.device.write(store.memory(entry["key"], values.shape, float(entry["start"])).view, values)
         store.counters.update(metadata["counters"])
         self._train_metrics.restore(metadata["metric sums"])
+
+    def copy_from(self, part: Model, passes: int) -> None:
+        """Takes over the parameters, gradients and metrics of a model that is spread over ranks."""
+        self.load_weights(dict(part.parameters))
+        self.step, self._passes = part.step, passes
+        self.preprocessing, self.classes = part.preprocessing, part.classes
+        self._measured, self._gathered_metrics = None, part.metrics
+        views = {name: self._store.companion("backward", name) for name in part.gradients}
+        self.gradients = NamedArrays(self._store, views)
+        for name, gradient in part.gradients.items():
+            self.gradients[name] = gradient
+
+    def inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
+        return self._inspect(batch, phase, reverse, gradients)
 
     def _gather_memories(self) -> dict[Any, tuple[float, np.ndarray]]:
         """Returns the initial value and the contents of each layer's memory, joined from all ranks' regions."""

@@ -1,6 +1,6 @@
-"""Pictures: a run as one HTML page, and a stream's samples as one PNG."""
+"""Writes a run as one HTML page, and a stream's samples as one PNG."""
 
 from flowlayers.report.page import write
-from flowlayers.report.samples import sheet
+from flowlayers.report.sample_sheet import sheet
 
 __all__ = ["sheet", "write"]

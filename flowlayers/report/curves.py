@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowlayers.report.markup import Content, Markup, Omitted, drawing, key, note, tag
+from flowlayers.report.markup import Content, Markup, NothingToShow, drawing, legend_entry, note, tag
 from flowlayers.report.run import Run
 from flowlayers.report.style import SERIES
 
@@ -26,7 +26,7 @@ def curves(run: Run) -> Content:
             if metric not in ("step", "seconds") and isinstance(value, int | float) and math.isfinite(value):
                 points.setdefault(metric, {}).setdefault(line["phase"], []).append((line["step"], value))
     if not points:
-        raise Omitted("The run has logged no metrics yet.")
+        raise NothingToShow("The run has logged no metrics yet.")
     phases = dict.fromkeys(["train", *(line["phase"] for line in run.lines)])
     colors = {phase: f"series{number % len(SERIES)}" for number, phase in enumerate(phases)}
     steps = _Axis.linear(0, max(1, *(line["step"] for line in run.lines)), whole=True)
@@ -40,7 +40,7 @@ def curves(run: Run) -> Content:
     return note(text), tag("div", charts, class_="charts")
 
 
-def figure(metric: str, value: float) -> str:
+def format_metric(metric: str, value: float) -> str:
     return f"{value:.1%}" if metric.endswith("accuracy") else f"{value:.4g}"
 
 
@@ -53,11 +53,11 @@ class _Axis:
 
     @classmethod
     def linear(cls, low: float, high: float, whole: bool = False) -> _Axis:
-        """Ticks at round numbers. An axis of `whole` numbers ends with its data, and any other at a tick."""
+        """Returns an axis with ticks at round numbers. It ends at a tick, or with `whole` numbers at the data."""
         if high - low <= 1e-4 * abs(high):
             low, high = (low - abs(low) / 10, high + abs(high) / 10) if high else (0, 1)
         power = 10.0 ** math.floor(math.log10((high - low) / 5))
-        gap = max(next(power * k for k in (1, 2, 5, 10, 20) if power * k >= (high - low) / 5.001), whole)
+        gap = max(next(power * k for k in (1, 2, 5, 10, 20) if power * k >= (high - low) / 5.001), 1 if whole else 0)
         ticks = [k * gap for k in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
         return cls(low, high, [tick for tick in ticks if tick <= high]) if whole else cls(ticks[0], ticks[-1], ticks)
 
@@ -75,14 +75,19 @@ class _Axis:
 def _chart(metric: str, series: Mapping[str, np.ndarray], steps: _Axis, colors: Mapping[str, str]) -> Markup:
     values = np.concatenate([each[:, 1] for each in series.values()])
     low, high = float(values.min()), float(values.max())
-    is_brief = all(len(each) == 1 for each in series.values())
+    single_points = all(len(each) == 1 for each in series.values())
     if metric.endswith("loss") and high > _LOG_RATIO * low > 0:
         axis = _Axis.logarithmic(low, high)
     else:
-        axis = _Axis.linear(min(low, 0) if metric == "rate" or is_brief else low, high)
-    title = ("learning rate" if metric == "rate" else metric) + ", on a log scale" * axis.is_log
+        axis = _Axis.linear(min(low, 0) if metric == "rate" or single_points else low, high)
+    title = "learning rate" if metric == "rate" else metric
+    if axis.is_log:
+        title += ", on a log scale"
     lines = (tag("g", _series(each, steps, axis), class_=colors[phase]) for phase, each in series.items())
-    legend = (key(colors[phase], f"{phase} ", tag("b", figure(metric, each[-1, 1]))) for phase, each in series.items())
+    legend = (
+        legend_entry(colors[phase], f"{phase} ", tag("b", format_metric(metric, each[-1, 1])))
+        for phase, each in series.items()
+    )
     chart = drawing(f"{title} by step", _WIDTH, _HEIGHT, _grid(metric, steps, axis), lines)
     return tag("figure", tag("h3", title), tag("div", legend), chart)
 

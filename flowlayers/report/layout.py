@@ -1,4 +1,4 @@
-"""Places the boxes of an acyclic graph in rows, after Sugiyama: rank them, order each row, then straighten."""
+"""Lays out an acyclic graph by Sugiyama's method: assign rows, order each row, then straighten the links."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from dataclasses import dataclass
 from statistics import fmean
 
 Graph = Mapping[str, Sequence[str]]
-"""The boxes that each box reads. A box comes after all that it reads."""
-Spot = tuple[str, int]
-"""A box in its own row, or in a lower row the lane in which its output passes by."""
+"""Maps each box to the boxes that it reads, in topological order."""
+Vertex = tuple[str, int]
+"""A name and a row: a box in its own row, or a dummy vertex where the box's output passes through a lower row."""
 
 _GAP, _SWEEPS = 16, 8
-_YIELDING = 0.001
-"""A box off the longest paths weighs this much, and a lane its square, so that a net's main line stays straight."""
+_SIDE_WEIGHT = 0.001
+"""The weight of a box off the longest paths. A dummy vertex weighs its square. This keeps the main path straight."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`centres` has each spot's distance from the left. Each of `links` joins a spot to one in the next row."""
+    """`centres` has each vertex's distance from the left. Each of `links` joins a vertex to one in the next row."""
 
     rows: dict[str, int]
-    centres: dict[Spot, float]
-    links: list[tuple[Spot, Spot]]
+    centres: dict[Vertex, float]
+    links: list[tuple[Vertex, Vertex]]
     width: float
 
 
-def ranks(graph: Graph) -> dict[str, int]:
-    """Each box's row: under all that it reads, or if it reads nothing, just above its first reader."""
+def rows_of(graph: Graph) -> dict[str, int]:
+    """Returns each box's row. It is below all the boxes that it reads, and an input is just above its first reader."""
     rows = _depths(graph)
     for name in (name for name, sources in graph.items() if not sources):
         rows[name] = min((rows[reader] - 1 for reader in graph if name in graph[reader]), default=0)
@@ -36,39 +36,40 @@ def ranks(graph: Graph) -> dict[str, int]:
 
 
 def lay_out(graph: Graph, box_width: float) -> Layout:
-    rows, links = ranks(graph), dict[tuple[Spot, Spot], None]()
+    rows, links = rows_of(graph), dict[tuple[Vertex, Vertex], None]()
     for name, sources in graph.items():
         for source in sources:
             route = [*((source, row) for row in range(rows[source], rows[name])), (name, rows[name])]
             links |= dict.fromkeys(itertools.pairwise(route))
-    spots = dict.fromkeys([*rows.items(), *itertools.chain(*links)])
-    widths = {spot: box_width if rows[spot[0]] == spot[1] else 0 for spot in spots}
+    vertices = dict.fromkeys([*rows.items(), *itertools.chain(*links)])
+    widths = {vertex: box_width if rows[vertex[0]] == vertex[1] else 0 for vertex in vertices}
     main = _on_longest_paths(graph)
-    weights = {spot: _YIELDING ** (spot[0] not in main if width else 2) for spot, width in widths.items()}
-    levels: list[list[Spot]] = [[] for _ in range(max(rows.values()) + 1)]
-    above, below = ({spot: list[Spot]() for spot in spots} for _ in range(2))
-    for spot in sorted(spots, key=lambda spot: -weights[spot]):
-        levels[spot[1]].append(spot)
+    box_weights = {name: 1.0 if name in main else _SIDE_WEIGHT for name in graph}
+    weights = {vertex: box_weights[vertex[0]] if width else _SIDE_WEIGHT**2 for vertex, width in widths.items()}
+    levels: list[list[Vertex]] = [[] for _ in range(max(rows.values()) + 1)]
+    above, below = ({vertex: list[Vertex]() for vertex in vertices} for _ in range(2))
+    for vertex in sorted(vertices, key=lambda vertex: -weights[vertex]):
+        levels[vertex[1]].append(vertex)
     for upper, lower in links:
         above[lower].append(upper)
         below[upper].append(lower)
 
-    centres = {spot: place * (box_width + _GAP) for level in levels for place, spot in enumerate(level)}
+    centres = {vertex: place * (box_width + _GAP) for level in levels for place, vertex in enumerate(level)}
     for sweep in range(2 * _SWEEPS + 1):
         neighbours, order = (below, levels[::-1]) if sweep % 2 else (above, levels)
         for level in order:
             wanted = {}
-            for spot in level:
-                # A spot with nothing on that side follows its other side, so that no label is left behind.
-                near = neighbours[spot] or above[spot] + below[spot] or [spot]
-                wanted[spot] = fmean([centres[each] for each in near], [weights[each] for each in near])
+            for vertex in level:
+                # A vertex with no neighbour on this side follows those on the other, as an input of labels must.
+                near = neighbours[vertex] or above[vertex] + below[vertex] or [vertex]
+                wanted[vertex] = fmean([centres[each] for each in near], [weights[each] for each in near])
             if sweep < _SWEEPS:
-                level.sort(key=lambda spot: round(wanted[spot]))
-            pulls = [weights[spot] * (1 if neighbours[spot] else _YIELDING) for spot in level]
+                level.sort(key=lambda vertex: round(wanted[vertex]))
+            pulls = [weights[vertex] * (1 if neighbours[vertex] else _SIDE_WEIGHT) for vertex in level]
             centres |= zip(level, _spaced([wanted[s] for s in level], [widths[s] for s in level], pulls), strict=True)
-    left = min(centres[spot] - widths[spot] / 2 for spot in spots)
-    right = max(centres[spot] + widths[spot] / 2 for spot in spots)
-    return Layout(rows, {spot: centre - left for spot, centre in centres.items()}, list(links), right - left)
+    left = min(centres[vertex] - widths[vertex] / 2 for vertex in vertices)
+    right = max(centres[vertex] + widths[vertex] / 2 for vertex in vertices)
+    return Layout(rows, {vertex: centre - left for vertex, centre in centres.items()}, list(links), right - left)
 
 
 def _depths(graph: Graph) -> dict[str, int]:
@@ -89,9 +90,10 @@ def _on_longest_paths(graph: Graph) -> set[str]:
 
 
 def _spaced(wanted: Sequence[float], widths: Sequence[float], weights: Sequence[float]) -> list[float]:
-    """The centres nearest to those `wanted`, by weighted squares, that keep their order and do not overlap.
+    """Returns the centres nearest to `wanted`, by weighted least squares, that keep their order and do not overlap.
 
-    Less the room that those before it need, each must be no lower than the last: isotonic regression, by pooling.
+    With each box's least offset from the first subtracted, the centres must not decrease. That is isotonic regression,
+    which is solved by pooling adjacent violators.
     """
     offsets = [0.0, *itertools.accumulate((a + b) / 2 + _GAP for a, b in itertools.pairwise(widths))]
     pools: list[tuple[float, float, int]] = []

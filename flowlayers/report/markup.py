@@ -15,18 +15,18 @@ _MOST_UNSCROLLED = 24
 
 
 class Markup(str):
-    """Text that is markup already. Anything made from it by string operations is plain text again."""
+    """Text that is already HTML, and is not escaped again. String operations on it give a plain `str`."""
 
 
 Content = str | Iterable["Content"]
 
 
-class Omitted(Exception):
+class NothingToShow(Exception):
     """A section has nothing to show. The message is a sentence that says why."""
 
 
 def tag(name: str, /, *children: Content, **attributes: object) -> Markup:
-    """An element. In attribute names `_` is `-`, and a trailing one is dropped, as in `class_`."""
+    """Returns an element. In attribute names `_` becomes `-`, and a trailing one is dropped, as in `class_`."""
     values = {key: f"{value:.1f}" if isinstance(value, float) else str(value) for key, value in attributes.items()}
     listed = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(value)}"' for key, value in values.items())
     return Markup(f"<{name}{listed}>" + ("" if name in _VOID else f"{_joined(children)}</{name}>"))
@@ -71,25 +71,25 @@ def table(head: Sequence[str], sides: str, rows: Iterable[Sequence[Content]]) ->
 
 
 def bar(shares: dict[str, float]) -> Markup:
-    """Shares of a full width, end to end. The keys are classes of the style."""
+    """Returns a stacked bar. `shares` maps CSS classes to fractions of the full width."""
     return tag(
         "div", (tag("i", class_=kind, style=f"width:{share:.2%}") for kind, share in shares.items()), class_="bar"
     )
 
 
-def key(kind: str, *text: Content) -> Markup:
+def legend_entry(kind: str, *text: Content) -> Markup:
     """An entry of a legend."""
     return tag("span", tag("i", class_=kind), text, class_="key")
 
 
 def legend(meanings: dict[str, str]) -> Markup:
-    return tag("p", (key(kind, text) for kind, text in meanings.items()))
+    return tag("p", (legend_entry(kind, text) for kind, text in meanings.items()))
 
 
-def shortened(text: str, most: int) -> str:
-    """Without its middle if it is too long, since names tend to differ at their ends."""
+def ellipsize(text: str, most: int) -> str:
+    """Cuts the middle out of a text longer than `most`, since names tend to differ at their ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
 
 
-def sides_of(shape: Sequence[int]) -> str:
+def format_shape(shape: Sequence[int]) -> str:
     return "\N{MULTIPLICATION SIGN}".join(map(str, shape))

@@ -10,16 +10,14 @@ from pathlib import Path
 
 from flowlayers.errors import SettingError
 from flowlayers.files import write_bytes
-from flowlayers.report.confusion import confusion
-from flowlayers.report.curves import curves, figure
-from flowlayers.report.filters import filters
-from flowlayers.report.graph import graph
-from flowlayers.report.markup import Content, Markup, Omitted, note, tag
-from flowlayers.report.mistakes import mistakes
+from flowlayers.report.confusion import confusion, mistakes
+from flowlayers.report.curves import curves, format_metric
+from flowlayers.report.markup import Content, Markup, NothingToShow, note, tag
+from flowlayers.report.net_diagram import graph
 from flowlayers.report.run import Run
 from flowlayers.report.style import STYLE
 from flowlayers.report.timing import layer_times, stages
-from flowlayers.report.weights import weights
+from flowlayers.report.weight_plots import filters, weights
 from flowlayers.training.run_folder import REPORT_FILE
 
 SECTIONS: dict[str, Callable[[Run], Content]] = {
@@ -44,8 +42,8 @@ def write(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = N
     if path.suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"{path}: the report's name must end in .html")
     found = Run.read(Path(run))
-    if found.model_file and isinstance(found.opened, str):
-        logging.getLogger("flowlayers").warning(found.opened)
+    if found.model_file and isinstance(found.model_or_reason, str):
+        logging.getLogger("flowlayers").warning(found.model_or_reason)
     write_bytes(path, f"<!doctype html>\n{_page(found)}\n".encode(errors="replace"))
     return path
 
@@ -72,15 +70,15 @@ def _page(run: Run) -> Markup:
 def _section(run: Run, title: str, show: Callable[[Run], Content]) -> Markup:
     try:
         return tag("section", tag("h2", title), show(run), id=show.__name__)
-    except Omitted as reason:
+    except NothingToShow as reason:
         return tag("section", tag("h2", title), note(str(reason)), id=show.__name__, class_="omitted")
 
 
 def _status(run: Run) -> str:
     place = ""
-    if run.facts:
-        ranks = f"{run.facts['ranks']} ranks, the first on " if run.facts["ranks"] > 1 else ""
-        place = f" on {ranks}{run.facts['device']}"
+    if run.details:
+        ranks = f"{run.details['ranks']} ranks, the first on " if run.details["ranks"] > 1 else ""
+        place = f" on {ranks}{run.details['device']}"
     if run.finished:
         return f"A finished flowlayers run{place}."
     source = f" The net and its weights are those of {run.model_file.name}." if run.model_file else ""
@@ -92,21 +90,19 @@ def _headlines(run: Run) -> Iterator[tuple[str, str]]:
     for phase in [phase for phase in latest if phase != "train"] or latest:
         for metric in ("accuracy", "loss"):
             if metric in latest[phase]:
-                yield f"{phase} {metric}", figure(metric, latest[phase][metric])
-    step, planned = max((line["step"] for line in run.lines), default=0), run.facts.get("steps", 0)
-    yield "steps", f"{step:,}" + f" of {planned:,}" * (planned > step)
+                yield f"{phase} {metric}", format_metric(metric, latest[phase][metric])
+    step, planned = max((line["step"] for line in run.lines), default=0), run.details.get("steps", 0)
+    yield "steps", f"{step:,} of {planned:,}" if planned > step else f"{step:,}"
     if seconds := max((line.get("seconds", 0) for line in run.lines), default=0):
         yield "time", _duration(seconds)
-    if not isinstance(run.opened, str):
+    if not isinstance(run.model_or_reason, str):
         slots = (variable.slot for variable in run.model.net.variables.values())
         yield "parameters", f"{sum(math.prod(slot.shape) for slot in slots if slot.learned):,}"
 
 
 def _duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"

@@ -1,4 +1,4 @@
-"""How the page looks."""
+"""The report's colours and style sheet."""
 
 SERIES = ("#2563b0", "#d9620f", "#17865f", "#a64ca6", "#8a7400", "#56616f")
 RIGHT, WRONG = (30, 84, 160), (190, 48, 36)
@@ -86,7 +86,7 @@ figcaption > * { display: block; overflow-wrap: anywhere; }
 .input { --color: #e2f4ea; --edge: #5aa67f; }
 .learned { --color: #e3edfa; --edge: #6d9bd4; }
 .plain { --color: #f4f5f7; --edge: #aab2be; }
-.judge { --color: #fdeedd; --edge: #dc9a55; }
+.metric { --color: #fdeedd; --edge: #dc9a55; }
 .earlier { --color: white; --edge: #aab2be; stroke-dasharray: 4 3; }
 
 @media print { body { background: none; } nav, .long + small { display: none; } div.long.scroll { max-height: none; } }

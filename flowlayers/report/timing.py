@@ -6,7 +6,7 @@ import numpy as np
 
 from flowlayers.errors import Error
 from flowlayers.model.model import Model
-from flowlayers.report.markup import Content, Omitted, bar, legend, note, sides_of, table, tag
+from flowlayers.report.markup import Content, NothingToShow, bar, format_shape, legend, note, table, tag
 from flowlayers.report.run import Run, algorithm_for
 
 _STATES = {"busy": "busy", "starved": "starved of input", "blocked": "blocked by a full output"}
@@ -15,12 +15,12 @@ _REPEATS, _USUAL_BATCH = 5, 16
 
 def stages(run: Run) -> Content:
     rows = []
-    for stage in run.fact("stages"):
+    for stage in run.detail("stages"):
         total = sum(stage[state] for state in _STATES) or 1
         seconds = (f"{stage[state]:,.2f} s" for state in _STATES)
         rows.append((stage["name"], str(stage["workers"]), bar({s: stage[s] / total for s in _STATES}), *seconds))
     return (
-        tag("p", run.fact("diagnosis")),
+        tag("p", run.detail("diagnosis")),
         note("Times are those of each stage's average worker."),
         legend(_STATES),
         table(("stage", "workers", "", *_STATES), "<>=>>>", rows),
@@ -30,19 +30,19 @@ def stages(run: Run) -> Content:
 def layer_times(run: Run) -> Content:
     net, random = run.model.net, np.random.default_rng(0)
     declared = {name: (max(each.batch_size, _USUAL_BATCH), *each.shape) for name, each in net.inputs.items()}
-    shapes = run.facts.get("batch") or declared
+    shapes = run.details.get("batch") or declared
     try:
         model = Model(net, algorithm=algorithm_for(net))
-        # 0 is a label of every classifier.
-        batch = {
-            name: random.random(shape, np.float32) * (name in model.prediction_inputs) for name, shape in shapes.items()
-        }
+        batch = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}  # 0 is always a valid label.
+        for name, shape in shapes.items():
+            if name in model.prediction_inputs:
+                batch[name] = random.random(shape, np.float32)
         times = model.profile(batch, repeats=_REPEATS).layers
     except (Error, MemoryError) as error:
-        raise Omitted(f"The layers cannot be timed here: {error}.") from error
+        raise NothingToShow(f"The layers cannot be timed here: {error}.") from error
     seconds = {name: each.forward + each.backward for name, each in times.items()}
     if not any(seconds.values()):
-        raise Omitted("The net has no loss, so it has no training step to time.")
+        raise NothingToShow("The net has no loss, so it has no training step to time.")
     total, longest = sum(seconds.values()), max(seconds.values())
     kinds = {node.name: type(node.layer).__name__ for node in net.nodes}
     rows = (
@@ -57,12 +57,13 @@ def layer_times(run: Run) -> Content:
         )
         for name, each in sorted(times.items(), key=lambda item: -seconds[item[0]])
     )
-    inputs = ", ".join(f"{name} {sides_of(shape)}" for name, shape in shapes.items())
+    inputs = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
     text = (
         f"Measured when this report was written, not during the run: on {model.device}, with a made-up batch of "
-        f"the {'training' if run.facts else 'declared'} shapes ({inputs}). The medians of {_REPEATS} passes "
+        f"the {'training' if run.details else 'declared'} shapes ({inputs}). The medians of {_REPEATS} passes "
         f"add up to {1e3 * total:,.1f} ms. A layer that was fused into another's kernel is counted there."
     )
-    text += " If the run was still going on this machine, the two slowed each other." * (not run.finished)
+    if not run.finished:
+        text += " If the run was still going on this machine, the two slowed each other."
     head = ("layer", "type", "", "forward ms", "backward ms", "share", "GFLOP/s")
     return note(text), legend({"forward": "forward", "backward": "backward"}), table(head, "<<=>>>>", rows)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flowlayers.files import refuse_existing
-from flowlayers.interop.reading import load_with_names
-from flowlayers.interop.saving import files_replaced, save
+from flowlayers.interop.formats import files_replaced, load_with_names, save
 from flowlayers.tools.normalisation import set_normalisation
 
 
@@ -20,7 +19,7 @@ def convert(
     scale: float | None = None,
     overwrite: bool = False,
 ) -> list[Path]:
-    """Returns the files written. None that exists is replaced without `overwrite`."""
+    """Converts a model, and returns the files written. Existing files are replaced only with `overwrite`."""
     for target in files_replaced(destination):
         refuse_existing(target, overwrite)
     model, names = load_with_names(source, weights, None, device="cpu", threads=1)

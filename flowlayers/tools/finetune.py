@@ -1,4 +1,4 @@
-"""ResNet-18, trained on ImageNet, with a new head for a folder of photos."""
+"""Fine-tunes an ImageNet ResNet-18, with a new head, on a folder of photos."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _log = logging.getLogger("flowlayers")
 
 
 def resnet18(image: Any, frozen_stages: int = 0, running: bool | None = None) -> Any:
-    """The 512 pooled features. Layers are named as in PyTorch's files. Stage 0 is the stem, and 1 to 4 the blocks."""
+    """Returns the 512 pooled features. Layers have PyTorch's names. Stage 0 is the stem, and 1 to 4 are the blocks."""
 
     def unit(x: Any, names: tuple[str, str], stage: int, filters: int, kernel: int, stride: int = 1) -> Any:
         frozen, weight = stage < frozen_stages, Parameter(Msra("out"))
@@ -54,7 +54,7 @@ def resnet18(image: Any, frozen_stages: int = 0, running: bool | None = None) ->
 
 
 def pretrained_weights() -> str:
-    """The path of the ImageNet weights, which are downloaded once (47 MB)."""
+    """Returns the path of the ImageNet weights, which are downloaded once (47 MB)."""
     from huggingface_hub import hf_hub_download
 
     try:
@@ -109,7 +109,7 @@ def build(
 
 @dataclass(frozen=True, eq=False)
 class _TrainingStream(Stream):
-    """Describes the `evaluation` parser as its own, so that a model resizes alike whether or not it had a test set."""
+    """Reports the preprocessing of its `evaluation` parser, so that the model predicts the same with no test set."""
 
     evaluation: parsers.Image = field(kw_only=True)
 

@@ -44,7 +44,7 @@ def inspect(source: Source, limit: int | None = None, progress: Callable[[int], 
     result = Inspection(type(source).__name__, len(source), count, source.color_order, bad_records=list(source.damage))
     result.passed_over = list(source._passed_over) if isinstance(source, Folder) else []
     labels: Counter[int] = Counter(dict.fromkeys(range(len(source.classes or ())), 0))
-    with (_Attempts(source, count) | Map(functools.partial(_summarise, len(source.classes or ())))).run() as batches:
+    with (_TryRead(source, count) | Map(functools.partial(_summarise, len(source.classes or ())))).run() as batches:
         for batch in batches:
             for index, summary in zip(batch.records.tolist(), batch["summary"], strict=True):
                 if isinstance(summary, str):
@@ -67,8 +67,8 @@ def is_job(name: str) -> bool:
 
 
 def samples_of(source: Source) -> Stream:
-    """Enough evenly spaced images for a sheet, each at its own size, less any that are bad."""
-    from flowlayers.report.samples import SAMPLES  # It loads the layers, which reading data does not need.
+    """Returns a stream of enough evenly spaced images for a sheet, each at its own size, skipping bad ones."""
+    from flowlayers.report.sample_sheet import SAMPLES  # It loads the layers, which reading data does not need.
 
     settings = PLAIN_ORDER | {"batch_size": 1, "max_bad_records": len(source) + len(source.damage)}
     some = source.subset(spread(len(source), SAMPLES), **settings)
@@ -79,13 +79,13 @@ def samples_of(source: Source) -> Stream:
 
 
 def has_unknown_colors(source: Source) -> bool:
-    """Whether it holds raw colour images, and does not say if they are RGB or BGR."""
+    """Returns whether the source holds raw colour images without saying if they are RGB or BGR."""
     described = Image()._preprocessing(source)["image"]
     return described["channels"] == 3 and described["color"] is None
 
 
-class _Attempts(Source):
-    """Evenly spaced records of a source, with a bad one as its reason, so that nothing stops the stream."""
+class _TryRead(Source):
+    """Evenly spaced records of a source. A bad record is replaced by its error message, so the stream goes on."""
 
     def __init__(self, source: Source, count: int) -> None:
         super().__init__(batch_size=32, readers=source._readers)

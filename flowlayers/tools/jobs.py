@@ -30,16 +30,16 @@ def load_job(
     log_every: int | None = None,
     checkpoint_every: int | None = None,
 ) -> Job:
-    """The job that `name` stands for, with the overrides given.
+    """Loads the job called `name`, and applies the overrides.
 
-    It is a Python file that defines `build(data, **settings)`, a Caffe solver, a SINGA job.conf, or "finetune".
+    `name` is a Python file that defines `build(data, **settings)`, a Caffe solver, a SINGA job.conf, or "finetune".
     """
     if Path(name).is_file() and Path(name).suffix != ".py":
         from flowlayers import interop
 
         job = interop.load_job(name, data=data, weights=weights or (), settings=settings)
     else:
-        job = _built(name, data, dict(settings or {}), weights)
+        job = _python_job(name, data, dict(settings or {}), weights)
     if steps is not None:
         job = replace(job, steps=steps, epochs=None)
     if seed is not None:
@@ -49,18 +49,20 @@ def load_job(
 
 
 def default_folder(name: str, resume: bool = False, overwrite: bool = False) -> Path:
-    """Of runs/<name>, runs/<name>-2 and so on: the one after all others, or to `resume` the last that holds a run."""
+    """Returns the next of runs/<name>, runs/<name>-2 and so on, or with `resume` the last that holds a run."""
     if overwrite:
         raise SettingError("--overwrite needs --out; without that, a run gets a new folder")
     folders = (path for path in Path("runs").glob("*/") if not resume or holds_run(path))
     matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in folders)
-    number = max((int(match[1] or 1) for match in matches if match), default=0) + (not resume)
+    number = max((int(match[1] or 1) for match in matches if match), default=0)
+    if not resume:
+        number += 1
     return Path("runs", name if number <= 1 else f"{name}-{number}")
 
 
 @contextlib.contextmanager
-def told_once(ranks: Ranks) -> Iterator[None]:
-    """Every rank reads the job and has the same to say of it, so only the leading one is heard."""
+def log_on_rank_zero(ranks: Ranks) -> Iterator[None]:
+    """Silences warnings on the other ranks, which read the same job and would repeat them."""
     log = logging.getLogger("flowlayers")
     level = log.level
     log.setLevel(level if ranks.leads else logging.ERROR)
@@ -71,24 +73,24 @@ def told_once(ranks: Ranks) -> Iterator[None]:
 
 
 def run_file(path: Path) -> dict[str, Any]:
-    """What a Python file defines. As when it is run as a script, it can import its neighbours."""
+    """Runs a Python file and returns its globals. Like a script, it can import the files beside it."""
     sys.path.insert(0, str(path.resolve().parent))
     return runpy.run_path(str(path), run_name=f"job_{path.stem}")
 
 
-def _built(name: str, data: str | None, settings: dict[str, Any], weights: str | None) -> Job:
-    build = _builder(name)
+def _python_job(name: str, data: str | None, settings: dict[str, Any], weights: str | None) -> Job:
+    build = _find_build(name)
     if weights is None:
-        return _call(name, build, data, settings)
+        return _call_build(name, build, data, settings)
     if "weights" in inspect.signature(build).parameters:
-        return _call(name, build, data, settings | {"weights": weights})
+        return _call_build(name, build, data, settings | {"weights": weights})
     from flowlayers import interop
 
-    job = _call(name, build, data, settings)
+    job = _call_build(name, build, data, settings)
     return replace(job, weights=interop.read_weights(job.net, weights))
 
 
-def _builder(name: str) -> Callable[..., Any]:
+def _find_build(name: str) -> Callable[..., Any]:
     path = Path(name)
     if name == "finetune" and not path.is_file():
         from flowlayers.tools.finetune import build
@@ -105,7 +107,7 @@ def _builder(name: str) -> Callable[..., Any]:
     return found
 
 
-def _call(name: str, build: Callable[..., Any], data: str | None, settings: Mapping[str, Any]) -> Job:
+def _call_build(name: str, build: Callable[..., Any], data: str | None, settings: Mapping[str, Any]) -> Job:
     signature = inspect.signature(build)
     first = next(iter(signature.parameters.values()), None)
     if data is None and first and first.default is first.empty and first.kind is not first.VAR_KEYWORD:

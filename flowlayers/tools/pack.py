@@ -60,8 +60,9 @@ def pack(
     color: "grey"; or "bgr", to store raw images in Caffe's order.
     mean_file: where to write the mean image, in the stored colour order, as a .binaryproto or a .npy.
     """
-    is_tar = shard_size is not None or os.fspath(out).endswith(".tar")
-    format = format or ("tar" if is_tar else "shard" if append else "lmdb")
+    if not format and (shard_size is not None or os.fspath(out).endswith(".tar")):
+        format = "tar"
+    format = format or ("shard" if append else "lmdb")
     one_of("format", format, FORMATS)
     one_of("encoding", encoding, ENCODINGS)
     one_of("color", color, (None, "grey", "bgr"))
@@ -136,7 +137,9 @@ class _Converter:
             is_bytes = isinstance(image, bytes) or np.asarray(image).dtype == np.uint8
             pixels = (self.to_bytes if is_bytes else self.to_floats).apply(image)
             if encoding == "keep" and changes:
-                encoding = "raw" if not isinstance(image, bytes) else "jpg" if image_format(image) == "jpg" else "png"
+                encoding = "raw"
+                if isinstance(image, bytes):
+                    encoding = "jpg" if image_format(image) == "jpg" else "png"
             if encoding != "keep":
                 record = record | {"image": pixels if encoding == "raw" else _encode(pixels, encoding)}
         return {"packed": (record, pixels if self.wants_pixels else None)}

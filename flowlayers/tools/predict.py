@@ -52,7 +52,7 @@ def open_model(
     example: Sequence[int] | None = None,
     **hardware: Any,
 ) -> Model:
-    """A model in any format. A net with no shape of its own takes that of a first input in .npy, or `example`."""
+    """Loads a model of any format. A net with no input shape takes that of a first .npy input, or `example`."""
     first = next((Path(name) for name in inputs[:1] if name.lower().endswith(".npy") and Path(name).is_file()), None)
     example = example if first is None else _arrays_in(first, "r")[None].shape
     model = interop.load(path, weights or (), example=example, **hardware)
@@ -101,19 +101,19 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
     columns = [f"{key}[{index}]" for key, values in flat.items() for index in range(values.shape[1])]
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_as_text, ["input", *(["class", "probability"] if predictions.best else []), *columns]))
+        writer.writerow(map(_escaped, ["input", *(["class", "probability"] if predictions.best else []), *columns]))
         for row, name in enumerate(predictions.names):
-            best = [_as_text(predictions.best[row][0]), f"{predictions.best[row][1]:.6g}"] if predictions.best else []
-            writer.writerow([_as_text(name), *best, *(value for values in flat.values() for value in values[row])])
+            best = [_escaped(predictions.best[row][0]), f"{predictions.best[row][1]:.6g}"] if predictions.best else []
+            writer.writerow([_escaped(name), *best, *(value for values in flat.values() for value in values[row])])
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _escaped(cell: str) -> str:
+    """Quotes a cell that a spreadsheet would otherwise run as a formula."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
 
 
 def _mixes_records(net: Net) -> bool:
-    """Whether a record's result depends on the others in its batch, so that an array must go through whole."""
+    """Returns whether a record's result depends on the rest of its batch, so that an array must not be split."""
     shapes = net.shapes()
     return _fixes_batch_size(net) or any(
         getattr(node.layer, "axis", None) in (0, -len(shapes[node.inputs[0]]))
@@ -202,7 +202,7 @@ def _only_input(model: Model) -> str:
 
 
 def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, float]] | None:
-    """For the last output that holds one score for each class, whatever axes of size 1 it has besides."""
+    """Returns each row's best class and its probability, from the last output that has one score a class."""
     shapes, names = model.net.shapes(), dict(enumerate(model.classes or ()))
     for node in reversed(model.net.nodes):
         is_loss = isinstance(node.layer, SoftmaxLoss)
@@ -213,8 +213,8 @@ def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple
         axis = getattr(source.layer, "axis", 1) % len(scores)
         if axis == 0 or math.prod(outputs[key].shape[1:]) != scores[axis]:
             continue
-        chances = outputs[key].reshape(-1, scores[axis]).astype(np.float64)
+        probabilities = outputs[key].reshape(-1, scores[axis]).astype(np.float64)
         if is_loss:
-            chances = np.exp(chances - np.logaddexp.reduce(chances, axis=1, keepdims=True))
-        return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in chances]
+            probabilities = np.exp(probabilities - np.logaddexp.reduce(probabilities, axis=1, keepdims=True))
+        return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in probabilities]
     return None

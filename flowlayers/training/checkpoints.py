@@ -133,7 +133,7 @@ class Saver:
         """Writes the checkpoint, and only then deletes older ones."""
         contents = checkpoint.encode()
         write_bytes(checkpoint_path(self._folder, checkpoint.step), contents)
-        if self._state.history.best_step == checkpoint.step:
+        if self._state.history.best == checkpoint.step:
             write_bytes(self._folder / BEST, contents)
         for path in checkpoints_in(self._folder)[self._state.job.keep_checkpoints :]:
             path.unlink()

@@ -28,10 +28,9 @@ from flowlayers.net.ranks import Ranks
 from flowlayers.net.recording import nodes_for
 from flowlayers.parsers import Map
 from flowlayers.training import checkpoints, run_folder
-from flowlayers.training.callbacks import Callback
-from flowlayers.training.display import Display
 from flowlayers.training.job_settings import JobSettings, differences, evaluation_streams, fingerprint, total_steps
 from flowlayers.training.loop import Loop
+from flowlayers.training.progress import Callback, Display
 from flowlayers.training.run_state import RunState
 
 

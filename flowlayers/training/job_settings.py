@@ -18,7 +18,7 @@ from flowlayers.optim.optimizers import Optimizer
 from flowlayers.optim.policies import EarlyStopping, Plateau, Polyak
 from flowlayers.stream import Stream
 from flowlayers.stream.position import digest, identify
-from flowlayers.training.callbacks import Callback
+from flowlayers.training.progress import Callback
 
 _AFFECT_WEIGHTS = ("seed", "accumulate", "optimizer", "algorithm", "average", "plateau")
 _AFFECT_TIMING = ("log_every", "test_every", "evaluate_at", "early_stopping", "checkpoint_every")

@@ -13,10 +13,9 @@ from flowlayers.model.review import Review
 from flowlayers.optim.optimizers import Optimizer
 from flowlayers.optim.schedules import with_total_steps
 from flowlayers.stream import Batch, Batches
-from flowlayers.training.callbacks import Callback, run_callbacks
 from flowlayers.training.checkpoints import Saver
-from flowlayers.training.display import Display
 from flowlayers.training.job_settings import evaluation_streams, phases_due, total_steps
+from flowlayers.training.progress import Callback, Display, run_callbacks
 from flowlayers.training.run_folder import Line
 from flowlayers.training.run_state import RunState
 from flowlayers.training.signals import Signals, exception_for
@@ -44,11 +43,8 @@ class Loop:
         self._job, self._state, self._batches, self._saver = job, state, batches, saver
         self._display, self._sinks, self._callbacks, self._workers = display, sinks, callbacks, workers
         self._model, self._history, self._ranks = state.model, state.history, state.model.ranks
-        self._evaluations, self._steps, self._signals = (
-            evaluation_streams(job),
-            total_steps(job),
-            Signals(display.quiet),
-        )
+        self._evaluations, self._steps = evaluation_streams(job), total_steps(job)
+        self._signals = Signals(display.quiet)
         self._base_optimizer = replace(job.optimizer, schedule=with_total_steps(job.optimizer.schedule, self._steps))
         self._optimizer: Optimizer = self._base_optimizer
         self._shapes: dict[str, list[int]] = {}
@@ -99,9 +95,7 @@ class Loop:
         with contextlib.suppress(_EvaluationInterrupted):
             self._report(finished)
             if self._history.stalled and not finished:
-                self._display.say(
-                    f"stopping early: the best evaluation is still that of step {self._history.best_step}"
-                )
+                self._display.say(f"stopping early: the best evaluation is still that of step {self._history.best}")
                 finished = True
                 self._report(last=True)
             if self._callbacks and step and not state.concluded:
@@ -116,7 +110,7 @@ class Loop:
         # A resumed run does not write the same checkpoint again, so it starts even on a full disk. The exception is
         # the best step, whose copy in best.safetensors may not have been written.
         is_new = self._progress() != self._resumed_at
-        if (is_new and (finished or any(signals) or due[0])) or self._history.best_step == step:
+        if (is_new and (finished or any(signals) or due[0])) or self._history.best == step:
             state.seconds, state.position = time.perf_counter() - self._start, self._batches.position
             self._saver.save(self._details())
         if any(signals):

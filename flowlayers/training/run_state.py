@@ -58,7 +58,7 @@ class History:
         return list(itertools.takewhile(lambda line: line["step"] == step, reversed(self.lines)))[::-1]
 
     def _update_decisions(self) -> None:
-        """Sets the plateau's `multiplier` on the rate, early stopping's verdict `stalled`, and `best_step`."""
+        """Sets the plateau's `multiplier` on the rate, early stopping's verdict `stalled`, and the `best` step."""
         plateau, stopping = self._job.plateau, self._job.early_stopping
         watched = [line for line in self.lines if line["phase"] == self._phase]
 
@@ -77,7 +77,7 @@ class History:
         else:
             metric = "loss"
         scored = [line for line in watched if metric in line]
-        self.best_step = max(scored, key=lambda line: direction(metric) * line[metric])["step"] if scored else None
+        self.best = max(scored, key=lambda line: direction(metric) * line[metric])["step"] if scored else None
 
 
 class WeightAverage:

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import flowlayers as fl
-from flowlayers.cli.data import inspect, pack
+from flowlayers.cli.data_commands import inspect, pack
 from flowlayers.data.detect import open_source
 from flowlayers.errors import DataError, SettingError
 from flowlayers.wire.means import read_mean

@@ -9,7 +9,7 @@ import pytest
 import flowlayers as fl
 from flowlayers.data.relabelling import relabelled
 from flowlayers.errors import DataError
-from flowlayers.tools.evaluation_data import open_test_data
+from flowlayers.tools.evaluate import open_test_data
 from flowlayers.tools.inspect import inspect
 from tests.data.test_sources import touch
 from tests.stream.sources import encoded, gather, scene

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flowlayers as fl
-from flowlayers.report.graph import boxes_of, graph
 from flowlayers.report.layout import lay_out
 from flowlayers.report.markup import tag
+from flowlayers.report.net_diagram import boxes_of, graph
 from flowlayers.tools.finetune import resnet18
 
 

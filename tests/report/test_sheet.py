@@ -6,7 +6,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
-from flowlayers.report.samples import GAP, SIDE
+from flowlayers.report.sample_sheet import GAP, SIDE
 
 RED, BLUE = (200, 30, 10), (0, 60, 250)
 

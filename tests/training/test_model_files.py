@@ -193,6 +193,6 @@ def test_a_prototxt_that_asks_for_too_much_is_refused(layers, message, model):
 
 
 def test_weights_are_compared_with_a_prototxt_before_its_parameters_are_made(model, monkeypatch):
-    monkeypatch.setattr("flowlayers.interop.reading.Model", lambda *_, **__: pytest.fail("the model was made"))
+    monkeypatch.setattr("flowlayers.interop.formats.Model", lambda *_, **__: pytest.fail("the model was made"))
     with pytest.raises(Error, match=r"ip\.weight: is \(1000000, 3\) in the net, but \(2, 3\) in model\.safetensors"):
         fl.interop.load(write("net.prototxt", given(1, 3), dense("ip", "data", 10**6)), "model.safetensors")

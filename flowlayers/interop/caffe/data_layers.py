@@ -34,14 +34,12 @@ def is_leveldb(layer: Any, paths: DataPaths) -> bool:
 
 def feed_of(layer: Any, training: bool, paths: DataPaths, notices: Notices) -> Feed:
     warn_of_other_blocks(layer, (BLOCKS[layer.type], "transform_param"), notices)
-    notices.warn_of_fields(
-        layer.name, layer, ("loss_weight", "param", "propagate_down"), "has no effect on a data layer"
-    )
+    notices.warn_if_set(layer.name, layer, ("loss_weight", "param", "propagate_down"), "has no effect on a data layer")
     block = getattr(layer, BLOCKS[layer.type])
     with error_prefix(layer.name):
         if len(layer.top) not in (1, 2) or layer.bottom:
             raise SettingError("a data layer takes no bottom, and gives one top or two")
-        order, path = paths.source_settings(block.batch_size, block.rand_skip), paths.find_source(block.source)
+        order, path = paths.settings(block.batch_size, block.rand_skip), paths.find_source(block.source)
         if layer.type == "Data":
             if word(block, "backend") == "LEVELDB":
                 notices.warn(f"{layer.name}: the backend is LEVELDB, but {path} is an LMDB, and is read as one")
@@ -97,7 +95,7 @@ def _color(layer: Any, source: Source, notices: Notices) -> str | None:
             return "bgr"
         decoded: Any = cv2.imdecode(np.frombuffer(first, np.uint8), cv2.IMREAD_UNCHANGED)
         return "grey" if transform.force_gray or np.ndim(decoded) == 2 else "bgr"
-    notices.warn_of_fields(
+    notices.warn_if_set(
         layer.name, transform, ("force_color", "force_gray"), "has no effect on raw records, as in Caffe"
     )
     return "bgr" if np.shape(first)[:-2] == (3,) and source.color_order != "rgb" else None

@@ -33,10 +33,8 @@ def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> t
         notices.warn(f"{path}: the TEST phase has no data layer without a stage, so the last one describes the input")
         layers.insert(0, borrowed := sources[-1])
     raise_if_unsupported(path, unsupported(layers))
-    document.report_unknown_fields(
-        notices, lambda stray: may_change_result(stray, [state], training=False, borrowed=borrowed)
-    )
-    notices.warn_of_fields(path, document.message, ("debug_info", "force_backward"))
+    document.check_unknown(notices, lambda stray: may_change_result(stray, [state], training=False, borrowed=borrowed))
+    notices.warn_if_set(path, document.message, ("debug_info", "force_backward"))
     declared: dict[str, Shape] = {}
     feeds = []
     with error_prefix(path):

@@ -70,7 +70,7 @@ def honour_fork_fields(layer: Any, notices: Notices) -> None:
                     f"{layer.name}: {field} is a fork's field that changes the result; it is not supported"
                 )
     for block, fields in _HONOURED.items():
-        notices.warn_of_fields(block, getattr(layer, block), fields, "is a field of a fork of Caffe, and is honoured")
+        notices.warn_if_set(block, getattr(layer, block), fields, "is a field of a fork of Caffe, and is honoured")
     _resolve_rounding(layer)
     convolution, images = layer.convolution_param, layer.image_data_param
     if holes := set(given(convolution)).intersection(_HONOURED["convolution_param"]):

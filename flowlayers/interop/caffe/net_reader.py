@@ -131,7 +131,7 @@ def pooled_size(
 def _lrn(to: Translator, block: Any, x: Value) -> Any:
     if word(block, "norm_region") == "ACROSS_CHANNELS":
         return to.add(layers.LRN(block.local_size, block.alpha, block.beta, block.k), x)
-    to.notices.warn_of_fields(to.step.name, block, ["k"], "has no effect within a channel, as in Caffe")
+    to.notices.warn_if_set(to.step.name, block, ["k"], "has no effect within a channel, as in Caffe")
     return to.add(layers.LRN(block.local_size, block.alpha, block.beta, region="within"), x)
 
 
@@ -208,7 +208,7 @@ def _eltwise(to: Translator, block: Any, *bottoms: Value) -> Any:
     to.require(len(set(shapes)) == 1, f"expects bottoms of one shape, but they are {', '.join(map(str, shapes))}")
     if operation == "SUM":
         return to.add(layers.Add(tuple(block.coeff) or None), *bottoms)
-    to.notices.warn_of_fields(to.step.name, block, ["coeff"], "has no effect except on SUM")
+    to.notices.warn_if_set(to.step.name, block, ["coeff"], "has no effect except on SUM")
     if operation == "PROD":
         return to.add(layers.Multiply(), *bottoms)
     # In a tie between the first two, Caffe gives the gradient to the second.
@@ -258,7 +258,7 @@ def _classes_on_axis_1(to: Translator, axis: int, scores: Value, labels: Value) 
     return scores, labels
 
 
-def _loss_normalization(block: Any, default: str) -> dict[str, Any]:
+def _reduction(block: Any, default: str) -> dict[str, Any]:
     if block.HasField("normalization"):
         default = _NORMALIZATIONS[word(block, "normalization")]
     elif block.HasField("normalize"):
@@ -271,7 +271,7 @@ def _ignored(block: Any) -> int | None:
 
 
 def _softmax_loss(to: Translator, block: Any, softmax: Any, scores: Value, labels: Value) -> Any:
-    layer = layers.SoftmaxLoss(scale=to.loss_weight, **_loss_normalization(block, "valid"))
+    layer = layers.SoftmaxLoss(scale=to.loss_weight, **_reduction(block, "valid"))
     tops = [to.add(layer, *_classes_on_axis_1(to, softmax.axis, scores, labels))]
     if len(to.step.tops) > 1:
         tops.append(to.add(layers.Softmax(softmax.axis), scores, role="softmax"))
@@ -295,10 +295,8 @@ def _euclidean_loss(to: Translator, a: Value, b: Value) -> Any:
 
 
 def _cross_entropy_loss(to: Translator, block: Any, a: Value, b: Value) -> Any:
-    return to.add(
-        layers.SigmoidCrossEntropyLoss(scale=to.loss_weight, **_loss_normalization(block, "batch")),
-        *_same_shape(to, a, b),
-    )
+    layer = layers.SigmoidCrossEntropyLoss(scale=to.loss_weight, **_reduction(block, "batch"))
+    return to.add(layer, *_same_shape(to, a, b))
 
 
 def _contrastive_loss(to: Translator, block: Any, *bottoms: Value) -> Any:

@@ -119,8 +119,8 @@ def _upgrade(old: Any, new: Any) -> None:
 
 def warn_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
     others = [field for field in given(layer) if field.endswith("_param") and field not in blocks]
-    notices.warn_of_fields(layer.name, layer, others, f"has no effect on a {layer.type} layer")
+    notices.warn_if_set(layer.name, layer, others, f"has no effect on a {layer.type} layer")
     for block in blocks:
-        notices.warn_of_fields(
+        notices.warn_if_set(
             block, getattr(layer, block), _IMPLEMENTATION_CHOICES, "chooses among Caffe's kernels; ignored"
         )

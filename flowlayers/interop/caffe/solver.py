@@ -40,6 +40,7 @@ _POLICIES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "poly": (schedules.Polynomial, ("power", "max_iter")),
     "sigmoid": (schedules.Sigmoid, ("gamma", "stepsize")),
 }
+_NET_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 _OPTIONS = {"momentum", "momentum2", "rms_decay", "delta", "gamma", "power", "stepsize", "stepvalue"}
 
 
@@ -59,14 +60,14 @@ def read_solver(path: Path, paths: DataPaths, weights: Sequence[Path], settings:
         raise SettingError(f"{path} is a net; to train it, give a solver that names it")
     document.override(settings)
     solver, nets = document.message, dict[str, Document]()
-    if not any(solver.HasField(field) for field in ("net", "net_param", "train_net", "train_net_param")):
-        document.report_unknown_fields(notices, lambda stray: False)
+    if not any(solver.HasField(field) for field in _NET_FIELDS):
+        document.check_unknown(notices, lambda stray: False)
     phases = _phases(document, nets)
     _refuse_unsupported(path, phases, paths)
     states = [phase.state for phase in phases.values()]
     for each in (document, *nets.values()):
-        each.report_unknown_fields(notices, lambda stray: may_change_result(stray, states, training=True))
-        notices.warn_of_fields(
+        each.check_unknown(notices, lambda stray: may_change_result(stray, states, training=True))
+        notices.warn_if_set(
             each.path, each.message, ("debug_info", "snapshot_diff", "layer_wise_reduce", "force_backward")
         )
     if solver.average_loss not in (1, solver.display):
@@ -123,7 +124,7 @@ def _phases(document: Document, nets: dict[str, Document]) -> dict[str, _Phase]:
         state = state_of(net, kind, *states)
         return _Phase(active(layers_of(net, origin), state), state, batches)
 
-    named = [field for field in given(solver) if field in ("net", "net_param", "train_net", "train_net_param")]
+    named = [field for field in given(solver) if field in _NET_FIELDS]
     if len(named) != 1:
         raise SettingError(f"{path}: a solver needs exactly one of net, net_param, train_net and train_net_param")
     tested = [*solver.test_net_param, *solver.test_net]
@@ -191,7 +192,7 @@ def _optimizer(path: Path, solver: Any, notices: Notices) -> optimizers.Optimize
         raise SettingError(f"{path}: the lr_policy 'step' needs a stepsize from 1 up")
     (optimizer, names), (schedule, fields) = _OPTIMIZERS[kind], _POLICIES[solver.lr_policy]
     unused = {field for field in _OPTIONS.difference(names, fields) if getattr(solver, field)}
-    notices.warn_of_fields(
+    notices.warn_if_set(
         path, solver, unused, f"has no effect with the type {kind} and the lr_policy {solver.lr_policy}"
     )
     with error_prefix(path):

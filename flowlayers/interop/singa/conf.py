@@ -135,4 +135,4 @@ def _sublayer(layer: Any, at: int, prefetch: Any, phase: str) -> str:
 
 def warn_of_other_blocks(layer: Any, blocks: Sequence[str], notices: Notices) -> None:
     others = [field for field in given(layer) if field.endswith("_conf") and field not in blocks]
-    notices.warn_of_fields(layer.name, layer, others, f"has no effect on a {type_of(layer)} layer")
+    notices.warn_if_set(layer.name, layer, others, f"has no effect on a {type_of(layer)} layer")

@@ -21,9 +21,7 @@ def feeds_of(conf: Conf, phase: str, paths: DataPaths, notices: Notices) -> list
         block = getattr(layer, SOURCES[type_of(layer)])
         with error_prefix(layer.name):
             kind = Shard if type_of(layer) == "kShardData" else Lmdb
-            source: Source = kind(
-                paths.find_source(block.path), **paths.source_settings(block.batchsize, block.random_skip)
-            )
+            source: Source = kind(paths.find_source(block.path), **paths.settings(block.batchsize, block.random_skip))
         feeds.append(Feed(layer.name, source, parsers))
     return feeds
 
@@ -86,9 +84,7 @@ def _parser(layer: Any, training: bool, paths: DataPaths, notices: Notices) -> I
             to=layer.name,
         )
     block = layer.mnist_conf
-    notices.warn_of_fields(
-        layer.name, block, ["elastic_freq"], "has no effect here: each image gets a field of its own"
-    )
+    notices.warn_if_set(layer.name, block, ["elastic_freq"], "has no effect here: each image gets a field of its own")
     distortions = {"scaling": block.gamma, "rotation": block.beta, "elastic": block.alpha}
     if any(distortions.values()) or block.resize:
         notices.warn(f"{layer.name}: its distortions and resize are honoured, though SINGA 0.1 ignored them")

@@ -108,10 +108,10 @@ def _warn_of_ignored_fields(conf: Conf, notices: Notices) -> None:
     job, path = conf.job, conf.document.path
     for field, reason in _IGNORED_CLUSTER_FIELDS.items():
         if getattr(job.cluster, field) != 1:
-            notices.warn_of_fields(path, job.cluster, [field], f"has no effect: {reason}")
-    notices.warn_of_fields(path, job, [field for field in ("debug", "disp_after") if getattr(job, field)])
+            notices.warn_if_set(path, job.cluster, [field], f"has no effect: {reason}")
+    notices.warn_if_set(path, job, [field for field in ("debug", "disp_after") if getattr(job, field)])
     if word(job.train_one_batch, "alg") != "kCD":
-        notices.warn_of_fields(path, job.train_one_batch, ["cd_conf"], "has no effect on kBP")
+        notices.warn_if_set(path, job.train_one_batch, ["cd_conf"], "has no effect on kBP")
     for phase, (batches, interval, _) in _evaluations(job).items():
         if interval > 0 and batches <= 0:
             notices.warn(f"{path}: there is no {phase}, since its frequency is given but not its steps")
@@ -120,7 +120,7 @@ def _warn_of_ignored_fields(conf: Conf, notices: Notices) -> None:
 def _optimizer(path: Path, updater: Any, notices: Notices) -> optimizers.Optimizer:
     kind = word(updater, "type")
     unused = {"kAdaGrad": ("momentum", "rmsprop_conf"), "kRMSProp": ("momentum",)}.get(kind, ("delta", "rmsprop_conf"))
-    notices.warn_of_fields(path, updater, unused, f"has no effect on the updater {kind}")
+    notices.warn_if_set(path, updater, unused, f"has no effect on the updater {kind}")
     with error_prefix(f"{path}: updater"):
         rate, schedule = _rate(path, updater.learning_rate, notices)
         common: dict[str, Any] = {"schedule": schedule, "weight_decay": updater.weight_decay}
@@ -135,7 +135,7 @@ def _rate(path: Path, rate: Any, notices: Notices) -> tuple[float, schedules.Sch
     kind, base = word(rate, "type"), rate.base_lr
     own = f"{kind[1:].lower()}_conf"
     others = [field for field in given(rate) if field.endswith("_conf") and field != own]
-    notices.warn_of_fields(path, rate, others, f"has no effect on a learning_rate of type {kind}")
+    notices.warn_if_set(path, rate, others, f"has no effect on a learning_rate of type {kind}")
     if kind == "kFixed":
         return base, None
     block = getattr(rate, own)

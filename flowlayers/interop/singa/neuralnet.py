@@ -1,18 +1,23 @@
-"""Builds a net from a job.conf's `neuralnet`, by translating each of SINGA's layer types to ours."""
+"""Builds a net from a job.conf's `neuralnet`, by translating SINGA's layer types and params to ours."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from flowlayers import layers
 from flowlayers.errors import NetError
 from flowlayers.interop.documents import Notices, problems_by_type, raise_if_unsupported
 from flowlayers.interop.net_builder import NetBuilder, Step, Value, merge_phases
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, layer_key, type_of, warn_of_other_blocks
-from flowlayers.interop.singa.params import Params
+from flowlayers.layers.initializers import Initializer, Slot
 from flowlayers.layers.layer import REGISTRY, parameter_fields
+from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
 from flowlayers.net.node import as_list
@@ -40,6 +45,53 @@ def partition_dim(place: object, message: Any) -> Any:
     if message.partition_dim not in (-1, 0, 1):
         raise NetError(f"{place}: partition_dim must be 0, 1, or -1 for none, but is {message.partition_dim}")
     return None if message.partition_dim == -1 else message.partition_dim
+
+
+class Params:
+    """A param with `share_from` uses its owner's Parameter, whose gradient is then the mean over all its users."""
+
+    def __init__(self, layers: Sequence[Any], trained: Sequence[Any], gain: float, notices: Notices) -> None:
+        """`trained` are the layers of the training phase. Every gradient is multiplied by `gain`."""
+        self._specs: dict[str, Any] = {}
+        users: dict[str, str] = {}
+        for layer in layers:
+            for at, spec in enumerate(layer.param):
+                name = _param_name(layer, at)
+                if users.setdefault(name, layer.name) != layer.name and not spec.share_from:
+                    raise NetError(
+                        f"{layer.name}: {users[name]} also has a param {name!r}; to share it, use share_from"
+                    )
+                self._specs.setdefault(name, spec)
+                if spec.share_from:
+                    reason = "has no effect beside share_from, which takes the owner's settings"
+                    notices.warn_if_set(name, spec, ("lr_scale", "wd_scale", "init"), reason)
+        owners = (self._owner(_param_name(layer, at)) for layer in trained for at in range(len(layer.param)))
+        self._share_counts, self._gain = collections.Counter(owners), gain
+        self._made: dict[str, Parameter] = {}
+        self.names: dict[str, str] = {}
+        """SINGA's name for each parameter of the net."""
+
+    def of(self, layer: Any, at: int, name: str) -> Parameter:
+        """Returns the Parameter for the layer's param `at`. It is called `name` unless an earlier layer shares it."""
+        owner = self._owner(_param_name(layer, at))
+        if owner not in self._made:
+            spec = self._specs[owner]
+            name = f"{name}~{len(self.names)}" if name in self.names else name
+            gain = self._gain / max(self._share_counts[owner], 1)
+            self._made[owner] = Parameter(
+                _initializer(spec.init), rate=spec.lr_scale, decay=spec.wd_scale, gain=gain, name=name
+            )
+            self.names[name] = owner
+        return self._made[owner]
+
+    def _owner(self, name: str) -> str:
+        chain = [name]
+        while shared := self._specs[chain[-1]].share_from:
+            if shared not in self._specs or shared in chain:
+                problem = "leads back to it" if shared in chain else "no layer has"
+                raise NetError(f"{chain[-1]}: has share_from {shared!r}, which {problem}")
+            chain.append(shared)
+        return chain[-1]
 
 
 @dataclasses.dataclass
@@ -75,7 +127,7 @@ class Translator:
 
     def weight_and_bias(self, block: Any) -> dict[str, Any]:
         if not block.bias_term:
-            self.notices.warn_of_fields(self.step.name, block, ["bias_term"], _NEWLY_HONOURED)
+            self.notices.warn_if_set(self.step.name, block, ["bias_term"], _NEWLY_HONOURED)
         return {"weight": self.learned(0, "weight"), "bias": block.bias_term and self.learned(1, "bias")}
 
     def require(self, condition: bool, message: str) -> None:
@@ -96,7 +148,7 @@ def _inner_product(to: Translator, block: Any, x: Value) -> Any:
 def _pooling(ties: Any) -> Callable[..., Any]:
     def translate(to: Translator, block: Any, x: Value) -> Any:
         if block.pad:
-            to.notices.warn_of_fields(to.step.name, block, ["pad"], _NEWLY_HONOURED)
+            to.notices.warn_if_set(to.step.name, block, ["pad"], _NEWLY_HONOURED)
         kind: Any = "max" if word(block, "pool") == "MAX" else "average"
         return to.add(layers.Pooling(kind, block.kernel, block.stride, block.pad, ties=ties), x)
 
@@ -110,7 +162,7 @@ def _lrn(to: Translator, block: Any, x: Value) -> Any:
 
 def _relu(to: Translator, block: Any, x: Value) -> Any:
     if block.negative_slope:
-        to.notices.warn_of_fields(to.step.name, block, ["negative_slope"], _NEWLY_HONOURED)
+        to.notices.warn_if_set(to.step.name, block, ["negative_slope"], _NEWLY_HONOURED)
     return to.add(layers.ReLU(block.negative_slope), x)
 
 
@@ -215,7 +267,7 @@ def check_supported(conf: Conf, notices: Notices) -> None:
         conf.document.path, problems_by_type(built_in, "is not supported") + problems_by_type(users, advice)
     )
     taken = [stray for layer in layers for stray in conf.extensions(layer)]
-    conf.document.report_unknown_fields(notices, _may_change_result, taken)
+    conf.document.check_unknown(notices, _may_change_result, taken)
 
 
 def _may_change_result(stray: Stray) -> bool:
@@ -264,3 +316,25 @@ def _steps(conf: Conf, phase: str) -> list[Step]:
         Step(layer.name, sources, parts.get(layer.name) or [layer.name], layer, layer_key(layer, sources))
         for layer, sources in layers
     ]
+
+
+def _initializer(init: Any) -> Initializer:
+    kind = word(init, "type")
+
+    def fill(slot: Slot, random: np.random.Generator) -> np.ndarray:
+        rows, columns = (
+            (slot.shape[0], math.prod(slot.shape[1:])) if len(slot.shape) > 1 else (1, math.prod(slot.shape))
+        )
+        fans = {"kGaussianSqrtFanIn": columns, "kUniformSqrtFanIn": columns / 3, "kUniformSqrtFanInOut": rows + columns}
+        values = np.ones(slot.shape)
+        if kind.startswith("kGaussian"):
+            values = init.mean + init.std * random.standard_normal(slot.shape)
+        elif kind.startswith("kUniform"):
+            values = init.low + (init.high - init.low) * random.random(slot.shape)
+        return values * (init.value / math.sqrt(fans.get(kind, 1)))
+
+    return fill
+
+
+def _param_name(layer: Any, at: int) -> str:
+    return str(layer.param[at].name or f"{layer.name}_param{at}")

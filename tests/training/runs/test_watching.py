@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import flowlayers as fl
 from flowlayers.errors import SettingError
 from flowlayers.optim.policies import should_stop
-from flowlayers.training.display import Display
+from flowlayers.training.progress import Display
 from flowlayers.training.run_folder import read_metrics
 from tests.training.comparing import CPU, assert_close, timeless
 from tests.training.job_file import build

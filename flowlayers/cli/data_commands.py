@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.options import ROOT, read_settings
+from flowlayers.cli.options import ROOT, progress_bar, read_settings
 
 _SHOWN_KINDS, SHOWN_LINES = 5, 30
 
@@ -29,7 +29,7 @@ def _classes(context: click.Context, parameter: click.Parameter, text: str | Non
 def _png(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
     """Refuses a bad name before a whole data set is read."""
     if path is not None:
-        from flowlayers.report.samples import check_sheet_path
+        from flowlayers.report.sample_sheet import check_sheet_path
 
         check_sheet_path(path)
     return path
@@ -58,8 +58,6 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
     SOURCE is any of those, class folders, a list file, or IDX images. Samples and class folders may also be in a
     .tar.gz, .tar.bz2, .tar.xz or .zip, which is unpacked under TMPDIR meanwhile. OUT appears whole or not at all.
     """
-    from tqdm import tqdm
-
     from flowlayers.data import Folder
     from flowlayers.data.detect import open_source
     from flowlayers.tools import pack as tool
@@ -68,7 +66,7 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
     source = open_source(sources, root, source_color, **settings)
     if settings["classes"] and not (isinstance(source, Folder) or getattr(source, "_folder_labels", None)):
         raise click.UsageError(f"--classes goes with class folders or a list file, but {source!r} stores its labels")
-    with tqdm(total=len(source), unit=" records", disable=None, leave=False) as bar:
+    with progress_bar(len(source)) as bar:
         packed = tool.pack(source, out, progress=bar.update, **options)
     left_out = f", and left out {len(packed.skipped):,} bad" if packed.skipped else ""
     click.echo(f"Wrote {packed.records:,} records to {click.format_filename(out)}{left_out}.")
@@ -85,14 +83,12 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
 def inspect(
     sources: tuple[str, ...], limit: int | None, as_json: bool, root: str | None, sheet: Path | None, **job: Any
 ) -> None:
-    """Tell the format, count, shapes, classes and bad records of SOURCE.
+    """Print the format, count, shapes, classes and bad records of SOURCE.
 
     The exit status is 1 if any record is bad.
 
     SOURCE may also be a job that train takes. --sheet then draws its training stream, as augmented.
     """
-    from tqdm import tqdm
-
     from flowlayers.data.detect import open_source
     from flowlayers.tools import inspect as tool
 
@@ -106,7 +102,7 @@ def inspect(
     if any(job.values()):
         raise click.UsageError(f"--data and --set go with a job, but {sources[0]} is none")
     source = open_source(sources, root)
-    with tqdm(total=min(limit or len(source), len(source)), unit=" records", disable=None, leave=False) as bar:
+    with progress_bar(min(limit or len(source), len(source))) as bar:
         found = tool.inspect(source, limit, bar.update)
     lines = [
         f"format: {found.format}",

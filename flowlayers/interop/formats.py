@@ -1,4 +1,4 @@
-"""Loads jobs and models from files of any supported format."""
+"""Loads jobs and models from files of any supported format, and saves models in those formats."""
 
 from __future__ import annotations
 
@@ -7,32 +7,36 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowlayers.errors import ModelFileError, SettingError
-from flowlayers.files import read_bytes
+from flowlayers.files import read_bytes, write_bytes
 from flowlayers.interop.caffe.deploy import read_deploy
+from flowlayers.interop.caffe.net_writer import prototxt_of
 from flowlayers.interop.caffe.solver import read_solver
 from flowlayers.interop.data_paths import DataPaths
 from flowlayers.interop.documents import read_text
-from flowlayers.interop.hdf5 import read_hdf5
+from flowlayers.interop.hdf5 import read_hdf5, write_hdf5
+from flowlayers.interop.onnx.writer import write_onnx
+from flowlayers.interop.singa.checkpoint import write_checkpoint
 from flowlayers.interop.singa.job_reader import read_for_predicting, read_job
-from flowlayers.interop.weight_files import format_of, read_matching_weights
+from flowlayers.interop.weight_files import format_of, read_matching_weights, write_caffe_weights
 from flowlayers.model import loading
-from flowlayers.model.model import Model
+from flowlayers.model.model import Model, header_of
 from flowlayers.model.net import Net
 from flowlayers.model.weights import load_by_name, warn_of_unused
 from flowlayers.training.job import Job
 
 PathLike = str | os.PathLike[str]
+_WRITTEN_FORMATS = {
+    "flowlayers": r".*\.safetensors",
+    "onnx": r".*\.onnx",
+    "caffe net": r".*\.prototxt",
+    "caffe weights": r".*\.caffemodel(\.h5)?",
+    "hdf5": r".*\.(h5|hdf5)",
+    "singa": r".*\.bin|step\d+-worker\d+",
+}
 _log = logging.getLogger("flowlayers")
-
-
-class Loaded(NamedTuple):
-    """`names` has SINGA's name for each parameter, if the net came from a job.conf."""
-
-    model: Model
-    names: Mapping[str, str] | None
 
 
 def load_job(
@@ -70,10 +74,13 @@ def load(
     batch, for a net that does not give its input's shape. The weights must cover every parameter.
     """
     hardware = {"device": device, "threads": threads, "precision": precision}
-    return load_with_names(Path(path), _paths(weights), example, **hardware).model
+    return load_with_names(Path(path), _paths(weights), example, **hardware)[0]
 
 
-def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] | None, **hardware: Any) -> Loaded:
+def load_with_names(
+    path: Path, weights: Sequence[Path], example: Sequence[int] | None, **hardware: Any
+) -> tuple[Model, Mapping[str, str] | None]:
+    """Does what `load` does, and also returns SINGA's name for each parameter if the net came from a job.conf."""
     kind, names, shape = format_of(path), None, None if example is None else tuple(example)
     model: Model | None = None
     if kind == "safetensors":
@@ -97,13 +104,13 @@ def load_with_names(path: Path, weights: Sequence[Path], example: Sequence[int] 
             _log.warning(f"{path}: no weights were given, so the parameters have their starting values; see --weights")
     if values is not None:
         warn_of_unused(", ".join(map(str, weights)), load_by_name(model.parameters, values).unused)
-    return Loaded(model, names)
+    return model, names
 
 
 def _all_weights(net: Net, paths: Sequence[Path], names: Mapping[str, str] | None) -> dict[str, Any]:
     values = read_matching_weights(net, paths, names)
     if missing := [name for name in net.variables if name not in values]:
-        files, listed = ", ".join(map(str, paths)), ", ".join(missing[:8]) + (", ..." if missing[8:] else "")
+        files, listed = ", ".join(map(str, paths)), ", ".join(missing[:8]) + (", ..." if len(missing) > 8 else "")
         raise ModelFileError(f"{files}: has no weights for {listed}; it is truncated, or is for another net")
     return values
 
@@ -114,3 +121,58 @@ def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
 
 def _is_singa(path: Path) -> bool:
     return path.suffix == ".conf" or bool(re.search(r"^[ \t]*neuralnet\b", read_text(path), re.MULTILINE))
+
+
+def _format_to_write(path: Path) -> str:
+    for kind, pattern in _WRITTEN_FORMATS.items():
+        if re.fullmatch(pattern, path.name):
+            return kind
+    raise SettingError(
+        f"{path}: the name must end in .safetensors, .onnx, .prototxt, .caffemodel, .caffemodel.h5 or .h5, "
+        "or for SINGA in .bin or step<N>-worker<N>"
+    )
+
+
+def files_replaced(path: Path) -> list[Path]:
+    """Returns the files that `save` writes even if they already exist."""
+    return [path, path.with_suffix(".caffemodel")] if _format_to_write(path) == "caffe net" else [path]
+
+
+def save(model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str] | None = None) -> list[Path]:
+    """Writes the model in the format that the name asks for, and returns the files written.
+
+    .safetensors and .h5 hold the whole model. .onnx holds what `predict` runs, for any batch size. .prototxt holds the
+    same for Caffe, and gets a .caffemodel beside it. .caffemodel and .caffemodel.h5 hold the weights, and get a
+    .prototxt beside them unless one is there. .bin and step<N>-worker<N> are SINGA checkpoints, in which a parameter
+    has its own name unless `names` gives another.
+    """
+    path = Path(path)
+    kind = _format_to_write(path)
+    if kind == "flowlayers":
+        model.save(path)
+    elif kind == "onnx":
+        write_onnx(model, path)
+    elif kind == "hdf5":
+        write_hdf5(path, dict(model.parameters), header_of(model))
+    elif kind == "singa":
+        write_checkpoint(model, path, names or {})
+    elif kind == "caffe net":
+        text = prototxt_of(model.net, path.stem)
+        write_caffe_weights(model, files_replaced(path)[1])
+        write_bytes(path, text.encode())
+    else:
+        write_caffe_weights(model, path)
+        return [path, *_net_beside(model, path.with_name(path.name.rpartition(".caffemodel")[0] + ".prototxt"))]
+    return files_replaced(path)
+
+
+def _net_beside(model: Model, path: Path) -> list[Path]:
+    if path.exists():
+        _log.info(f"{path} is left as it is")
+        return []
+    try:
+        write_bytes(path, prototxt_of(model.net, path.stem).encode())
+    except ModelFileError as error:
+        _log.warning(f"only the weights are written, since {error}")
+        return []
+    return [path]

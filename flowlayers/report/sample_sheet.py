@@ -1,8 +1,9 @@
-"""A sheet of what a stream hands to a net."""
+"""Draws a contact sheet of the samples that a stream gives a net."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ def sheet(stream: Stream, path: str | os.PathLike[str]) -> None:
         raise DataError(f"{stream.source!r} gives no sample to draw")
     height, width = np.max([cell.shape[:2] for cell in cells], axis=0)
     across = min(max(_ACROSS * (SIDE + GAP) // width, 1), len(cells))
-    canvas = np.full((GAP + height * -(-len(cells) // across), GAP + width * across, 3), 255, np.uint8)
+    canvas = np.full((GAP + height * math.ceil(len(cells) / across), GAP + width * across, 3), 255, np.uint8)
     for number, cell in enumerate(cells):
         _paste(canvas, cell, GAP + number // across * height, GAP + number % across * width)
     write_bytes(path, as_png(canvas))
@@ -54,7 +55,7 @@ def check_sheet_path(path: Path) -> None:
 
 
 def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any]) -> np.ndarray:
-    """A sample's pictures in a row, over a line for each of its small fields."""
+    """Draws one sample: its images in a row, and under them a line of text for each of its small fields."""
     labels = {to for parser in stream.parsers for to, field in parser._renames().items() if field == "label"}
     pictures, masks, lines = [], [], list[str]()
     for name, value in sample.items():
@@ -75,7 +76,7 @@ def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any
     lines = lines[:_MOST_LINES]
     cell = np.full((SIDE + _LINE * len(lines) + GAP, (SIDE + 2) * len(pictures) - 2 + GAP, 3), 255, np.uint8)
     for number, pixels in enumerate(pictures):
-        factor = -(-SIDE // max(pixels.shape[:2]))  # Whole pixels first, so that a small image stays sharp.
+        factor = math.ceil(SIDE / max(pixels.shape[:2]))  # Repeating whole pixels keeps a small image sharp.
         tile = shrink_to_fit(pixels.repeat(factor, 0).repeat(factor, 1), SIDE)
         _paste(cell, tile, SIDE - len(tile), number * (SIDE + 2))
     for number, line in enumerate(lines, 1):
@@ -89,13 +90,13 @@ def _class_name(classes: Sequence[str], number: int) -> str:
 
 
 def _coloured(mask: np.ndarray) -> np.ndarray:
-    """Hues a golden angle apart, so that neighbouring numbers differ; 0 is black."""
+    """Colours a mask. Hues are a golden angle apart, so that neighbouring labels differ, and 0 is black."""
     hues = (mask.astype(np.int64) * 69 % 180).astype(np.uint8)
     return cv2.cvtColor(np.dstack([hues, np.full_like(hues, 170), (mask != 0) * np.uint8(235)]), cv2.COLOR_HSV2RGB)
 
 
 def _fitted(text: str, width: int) -> str:
-    """In ASCII, which is all that OpenCV's font has, and cut to `width` pixels."""
+    """Converts text to ASCII, which is all that OpenCV's font has, and cuts it to `width` pixels."""
     letters = (letter for letter in unicodedata.normalize("NFKD", text[:80]) if not unicodedata.combining(letter))
     text = "".join(letter if " " <= letter <= "~" else "?" for letter in letters)
     while cv2.getTextSize(text, _FONT, _FONT_SCALE, 1)[0][0] > width:

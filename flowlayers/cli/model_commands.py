@@ -1,23 +1,14 @@
-"""The commands `train`, `predict` and `demo`."""
+"""The commands that train or use a model: `train`, `predict`, `demo`, `eval`, `report` and `convert`."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
-from flowlayers.cli.options import (
-    DEVICE,
-    IMPORT,
-    MEAN,
-    OUT,
-    OVERWRITE,
-    PRECISION,
-    SCALE,
-    THREADS,
-    WEIGHTS,
-    read_settings,
-)
+from flowlayers.cli.data_commands import SHOWN_LINES
+from flowlayers.cli.options import IMPORT, OUT, OVERWRITE, ROOT, WEIGHTS, hardware, loading, progress_bar, read_settings
 from flowlayers.errors import SettingError
 
 
@@ -26,9 +17,7 @@ from flowlayers.errors import SettingError
 @click.option("--data", metavar="PATH", help="For the job's build function; or where a Caffe or SINGA job's data is.")
 @click.option("--weights", metavar="FILE", help="Start from these weights.")
 @click.option("--steps", type=click.IntRange(1), help="The number of updates.")
-@DEVICE
-@THREADS
-@PRECISION
+@hardware
 @click.option("--seed", type=click.IntRange(0), help="For the first weights, dropout, and the training stream.")
 @click.option("--log-every", type=click.IntRange(1), help="Steps between lines of training metrics.")
 @OUT
@@ -56,23 +45,24 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
     from flowlayers.distributed.mpi import abort_on_error, world
     from flowlayers.model.model_file import MODEL_FILE
     from flowlayers.net.ranks import Ranks
-    from flowlayers.tools.jobs import default_folder, load_job, told_once
+    from flowlayers.tools.jobs import default_folder, load_job, log_on_rank_zero
 
     names = ("device", "threads", "precision", "ranks", "resume", "overwrite", "tensorboard")
-    running = {name: options.pop(name) for name in names}
-    with abort_on_error(team := Ranks() if running["ranks"] == 1 else world()):
-        if running["ranks"] and team.size > 1:
+    run_options = {name: options.pop(name) for name in names}
+    ranks = Ranks() if run_options["ranks"] == 1 else world()
+    with abort_on_error(ranks):
+        if run_options["ranks"] and ranks.size > 1:
             raise SettingError("--ranks plays all ranks in one process; leave it out under mpiexec")
-        with told_once(team):
+        with log_on_rank_zero(ranks):
             loaded = load_job(job, **options)
         if summary:
-            told = loaded.net.summary(loaded.train.batch_size, ranks=running["ranks"] or team.size)
+            message = loaded.net.summary(loaded.train.batch_size, ranks=run_options["ranks"] or ranks.size)
         else:
-            out = out or default_folder(Path(job).stem, running["resume"], running["overwrite"])
-            loaded.run(out, **running)
-            told = f"Saved {click.format_filename(out / MODEL_FILE)}"
-    if team.leads:
-        click.echo(told)
+            out = out or default_folder(Path(job).stem, run_options["resume"], run_options["overwrite"])
+            loaded.run(out, **run_options)
+            message = f"Saved {click.format_filename(out / MODEL_FILE)}"
+    if ranks.leads:
+        click.echo(message)
 
 
 @click.command()
@@ -80,12 +70,8 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @WEIGHTS
 @click.option("--output", metavar="FILE", type=Path, help="Write all outputs to a .npz or .csv file.")
-@MEAN
-@SCALE
-@IMPORT
-@DEVICE
-@THREADS
-@PRECISION
+@loading
+@hardware
 def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run MODEL on image files, folders of them, or .npy and .npz arrays.
 
@@ -121,10 +107,8 @@ def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **opt
 @click.command()
 @OUT
 @OVERWRITE
-@DEVICE
-@THREADS
-@PRECISION
-def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
+@hardware
+def demo(out: Path | None, overwrite: bool, **options: Any) -> None:
     """Pack a sample of Fashion-MNIST into LMDBs, stream them, train a small conv net and test it."""
     from flowlayers.distributed.mpi import launched_ranks
     from flowlayers.model.model_file import MODEL_FILE
@@ -139,7 +123,7 @@ def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
         picture = tool.pack_sample(out / "data", overwrite)
     job = tool.build(out / "data")
     click.echo(job.net.summary(job.train.batch_size))
-    job.run(out, ranks=1, overwrite=overwrite, **hardware)
+    job.run(out, ranks=1, overwrite=overwrite, **options)
     last = read_metrics(out)[-1]
     model, image, packed = (shlex.quote(str(path)) for path in (out / MODEL_FILE, picture, out / "data"))
     program = click.get_current_context().find_root().info_name
@@ -149,3 +133,84 @@ def demo(out: Path | None, overwrite: bool, **hardware: Any) -> None:
     click.echo(f"  {program} inspect {shlex.quote(str(out / 'data' / 'train'))}")
     click.echo(f"  {program} train pipelines/lenet.py --data {packed} --steps 2000    (in the repository)")
     click.echo(f"  {program} train finetune --data PHOTOS    (a folder with a subfolder for each class)")
+
+
+@click.command("eval")
+@click.argument("model_path", metavar="MODEL")
+@click.option("--data", metavar="PATH", required=True, help="The labelled data.")
+@click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
+@ROOT
+@WEIGHTS
+@loading
+@hardware
+def evaluate(model_path: str, data: str, as_json: bool, root: str | None, **options: Any) -> None:
+    """Print the loss, accuracy and per-class recall and precision of MODEL.
+
+    MODEL is a model file, a run's folder, or a Caffe net or SINGA job.conf with --weights. Images get the
+    preprocessing that it was trained with, and classes are matched to its own by name.
+
+    PATH is a source that inspect opens, such as class folders or a list file. Of a folder that holds a train and a
+    test set, as image folders, list files, LMDBs or IDX files, the test set is used, or else the one named val.
+    """
+    from flowlayers.model.summary import table
+    from flowlayers.report.confusion import COLUMNS, weakest
+    from flowlayers.report.curves import format_metric
+    from flowlayers.tools import evaluate as tool
+    from flowlayers.tools.predict import open_model
+
+    source = tool.open_test_data(data, root)
+    model = open_model(model_path, example=tool.example_of(source), **options)
+    click.echo(click.format_filename(f"evaluating {source!r} on {model.device}"), err=True)
+    with progress_bar(len(source)) as bar:
+        found = tool.evaluate(model, source, options["threads"], bar.update)
+    lines = [
+        f"records: {found.records:,}",
+        *(f"{name}: {format_metric(name, value)}" for name, value in found.metrics.items()),
+    ]
+    shown = [each for each in found.classes if each.records]
+    if len(shown) > SHOWN_LINES:
+        lines.append(f"the weakest {SHOWN_LINES} of {len(shown):,} classes, all of which --json lists:")
+        shown = weakest(shown)[:SHOWN_LINES]
+    if shown:
+        lines += ["", table([COLUMNS, *(each.cells() for each in shown)], "<>>>")]
+    click.echo(json.dumps(found.to_json()) if as_json else click.format_filename("\n".join(lines)))
+
+
+@click.command()
+@click.argument("run", type=Path)
+@click.option("--output", metavar="FILE", type=Path, help="By default RUN/report.html.")
+@IMPORT
+def report(run: Path, output: Path | None) -> None:
+    """Write the folder RUN as one HTML page.
+
+    It shows the curves, the confusions and worst mistakes, where the time goes, the graph, and the weights. The run may
+    be unfinished, or still going.
+    """
+    from flowlayers.report import write
+
+    click.echo(f"Wrote {click.format_filename(write(run, output))}")
+
+
+@click.command()
+@click.argument("source", type=Path)
+@click.argument("destination", type=Path)
+@click.option("--weights", metavar="FILE", type=Path, multiple=True, help="The weights for SOURCE; later files win.")
+@loading
+@click.option("--overwrite", is_flag=True, help="Replace files that exist.")
+def convert(source: Path, destination: Path, **options: Any) -> None:
+    """Write the model SOURCE in the format that DESTINATION's name asks for.
+
+    SOURCE is a model file, a run's folder, or a Caffe net or SINGA job.conf with --weights.
+
+    \b
+    .safetensors    our model file
+    .h5             the same in HDF5
+    .onnx           ONNX, for any batch size
+    .prototxt       a Caffe deploy file, and its .caffemodel
+    .caffemodel     Caffe's weights; .caffemodel.h5 for its HDF5 form
+    .bin            a SINGA checkpoint, as is step<N>-worker<N>
+    """
+    from flowlayers.tools import convert as tool
+
+    for path in tool.convert(source, destination, **options):
+        click.echo(f"Wrote {click.format_filename(path)}")
