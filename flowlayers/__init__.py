@@ -1,6 +1,6 @@
 """Train conv nets from streamed data.
 
-Names are imported on first use, so that a program that only streams does not load the layers, nor `--help` anything.
+Names are imported on first use, so a program that only streams does not load the layers, and `--help` starts at once.
 """
 
 import importlib
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from flowlayers.model.model import Model
     from flowlayers.model.net import Net
     from flowlayers.stream import Batch, Prefetch, Stream
-    from flowlayers.training.callbacks import Progress
     from flowlayers.training.job import Job
+    from flowlayers.training.progress import Progress
 
 __all__ = [
     "Batch",
@@ -39,7 +39,7 @@ __all__ = [
     "testing",
 ]
 
-_HOMES = {
+_MODULES = {
     "Batch": "stream",
     "Input": "layers.wiring",
     "Job": "training.job",
@@ -47,15 +47,15 @@ _HOMES = {
     "Net": "model.net",
     "Parameter": "layers.parameter",
     "Prefetch": "stream",
-    "Progress": "training.callbacks",
+    "Progress": "training.progress",
     "Stream": "stream",
     "load": "model.loading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"flowlayers.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"flowlayers.{_MODULES[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"flowlayers.{name}")
     raise AttributeError(f"module 'flowlayers' has no attribute {name!r}")

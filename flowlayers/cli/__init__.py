@@ -5,10 +5,8 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.convert import convert
-from flowlayers.cli.data import inspect, pack
-from flowlayers.cli.models import demo, predict, train
-from flowlayers.cli.results import evaluate, report
+from flowlayers.cli.data_commands import inspect, pack
+from flowlayers.cli.model_commands import convert, demo, evaluate, predict, report, train
 from flowlayers.errors import Error
 
 
@@ -21,7 +19,7 @@ class _Commands(click.Group):
         except (Error, OSError, MemoryError) as error:
             raise click.ClickException(str(error) or "out of memory") from error
         except KeyboardInterrupt as interrupt:
-            if not getattr(interrupt, "is_echo", False):
+            if not getattr(interrupt, "is_silent", False):
                 click.echo("Interrupted.", err=True)
             raise click.exceptions.Exit(130) from None
 

@@ -1,4 +1,4 @@
-"""A Job that also does what its foreign file says about the device and about saving."""
+"""A Job that also follows its Caffe or SINGA file's choice of device and schedule of snapshots."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from flowlayers.compiler.device import Device
 from flowlayers.errors import ModelFileError
 from flowlayers.model.model import Model
 from flowlayers.net.ranks import Ranks
-from flowlayers.training.callbacks import Callback, Progress
-from flowlayers.training.job import Job
+from flowlayers.training.job import Hooks, Job
+from flowlayers.training.progress import Callback, Progress
 
 _log = logging.getLogger("flowlayers")
 
 
 @dataclass(frozen=True)
-class Saving:
-    """Weights go to `folder`, or with None to the run's own, after the steps in `at` and perhaps at the end."""
+class SnapshotPolicy:
+    """Says to write weights after the steps in `at`, and perhaps at the end. A `folder` of None is the run's own."""
 
     write: Callable[[Model, Path], None]
     folder: Path | None
@@ -29,7 +29,7 @@ class Saving:
     at_end: bool = True
 
     def save(self, model: Model, run: Path | None) -> None:
-        """A folder that cannot be written to is no reason to lose a run, so the run's own takes its place."""
+        """Writes a snapshot. If `folder` cannot be written to, it warns and uses the run's folder instead."""
         for folder in (self.folder, run):
             if folder is not None:
                 try:
@@ -43,43 +43,51 @@ class Saving:
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedJob(Job):
-    """`mode` is "CPU", which `device="auto"` obeys, or "GPU" with the number `gpu`, or None."""
+    hooks: ImportedHooks
 
-    saving: Saving
+    def _hooks(self) -> Hooks:
+        return self.hooks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedHooks(Hooks):
+    """`mode` is Caffe's solver_mode: "CPU", which `device="auto"` obeys; "GPU", with the index `gpu`; or None."""
+
+    snapshots: SnapshotPolicy
     mode: str | None = None
     gpu: int = 0
     workers: int = 1
     """The number of ranks that the file is written for."""
 
-    def _callbacks(self, folder: Path | None) -> Sequence[Callback]:
+    def callbacks(self, folder: Path | None) -> Sequence[Callback]:
         def save(progress: Progress) -> None:
-            if progress.step in self.saving.at:
-                self.saving.save(progress.model, folder)
+            if progress.step in self.snapshots.at:
+                self.snapshots.save(progress.model, folder)
 
-        return [save, *self.callbacks]
+        return [save]
 
-    def _finished(self, model: Model, folder: Path | None) -> None:
-        if self.saving.at_end and model.step not in self.saving.at:
-            self.saving.save(model, folder)
+    def on_finish(self, model: Model, folder: Path | None) -> None:
+        if self.snapshots.at_end and model.step not in self.snapshots.at:
+            self.snapshots.save(model, folder)
 
-    def _device(self, asked: str, ranks: Ranks, opener: Callable[[str], Device]) -> Device:
-        tell = _log.warning if ranks.leads else _log.debug
+    def choose_device(self, asked: str, ranks: Ranks, open_named: Callable[[str], Device]) -> Device:
+        warn = _log.warning if ranks.leads else _log.debug
         if self.workers not in (1, ranks.size):
-            tell(
+            warn(
                 f"nworkers_per_group is {self.workers}, but the job runs on {ranks.size}, with the same results; "
                 f"start it with mpiexec -n {self.workers} for a rank for each worker"
             )
         if asked == "auto" and self.mode == "CPU":
             asked = "cpu"
-        device = opener(asked)
+        device = open_named(asked)
         if self.mode == "GPU" and isinstance(device, Cpu):
             reason = "the CPU was asked for" if asked == "cpu" else "no GPU can be used"
-            tell(f"solver_mode is GPU, but {reason}; training on the CPU")
+            warn(f"solver_mode is GPU, but {reason}; training on the CPU")
         elif self.mode == "GPU" and asked == "auto" and self.gpu:
-            return opener(f"cuda:{self.gpu}")
+            return open_named(f"cuda:{self.gpu}")
         return device
 
 
-def every(interval: int, first: int) -> Container[int]:
-    """The steps from `first` on at `interval`; none if that is 0."""
+def steps_every(interval: int, first: int) -> Container[int]:
+    """Returns the steps from `first` on, `interval` apart. An interval of 0 gives no steps."""
     return range(first, 2**62, interval) if interval > 0 else ()

@@ -17,9 +17,8 @@ from flowlayers.layers.layer import Layer, as_list
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.wiring import Input
 from flowlayers.model.description import describe
-from flowlayers.model.dump import Dump
 from flowlayers.model.loading import load
-from flowlayers.model.model import Model
+from flowlayers.model.model import Dump, Model
 from flowlayers.model.net import Net
 from flowlayers.testing.differences import NEGLIGIBLE, Columns, columns
 from flowlayers.testing.interpreting import InterpretedNet
