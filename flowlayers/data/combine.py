@@ -9,6 +9,7 @@ import numpy as np
 from flowlayers.data.pairing import paired
 from flowlayers.data.source import BulkSource, Source
 from flowlayers.errors import DataError, SettingError
+from flowlayers.stream.layers import reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
@@ -24,7 +25,8 @@ class _Combined(BulkSource):
         self._name = f"{type(self).__name__}({', '.join(map(repr, parts))})"
         self.settings = parts[0].settings.changed(**settings)
         self.damage = tuple(message for part in parts for message in part.damage)
-        self._local, self._readers = all(part._local for part in parts), max(part._readers for part in parts)
+        self._local = all(reader_of(part).is_local for part in parts)
+        self._readers = max(reader_of(part).threads for part in parts)
         self.classes = next((part.classes for part in parts if part.classes), None)
         self.color_order = next((part.color_order for part in parts if part.color_order), None)
 
@@ -83,7 +85,7 @@ class Mix(_Combined):
         rows = Rows(len(indices))
         for owner in np.unique(owners):
             mine = np.flatnonzero(owners == owner)
-            rows.put(mine.tolist(), self._parts[owner]._read(indices[mine] - self._starts[owner]))
+            rows.put(mine.tolist(), reader_of(self._parts[owner]).read(indices[mine] - self._starts[owner]))
         return rows
 
 
@@ -124,12 +126,12 @@ class Zip(_Combined):
 
     def _color_order_of(self, field: str) -> str | None:
         part, own = self._added.get(field, (self._parts[0], field))
-        return part._color_order_of(own)
+        return reader_of(part).color_order(own)
 
     def _read(self, indices: np.ndarray) -> Rows:
-        rows = self._parts[0]._read(indices)
+        rows = reader_of(self._parts[0]).read(indices)
         for name, (part, field) in self._added.items():
-            other = part._read(indices)
+            other = reader_of(part).read(indices)
             rows.fields[name] = other.column(field)
             for row, reason in other.bad.items():
                 rows.bad.setdefault(row, f"its {name!r} {reason}")
@@ -154,7 +156,7 @@ class Abreast(_Combined):
     def _read(self, indices: np.ndarray) -> Rows:
         rows = Rows(len(indices))
         for number, part in enumerate(self._parts):
-            own = part._read(indices % len(part))
+            own = reader_of(part).read(indices % len(part))
             rows.fields |= {f"{number}.{field}": column for field, column in own.fields.items()}
             rows.bad |= own.bad
         return rows

@@ -1,5 +1,6 @@
 """Image files, in class folders or named by a list."""
 
+import dataclasses
 import os
 import zlib
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from flowlayers.data.names import some_of
 from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, class_names, spread
 from flowlayers.data.system_calls import read_files
 from flowlayers.errors import DataError, SettingError
+from flowlayers.stream.layers import Reader
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import check_stopped
@@ -52,22 +54,25 @@ class Folder(BulkSource):
             raise SettingError(f"root= goes with a list file, but {path} is a folder")
         self._shown_root = path if path.is_dir() else Path(path.parent if root is None else root).expanduser()
         self._root = os.fsencode(self._shown_root.absolute())
-        self._is_list = not path.is_dir()
+        self._is_directory = path.is_dir()
         try:
-            listing = read_list(path, self._shown_root, classes) if self._is_list else scan(path, classes)
+            listing = scan(path, classes) if self._is_directory else read_list(path, self._shown_root, classes)
         except OSError as error:
-            action = "read" if self._is_list else "list"
+            action = "list" if self._is_directory else "read"
             raise DataError(f"cannot {action} {error.filename}: {error.strerror}") from error
         self._files, self._numbers, self.classes = listing.files, listing.labels, listing.classes
-        self._passed_over = listing.passed_over
+        self._unread = listing.passed_over
         if len(self) == 0:
-            others = f" that can be read, but {some_of(self._passed_over, 3)}" if self._passed_over else ""
+            others = f" that can be read, but {some_of(self._unread, 3)}" if self._unread else ""
             raise DataError(f"{path} holds no images{others}")
         if not any(os.path.exists(self._path(index)) for index in spread(len(self))):
             raise DataError(f"{path} names files that do not exist, such as {self.describe(0)}; say where with root=")
 
     def __len__(self) -> int:
         return len(self._files["image"])
+
+    def __reader__(self) -> Reader:
+        return dataclasses.replace(super().__reader__(), is_directory=self._is_directory, passed_over=self._unread)
 
     def key(self, index: int) -> str:
         return os.fsdecode(self._files["image"][index])

@@ -9,6 +9,7 @@ from flowlayers.data.folder import Folder
 from flowlayers.data.names import is_image_name
 from flowlayers.data.source import Source, Subset
 from flowlayers.errors import DataError
+from flowlayers.stream.layers import reader_of
 
 _WORD = re.compile(r"[0-9]+|[^\W0-9_]+|/")
 _LETTER_OR_NUMBER = re.compile(r"[0-9]+|.")
@@ -23,7 +24,7 @@ def paired(source: Source, other: Source) -> Source:
     A folder's order is an accident of sorting, so two folders are paired by name. Any other order may be the user's
     choice, as in a list of pairs to compare: it is kept, with a warning if the names say otherwise.
     """
-    are_folders = all(isinstance(each, Folder) and not each._is_list for each in (source, other))
+    are_folders = all(reader_of(each).is_directory for each in (source, other))
     if len(source) != len(other):
         lone = _without_partner(source, other, _partners(source, other)) if are_folders else ""
         raise DataError(f"Zip needs equal lengths, but {source!r} has {len(source)} and {other!r} {len(other)}{lone}")
@@ -50,7 +51,7 @@ def paired(source: Source, other: Source) -> Source:
 
 
 def _whole(source: Source) -> Source:
-    return _whole(source._source) if isinstance(source, Subset) else source
+    return _whole(source.parent) if isinstance(source, Subset) else source
 
 
 def _without_partner(source: Source, other: Source, partners: dict[int, int]) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from flowlayers.data.names import some_of
-from flowlayers.data.source import BulkSource, Source
+from flowlayers.data.source import DerivedSource, Source
+from flowlayers.stream.layers import reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
@@ -30,40 +31,36 @@ def relabelled(source: Source, classes: Sequence[str] | None) -> Source:
     return _Relabelled(source, wanted + unknown)
 
 
-class _Relabelled(BulkSource):
+class _Relabelled(DerivedSource):
     def __init__(self, source: Source, classes: Sequence[str]) -> None:
+        super().__init__(source)
         labels = {name: label for label, name in enumerate(classes)}
-        self._source, self._new = source, {old: labels[str(name)] for old, name in enumerate(source.classes or ())}
-        self.settings, self.classes, self._name = source.settings, classes, repr(source)
-        self.color_order, self.damage = source.color_order, source.damage
-        self._local, self._readers = source._local, source._readers
+        self.classes = classes
+        self._new = {old: labels[str(name)] for old, name in enumerate(source.classes or ())}
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.parent)
 
     def key(self, index: int) -> str:
-        return self._source.key(index)
+        return self.parent.key(index)
 
     def describe(self, index: int) -> str:
-        return self._source.describe(index)
+        return self.parent.describe(index)
 
     def fingerprint(self) -> str:
-        return digest(self._source.fingerprint(), list(self._new.values()))
+        return digest(self.parent.fingerprint(), list(self._new.values()))
 
     def labels(self) -> np.ndarray:
-        return np.array([self._new.get(label, label) for label in self._source.labels().tolist()], np.int64)
+        return np.array([self._new.get(label, label) for label in self.parent.labels().tolist()], np.int64)
 
     def with_settings(self, **changes: Any) -> "_Relabelled":
-        return _Relabelled(self._source.with_settings(**changes), self.classes or ())
+        return _Relabelled(self.parent.with_settings(**changes), self.classes or ())
 
     def _groups(self) -> Groups | None:
-        return self._source._groups()
-
-    def _color_order_of(self, field: str) -> str | None:
-        return self._source._color_order_of(field)
+        return reader_of(self.parent).groups()
 
     def _read(self, indices: np.ndarray) -> Rows:
-        rows = self._source._read(indices)
+        rows = reader_of(self.parent).read(indices)
         if (column := rows.fields.get("label")) is not None:
             rows.fields["label"] = [self._label(value) for value in column]
         return rows

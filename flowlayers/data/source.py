@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from flowlayers.checks import finite, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.layers import DataLayer, Parser, Prefetch
+from flowlayers.stream.flow import Prefetch
+from flowlayers.stream.layers import DataLayer, Parser, Reader, reader_of
 from flowlayers.stream.order import Groups, apportion
 from flowlayers.stream.position import digest
 from flowlayers.stream.randomness import make_key, uniform
@@ -45,6 +46,8 @@ class Source(DataLayer):
     """The name of each label, if known."""
     _name: str | None = None
     _labels: np.ndarray | None = None
+    _local = False
+    _readers = 1
 
     def __init__(self, **settings: Any) -> None:
         self.settings = self.settings.changed(**settings)
@@ -60,6 +63,10 @@ class Source(DataLayer):
 
     def __repr__(self) -> str:
         return self._name or type(self).__name__
+
+    def __reader__(self) -> Reader:
+        """Subclasses override the members that are named here. `Reader` documents each."""
+        return Reader(self._read, self._color_order_of, self._groups, self._local, self._readers)
 
     def key(self, index: int) -> str:
         """The record's name within the source."""
@@ -127,6 +134,9 @@ class Source(DataLayer):
             records.append(record)
         return Rows.from_records(records)
 
+    def _color_order_of(self, field: str) -> str | None:
+        return self.color_order
+
     def _groups(self) -> Groups | None:
         if not self.settings.balanced:
             return None
@@ -154,7 +164,19 @@ class BulkSource(Source):
     def _read(self, indices: np.ndarray) -> Rows: ...
 
 
-class Subset(BulkSource):
+class DerivedSource(BulkSource):
+    """A source whose records come from `parent`, and which starts with the parent's name, classes and settings."""
+
+    def __init__(self, parent: Source, **settings: Any) -> None:
+        self.parent, self._name, self.settings = parent, repr(parent), parent.settings.changed(**settings)
+        self.classes, self.color_order, self.damage = parent.classes, parent.color_order, parent.damage
+        self._local, self._readers = reader_of(parent).is_local, reader_of(parent).threads
+
+    def _color_order_of(self, field: str) -> str | None:
+        return reader_of(self.parent).color_order(field)
+
+
+class Subset(DerivedSource):
     """Some records of another source."""
 
     def __init__(self, source: Source, indices: ArrayLike, **settings: Any) -> None:
@@ -165,31 +187,26 @@ class Subset(BulkSource):
             raise SettingError(f"{source!r}: a subset needs a list of one or more record numbers, not {chosen!r}")
         if chosen.min() < 0 or chosen.max() >= len(source):
             raise SettingError(f"{source!r} has records 0 to {len(source) - 1}, not {chosen.min()} to {chosen.max()}")
-        self._source, self._indices = source, chosen.astype(np.min_scalar_type(len(source)))
-        self.settings, self.classes, self._name = source.settings.changed(**settings), source.classes, repr(source)
-        self.color_order, self.damage = source.color_order, source.damage
-        self._local, self._readers = source._local, source._readers
+        super().__init__(source, **settings)
+        self._indices = chosen.astype(np.min_scalar_type(len(source)))
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def key(self, index: int) -> str:
-        return self._source.key(int(self._indices[index]))
+        return self.parent.key(int(self._indices[index]))
 
     def describe(self, index: int) -> str:
-        return self._source.describe(int(self._indices[index]))
+        return self.parent.describe(int(self._indices[index]))
 
     def fingerprint(self) -> str:
-        return digest(self._source.fingerprint(), zlib.crc32(self._indices.data))
+        return digest(self.parent.fingerprint(), zlib.crc32(self._indices.data))
 
     def labels(self) -> np.ndarray:
-        return self._source.labels()[self._indices]
-
-    def _color_order_of(self, field: str) -> str | None:
-        return self._source._color_order_of(field)
+        return self.parent.labels()[self._indices]
 
     def _read(self, indices: np.ndarray) -> Rows:
-        return self._source._read(self._indices[indices].astype(np.int64))
+        return reader_of(self.parent).read(self._indices[indices].astype(np.int64))
 
 
 def class_names(classes: Any) -> list[str] | None:

@@ -1,5 +1,6 @@
 """WebDataset shards: plain tar files, in which members with the same key are one sample."""
 
+import dataclasses
 import functools
 import io
 import itertools
@@ -31,6 +32,7 @@ from flowlayers.data.values import Values
 from flowlayers.data.writing import staging
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
+from flowlayers.stream.layers import Reader, reader_of
 from flowlayers.stream.rows import Rows
 
 _log = logging.getLogger("flowlayers")
@@ -64,6 +66,10 @@ class Tar(IndexedSource):
         for text in folder_warnings(levels, self._folder_labels, stated is not None, self._kept is not None):
             _log.warning("%r %s", self, text)
 
+    def __reader__(self) -> Reader:
+        order = None if self._folder_labels is None else self._packing_order
+        return dataclasses.replace(super().__reader__(), packing_order=order)
+
     def labels(self) -> np.ndarray:
         """Those of class folders come from the keys, and no record is read."""
         if self._labels is None and self._folder_labels is not None:
@@ -71,17 +77,16 @@ class Tar(IndexedSource):
             self._labels = np.fromiter((NO_LABEL if label is None else label for label in labels), np.int64)
         return super().labels()
 
-    def _for_packing(self) -> Source:
-        """Class folders as `Folder` would give them: sorted by name, and one part of a data set at a time."""
-        if self._folder_labels is None:
-            return self
+    def _packing_order(self) -> list[int]:
+        """Sorts class folders by name, as `Folder` would list them, and refuses to mix training and test data."""
+        assert self._folder_labels is not None
         if self._folder_labels.parts and self._kept is None:
             raise DataError(
                 f"{self!r} holds the parts {', '.join(self._folder_labels.parts)}, and packing them as one would mix"
                 " training and test data; unpack it, and pack each part"
             )
         paths = [name.split("/") for name in self._names(np.arange(len(self)))]
-        return self.subset(sorted(range(len(self)), key=lambda index: [*paths[index][:-1], f"{paths[index][-1]}."]))
+        return sorted(range(len(self)), key=lambda index: [*paths[index][:-1], f"{paths[index][-1]}."])
 
     def _names(self, indices: np.ndarray) -> Iterator[str]:
         return (os.fsdecode(self._index.key(entry)) for entry in self._entries(indices).tolist())
@@ -168,6 +173,12 @@ class Tar(IndexedSource):
             except DataError as error:
                 records.append(str(error))
         return Rows.from_records(records)
+
+
+def in_packing_order(source: Source) -> Source:
+    """Returns `source` in the order in which to pack it, which differs only for an archive of class folders."""
+    order = reader_of(source).packing_order
+    return source if order is None else source.subset(order())
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from flowlayers.parsers.geometry import Geometry, Size
 from flowlayers.parsers.headers import read_header
 from flowlayers.parsers.pictures import Recipe, parse_pictures
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.layers import Context, DataLayer, Parser
+from flowlayers.stream.layers import Context, DataLayer, Parser, Transform, first_record, reader_of
 from flowlayers.stream.rows import Rows
 from flowlayers.wire.images import image_format
 from flowlayers.wire.means import read_mean
@@ -91,8 +91,6 @@ class Image(Parser):
     field: str = "image"
     to: str | None = None
 
-    _takes_any_shapes = True
-
     def __post_init__(self) -> None:
         for name, spellings in (("crop", {"centre": "center"}), ("color", {"gray": "grey"})):
             object.__setattr__(self, name, spellings.get(getattr(self, name), getattr(self, name)))
@@ -109,19 +107,18 @@ class Image(Parser):
             raise SettingError(f"{self.field!r} is the image, so it cannot also be one of masks= or targets=")
         _ = self._recipe  # refuses bad settings now, and not at the first batch
 
-    def _parse(self, rows: Rows, context: Context) -> None:
-        parse_pictures(self._recipe, rows, context)
+    def __transform__(self) -> Transform:
+        fields = {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}
+        parse = functools.partial(parse_pictures, self._recipe)
+        return Transform(parse, self._signature, fields, self._describe_preprocessing, accepts_ragged=True)
 
     def apply(self, image: Any, color_order: str | None = None) -> np.ndarray:
         """One image, as a file's bytes or raw pixels, as (C, H, W). Its random draws are always the same."""
         rows = Rows(1, {self.field: [image]})
-        self._parse(rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), color_order))
+        parse_pictures(self._recipe, rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), color_order))
         if rows.bad:
             raise DataError(rows.bad[0])
         return np.asarray(rows.fields[self.to or self.field][0])
-
-    def _renames(self) -> Mapping[str, str]:
-        return {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}
 
     def _signature(self) -> object:
         """Only what differs from the defaults, so that a setting added later leaves old positions valid."""
@@ -132,10 +129,10 @@ class Image(Parser):
         settings = {name: _as_floats(plain[name]) for name in changed.difference(_SPEED_ONLY, ["mean"])}
         return settings | {"mean": zlib.crc32(self._recipe.mean.tobytes())}
 
-    def _preprocessing(self, source: DataLayer) -> dict[str, Any]:
+    def _describe_preprocessing(self, source: DataLayer) -> dict[str, Any]:
         geometry = self._recipe.geometry
         crop, resize = geometry.crop and "center", geometry.resize
-        order = source._color_order_of(self.field)
+        order = reader_of(source).color_order(self.field)
         mean = self._recipe.stored_mean(order)
         if geometry.crop == "random_resized" and geometry.size:
             height, width = (round(side / _EVALUATION_CROP) for side in geometry.size)
@@ -143,7 +140,7 @@ class Image(Parser):
                 (None, None) if mean.ndim == 3 else ("center", height if height == width else (height, width))
             )
         channels, stored = None, None
-        if (first := source._first_record().get(self.field)) is not None:
+        if (first := first_record(source).get(self.field)) is not None:
             channels = _channels_of(first)
             stored = list(np.shape(first)[-2:]) if np.ndim(first) in (2, 3) else None
         channels = {None: channels, "grey": 1}.get(self.color, 3)

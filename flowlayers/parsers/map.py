@@ -1,7 +1,7 @@
 """A user's function as a parser."""
 
-import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -11,7 +11,7 @@ import trio
 
 from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.layers import Context, Parser
+from flowlayers.stream.layers import Context, Parser, Transform
 from flowlayers.stream.rows import Rows, stack
 from flowlayers.stream.worker import check_stopped
 
@@ -40,8 +40,6 @@ class Map(Parser):
     seeded: bool = False
     concurrency: int | None = None
 
-    _built_in = False
-
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise SettingError(f"Map needs a function, not {self.function!r}")
@@ -51,25 +49,30 @@ class Map(Parser):
         if self.to is not None and self.field is None:
             raise SettingError("Map's to= goes with field=; without them, the function returns all the fields")
 
-    @functools.cached_property
-    def _is_async(self) -> bool:  # type: ignore[override]
+    def __transform__(self) -> Transform:
+        return Transform(
+            self._parse,
+            signature=lambda: [self.per, self.field, self.to, self.seeded],
+            fields={} if self.field is None else {self.to or self.field: self.field},
+            runs_user_code=True,
+            accepts_ragged=self.per == "record",
+            concurrency=self._most_calls if self._is_async else self.concurrency,
+            batches_at_once=self._batches_at_once,
+            parse_async=self._parse_async if self._is_async else None,
+        )
+
+    @property
+    def _is_async(self) -> bool:
         return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
 
     @property
-    def _takes_any_shapes(self) -> bool:
-        return self.per == "record"
+    def _most_calls(self) -> int:
+        return self.concurrency or _ASYNC_CONCURRENCY
 
-    def _own_stage(self, batch_size: int) -> tuple[int, int] | None:
-        if not self._is_async:
-            return None if self.concurrency is None else (self.concurrency, self.concurrency)
-        calls = self.concurrency or _ASYNC_CONCURRENCY
-        return (calls if self.per == "batch" else min(calls, -(-calls // batch_size) + 1)), calls
-
-    def _signature(self) -> object:
-        return [self.per, self.field, self.to, self.seeded]
-
-    def _renames(self) -> Mapping[str, str]:
-        return {} if self.field is None else {self.to or self.field: self.field}
+    def _batches_at_once(self, batch_size: int) -> int:
+        if self._is_async and self.per == "record":  # The records of one batch are awaited together.
+            return min(self._most_calls, math.ceil(self._most_calls / batch_size) + 1)
+        return self._most_calls
 
     def _parse(self, rows: Rows, context: Context) -> None:
         results = {}

@@ -2,9 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import cv2
 import numpy as np
@@ -12,7 +10,7 @@ import numpy as np
 from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
 from flowlayers.parsers.image import Image
-from flowlayers.stream.layers import Context, DataLayer, Parser
+from flowlayers.stream.layers import Context, Parser, Transform, transform_of
 from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import check_stopped
 from flowlayers.wire.labels import class_number
@@ -54,9 +52,13 @@ class Mnist(Parser):
             raise SettingError("Mnist needs a scaling from 0 to below 100, and a rotation and elastic of 0 or more")
         _ = self._plain
 
+    def __transform__(self) -> Transform:
+        plain = transform_of(self._plain)
+        return Transform(self._parse, self._signature, plain.fields, plain.preprocessing)
+
     def _parse(self, rows: Rows, context: Context) -> None:
         labels = rows.fields.get("label", [None] * rows.count)
-        self._plain._parse(rows, context)
+        transform_of(self._plain).parse(rows, context)
         if not (self.scaling or self.rotation or self.elastic):
             return
         images = rows.fields[self.to or self.field]
@@ -87,13 +89,7 @@ class Mnist(Parser):
 
     def _signature(self) -> object:
         distortions = self.scaling, self.rotation, self.elastic, self.sigma, self.kernel
-        return [self._plain._signature(), *map(float, distortions)]
-
-    def _renames(self) -> Mapping[str, str]:
-        return self._plain._renames()
-
-    def _preprocessing(self, source: DataLayer) -> dict[str, Any]:
-        return self._plain._preprocessing(source)
+        return [transform_of(self._plain).signature(), *map(float, distortions)]
 
     @functools.cached_property
     def _plain(self) -> Image:

@@ -1,7 +1,6 @@
 """Parsers for labels and other numeric fields."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
-from flowlayers.stream.layers import Context, Parser
+from flowlayers.stream.layers import Context, Parser, Transform
 from flowlayers.stream.rows import Rows, as_objects
 from flowlayers.wire.labels import class_number
 
@@ -37,11 +36,9 @@ class Label(Parser):
                     labels[row] = number
         rows.fields[self.to or self.field] = labels
 
-    def _signature(self) -> object:
-        return dict(self._renames())
-
-    def _renames(self) -> Mapping[str, str]:
-        return {self.to or self.field: self.field}
+    def __transform__(self) -> Transform:
+        fields = {self.to or self.field: self.field}
+        return Transform(self._parse, lambda: fields, fields)
 
 
 @dataclass(frozen=True)
@@ -115,8 +112,7 @@ class Array(Parser):
             raise ValueError(f"its values do not fit {converted.dtype}")
         return converted
 
-    def _signature(self) -> object:
-        return [dict(self._renames()), np.dtype(self.dtype).name, self.shape, float(self.scale)]
-
-    def _renames(self) -> Mapping[str, str]:
-        return {self.to or self.field: self.field}
+    def __transform__(self) -> Transform:
+        fields = {self.to or self.field: self.field}
+        signature = [fields, np.dtype(self.dtype).name, self.shape, float(self.scale)]
+        return Transform(self._parse, lambda: signature, fields)

@@ -17,6 +17,7 @@ from flowlayers.errors import DataError, SettingError
 from flowlayers.files import write_bytes
 from flowlayers.model.pictures import as_pixels, as_png, is_picture, shrunk
 from flowlayers.stream import Stream
+from flowlayers.stream.layers import transform_of
 from flowlayers.wire.labels import class_number
 
 SAMPLES = 48
@@ -55,7 +56,7 @@ def check_sheet_path(path: Path) -> None:
 
 def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any]) -> np.ndarray:
     """A sample's pictures in a row, over a line for each of its small fields."""
-    labels = {to for parser in stream.parsers for to, field in parser._renames().items() if field == "label"}
+    labels = {to for parser in stream.parsers for to, field in transform_of(parser).fields.items() if field == "label"}
     pictures, masks, lines = [], [], list[str]()
     for name, value in sample.items():
         array = np.asarray(value)

@@ -14,7 +14,7 @@ from flowlayers.stream.batch import Batch
 from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.fields import Fields
 from flowlayers.stream.forms import SampledForms
-from flowlayers.stream.layers import Context, DataLayer, Parser
+from flowlayers.stream.layers import Context, DataLayer, Parser, Transform, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import Worker, check_stopped
@@ -32,6 +32,7 @@ class Draft:
     records: np.ndarray = field(init=False)
     rows: Rows = field(init=False)
     read_bytes: int = 0
+    batch_bytes: int = 0
     parsed: int = 0
     """How many parsers it has been through."""
     attempt: int = 0
@@ -61,15 +62,20 @@ class Assembly:
     """The steps that make batches for one run. A bad record is replaced at once, so no parser is given one."""
 
     def __init__(self, source: DataLayer, parsers: Sequence[Parser], order: Order, buffers: Buffers) -> None:
-        self._source, self._parsers, self._order, self._buffers = source, parsers, order, buffers
-        own = (parser._own_stage(order.settings.batch_size) for parser in parsers)
-        self._limiters = {number: trio.CapacityLimiter(limits[1]) for number, limits in enumerate(own) if limits}
-        renames = [parser._renames() for parser in parsers]
-        self._color_orders = [source._color_order_of(next(iter(each.values()))) if each else None for each in renames]
-        since_replaced = list(itertools.takewhile(bool, reversed(renames)))
-        self._used_up = {name for each in since_replaced for name in each.values()}.difference(*since_replaced)
-        self._may_differ = [_is_read_by_record(parser, parsers[number + 1 :]) for number, parser in enumerate(parsers)]
-        self._sampled_forms, self._forms = SampledForms(source, parsers, order), dict[str, np.dtype]()
+        self._source, self._reader, self._order, self._buffers = source, reader_of(source), order, buffers
+        self._transforms = transforms = [transform_of(parser) for parser in parsers]
+        self._limiters: dict[int, trio.CapacityLimiter] = {}
+        self._color_orders: list[str | None] = []
+        self._may_differ: list[bool] = []
+        for number, transform in enumerate(transforms):
+            if transform.concurrency is not None:
+                self._limiters[number] = trio.CapacityLimiter(transform.concurrency)
+            main_input = next(iter(transform.fields.values()), None)
+            self._color_orders.append(None if main_input is None else self._reader.color_order(main_input))
+            self._may_differ.append(_may_write_ragged(transform, transforms[number + 1 :]))
+        self._used_up = _consumed_fields(transforms)
+        self._sampled_forms = SampledForms(self._reader, transforms, order)
+        self._forms: dict[str, np.dtype] = {}
 
     async def read(self, drafts: Sequence[Draft], worker: Worker) -> None:
         """Reads the records of `drafts`."""
@@ -81,10 +87,9 @@ class Assembly:
         while waiting := [draft for draft in drafts if draft.error is None and draft.parsed < stop]:
             number = min(draft.parsed for draft in waiting)
             waiting = [draft for draft in waiting if draft.parsed == number]
-            parser = self._parsers[number]
-            if parser._is_async:
+            if self._transforms[number].parse_async:
                 for draft in waiting:
-                    await self._parse_async(parser, draft)
+                    await self._parse_async(draft)
             elif number in self._limiters:
                 async with self._limiters[number]:
                     await worker.run(guarded, self._parser_of(number + 1), waiting)
@@ -99,7 +104,7 @@ class Assembly:
         def read(first: Draft) -> None:
             for draft in drafts:
                 self._locate(draft)
-            rows = self._source._read(np.concatenate([draft.records for draft in drafts]))
+            rows = self._reader.read(np.concatenate([draft.records for draft in drafts]))
             for draft, part in zip(drafts, rows.split([len(draft.records) for draft in drafts]), strict=True):
                 draft.rows, draft.read_bytes = part, part.nbytes
                 self._finish(draft)
@@ -121,15 +126,17 @@ class Assembly:
         def parse(draft: Draft) -> None:
             while draft.parsed < stop and not draft.rows.bad:
                 draft.rows.may_differ = self._may_differ[draft.parsed]
-                self._parsers[draft.parsed]._parse(draft.rows, self._context(draft))
+                self._transforms[draft.parsed].parse(draft.rows, self._context(draft))
                 draft.parsed += 1
             self._finish(draft)
 
         return parse
 
-    async def _parse_async(self, parser: Parser, draft: Draft) -> None:
+    async def _parse_async(self, draft: Draft) -> None:
+        parse = self._transforms[draft.parsed].parse_async
+        assert parse is not None
         try:
-            await parser._parse_async(draft.rows, self._context(draft), self._limiters[draft.parsed])
+            await parse(draft.rows, self._context(draft), self._limiters[draft.parsed])
         except Exception as error:
             draft.error = error
         draft.parsed += 1
@@ -165,8 +172,8 @@ class Assembly:
             await worker.run(guarded, functools.partial(self._fill, holes, spare.rows), [draft])
 
     def _fill(self, holes: Sequence[int], stand_ins: Rows, draft: Draft) -> None:
-        done = zip(self._parsers[: draft.parsed], self._may_differ, strict=False)
-        for name, may_differ in {name: may for parser, may in done for name in parser._renames()}.items():
+        done = zip(self._transforms[: draft.parsed], self._may_differ, strict=False)
+        for name, may_differ in {name: may for transform, may in done for name in transform.fields}.items():
             old, new = draft.rows.fields.get(name, []), stand_ins.fields.get(name, [])
             arrays = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
             if arrays and len(holes) < draft.rows.count and (have := np.shape(new)[1:]) != (need := np.shape(old)[1:]):
@@ -181,7 +188,7 @@ class Assembly:
 
     def _finish(self, draft: Draft) -> None:
         """Makes the batch, if nothing is left to do."""
-        if draft.parsed < len(self._parsers) or draft.rows.bad or draft.attempt:
+        if draft.parsed < len(self._transforms) or draft.rows.bad or draft.attempt:
             return
         if draft.rows.uneven and not self._is_even(draft):
             return
@@ -193,6 +200,7 @@ class Assembly:
         if draft.masked:
             kept = [row for row in range(len(records)) if row not in draft.masked]
             fields, records = {name: array[kept] for name, array in fields.items()}, records[kept]
+        draft.batch_bytes = sum(array.nbytes for array in fields.values())
         describe = self._source.describe
         draft.batch = Batch(Fields(fields, self._forms, records, describe), draft.epoch, draft.step, records, describe)
         draft.rows = Rows(0)
@@ -211,9 +219,15 @@ class Assembly:
         return not draft.rows.bad
 
 
-def _is_read_by_record(parser: Parser, later: Sequence[Parser]) -> bool:
-    """Whether `parser` passes on records of several shapes, and the next parser to read its field takes them."""
-    if not getattr(parser, "_takes_any_shapes", False) or not (written := next(iter(parser._renames()), None)):
+def _consumed_fields(transforms: Sequence[Transform]) -> set[str]:
+    """Returns the fields that are read but never written, since the last parser that replaced all fields."""
+    mappings = list(itertools.takewhile(bool, (transform.fields for transform in reversed(transforms))))
+    return {name for fields in mappings for name in fields.values()}.difference(*mappings)
+
+
+def _may_write_ragged(transform: Transform, later: Sequence[Transform]) -> bool:
+    """Returns whether both `transform` and the next one to read its main field accept records of several shapes."""
+    if not transform.accepts_ragged or not (written := next(iter(transform.fields), None)):
         return False
-    reader = next((each for each in later if not each._renames() or written in each._renames().values()), None)
-    return getattr(reader, "_takes_any_shapes", False)
+    consumer = next((each for each in later if not each.fields or written in each.fields.values()), None)
+    return consumer is not None and consumer.accepts_ragged

@@ -47,13 +47,10 @@ class Batch(Mapping[str, np.ndarray]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in self._unchecked.items())
+        # Reading a field through `Fields` checks its dtype, and printing a batch must not raise.
+        arrays = self._fields.arrays if isinstance(self._fields, Fields) else self._fields
+        fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in arrays.items())
         return f"<Batch {self.step} of epoch {self.epoch}: {fields}>"
-
-    @property
-    def _unchecked(self) -> Mapping[str, np.ndarray]:
-        """The arrays, for a look at their sizes that must not refuse a field which nobody reads."""
-        return self._fields.arrays if isinstance(self._fields, Fields) else self._fields
 
     def describe(self, row: int) -> str:
         """The source and key of the record in `row`, for messages."""

@@ -1,12 +1,16 @@
 """One run of a stream: its layers laid out as stages."""
 
-import dataclasses
 import itertools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from flowlayers.checks import whole
+from flowlayers.errors import SettingError
 from flowlayers.stream.assembly import Assembly, Draft, guarded
+from flowlayers.stream.batch import Batch
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.layers import DataLayer, Parser, Prefetch
+from flowlayers.stream.layers import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.stage import Stage, run_stages
 from flowlayers.stream.statistics import Meter
@@ -23,6 +27,23 @@ _READ_ADVICE = "raise the source's readers=, try shuffle='block', or pack the da
 _CPU_ADVICE = (
     "it has every CPU, so give Image a cache_bytes=, or pack the images smaller with `flowlayers pack --resize`"
 )
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """The end of a stream: keeps up to `depth` finished batches waiting, in order.
+
+    `upload`, if given, is called with each batch in turn, on a thread of its own, and returns the fields to hand out
+    instead: copies on a device, say.
+    """
+
+    depth: int = 2
+    upload: Callable[[Batch], Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "depth", whole("Prefetch's depth", self.depth, 1))
+        if self.upload is not None and not callable(self.upload):
+            raise SettingError(f"Prefetch's upload must be a function, but is {self.upload!r}")
 
 
 class Flow:
@@ -45,14 +66,16 @@ class Flow:
         self.depth, self.clock, self.trace = prefetch.depth, clock, trace
         self._upload = prefetch.upload
         self._crew = Crew()
-        self._may_group = source._local and all(parser._built_in for parser in parsers) and self._upload is None
+        reader = reader_of(source)
+        runs_user_code = self._upload is not None or any(transform_of(parser).runs_user_code for parser in parsers)
+        self._may_group = reader.is_local and not runs_user_code
         self._packet_size = 1
         buffers.spare = workers + prefetch.depth + 3
         buffers.spare_bytes = buffers.spare * _PACKET_BYTES
         self._assembly = Assembly(source, parsers, order, buffers)
 
         self._stages: list[Stage[Packet]] = []
-        readers = source.settings.readers or source._readers
+        readers = source.settings.readers or reader.threads
         self._add_stage(type(source).__name__, readers, _READ_ADVICE, self._assembly.read)
         self._add_parser_stages(parsers, workers)
         if self._upload is not None:
@@ -65,7 +88,7 @@ class Flow:
 
         async def measure_and_deliver(packet: Packet) -> None:
             if self._may_group and (batch := packet[0].batch) is not None and len(batch.records):
-                size = packet[0].read_bytes + sum(array.nbytes for array in batch._unchecked.values())
+                size = packet[0].read_bytes + packet[0].batch_bytes
                 size = size * self.order.settings.batch_size // (len(batch.records) * self.order.settings.world_size)
                 self._packet_size = min(max(_PACKET_BYTES // max(size, 1), 1), _PACKET_BATCHES)
             await deliver(packet)
@@ -82,21 +105,22 @@ class Flow:
 
     def _add_parser_stages(self, parsers: Sequence[Parser], workers: int) -> None:
         """Neighbouring parsers share one stage, unless one has a concurrency of its own."""
-        own = [parser._own_stage(self.order.settings.batch_size) for parser in parsers]
+        transforms = [transform_of(parser) for parser in parsers]
         start = 0
-        for stop, limits in enumerate(own, 1):
-            if limits is None and stop < len(own) and own[stop] is None:
+        for stop, transform in enumerate(transforms, 1):
+            if transform.concurrency is None and stop < len(parsers) and transforms[stop].concurrency is None:
                 continue
 
             async def parse(packet: Packet, worker: Worker, stop: int = stop) -> None:
                 await self._assembly.parse(packet, stop, worker)
 
             name = " | ".join(type(parser).__name__ for parser in parsers[start:stop])
-            if limits is not None:
-                self._add_stage(name, limits[0], f"raise its concurrency= above {limits[1]}", parse)
+            if transform.concurrency is not None:
+                count = transform.batches_at_once(self.order.settings.batch_size)
+                self._add_stage(name, count, f"raise its concurrency= above {transform.concurrency}", parse)
             elif workers < cpus_per_rank():
                 self._add_stage(name, workers, f"raise workers= from {workers} to {cpus_per_rank()}", parse)
-            elif all(parser._built_in for parser in parsers[start:stop]):
+            elif not any(each.runs_user_code for each in transforms[start:stop]):
                 self._add_stage(name, workers, _CPU_ADVICE, parse)
             else:
                 self._add_stage(name, workers, "give Map a concurrency= of its own, or make it per='batch'", parse)
@@ -117,7 +141,8 @@ class Flow:
 
     async def _upload_packet(self, packet: Packet, worker: Worker) -> None:
         def upload(draft: Draft) -> None:
-            assert draft.batch is not None and self._upload is not None
-            draft.batch = dataclasses.replace(draft.batch, _fields=self._upload(draft.batch))
+            batch = draft.batch
+            assert batch is not None and self._upload is not None
+            draft.batch = Batch(self._upload(batch), batch.epoch, batch.step, batch.records, self.source.describe)
 
         await worker.run(guarded, upload, packet)

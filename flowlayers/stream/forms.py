@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flowlayers.stream.layers import DataLayer, Parser
+from flowlayers.stream.layers import Reader, Transform
 from flowlayers.stream.order import Order
 from flowlayers.stream.rows import Column, as_objects, stack
 
@@ -19,10 +19,10 @@ class SampledForms:
     stay plain arrays. Nothing is sampled if that would run the user's code or reach a server.
     """
 
-    def __init__(self, source: DataLayer, parsers: Sequence[Parser], order: Order) -> None:
-        self._source, self._order = source, order
-        self._may_sample = source._local and all(parser._renames() for parser in parsers)
-        self._written = {name for parser in parsers for name in parser._renames()}
+    def __init__(self, reader: Reader, transforms: Sequence[Transform], order: Order) -> None:
+        self._reader, self._order = reader, order
+        self._may_sample = reader.is_local and all(transform.fields for transform in transforms)
+        self._written = {name for transform in transforms for name in transform.fields}
 
     def stack(self, name: str, column: Column) -> np.ndarray:
         """The column of field `name` as one array."""
@@ -39,7 +39,7 @@ class SampledForms:
         for step in np.linspace(0, order.steps - 1, count).astype(int).tolist():
             if len(places := order.places(step)[:_SAMPLED_ROWS]) == 0:
                 continue
-            rows = self._source._read(order.records(0, places))
+            rows = self._reader.read(order.records(0, places))
             good = [row for row in range(rows.count) if row not in rows.bad]
             for name, column in rows.fields.items() if good else ():
                 form = stack([column[row] for row in good]).dtype

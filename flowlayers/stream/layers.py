@@ -1,23 +1,42 @@
 """The three kinds of layer in a stream, as the runtime sees them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import trio
 
-from flowlayers.checks import whole
-from flowlayers.errors import SettingError
-from flowlayers.stream.batch import Batch
 from flowlayers.stream.buffers import Buffers
 from flowlayers.stream.order import Groups
 from flowlayers.stream.randomness import make_key, uniform
 from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.settings import Settings
 
-_SAMPLED = 8
+_EXTRA_TRIES = 8
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The interface through which flowlayers itself reads a source. `reader_of` returns it."""
+
+    read: Callable[[np.ndarray], Rows]
+    """Reads the records at some indices. It marks bad records, and raises only if nothing more can be read."""
+    color_order: Callable[[str], str | None]
+    """Returns the `color_order` of the source that a field comes from."""
+    groups: Callable[[], Groups | None]
+    """Returns the weighted groups to sample from, or None if all records are equally likely."""
+    is_local: bool
+    """Whether reading neither runs the user's code nor reaches a server, so that reading ahead is harmless."""
+    threads: int
+    """The default for the `readers` setting."""
+    is_directory: bool = False
+    """Whether the records are a directory's files, so that their order is only that of their sorted names."""
+    passed_over: Sequence[str] = ()
+    """The image files that were found but are not records, because of their suffix."""
+    packing_order: Callable[[], list[int]] | None = None
+    """Returns the indices in the order in which to pack them, if that differs from the stored order."""
 
 
 class DataLayer(ABC):
@@ -28,9 +47,6 @@ class DataLayer(ABC):
     """How raw colour images are stored, if that is known. They are then handed on as RGB, and otherwise as stored."""
     damage: tuple[str, ...] = ()
     """Losses found on opening, such as a torn tail. Each counts as one bad record."""
-    _local = False
-    """Whether reading ahead a few small batches more is known to be harmless."""
-    _readers = 1
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,23 +64,21 @@ class DataLayer(ABC):
         """The same data under other settings."""
 
     @abstractmethod
-    def _read(self, indices: np.ndarray) -> Rows:
-        """The records at `indices`. A bad record is marked; an error is raised only if nothing more can be read."""
+    def __reader__(self) -> Reader:
+        """Implements `reader_of`."""
 
-    def _first_record(self) -> Record:
-        """The first record that can be read, as a sample of what the fields hold; or no fields."""
-        for index in range(min(len(self), self.settings.max_bad_records + _SAMPLED)):
-            if not (rows := self._read(np.array([index]))).bad:
-                return rows.record(0)
-        return {}
 
-    def _color_order_of(self, field: str) -> str | None:
-        """The `color_order` of the source that `field` comes from."""
-        return self.color_order
+def reader_of(source: DataLayer) -> Reader:
+    """Returns the internal interface of `source`."""
+    return source.__reader__()
 
-    def _groups(self) -> Groups | None:
-        """The weighted sets to draw from, if the records are not all equally likely."""
-        return None
+
+def first_record(source: DataLayer) -> Record:
+    """Returns the first good record, as an example of what the fields hold, or {} if the first few are all bad."""
+    for index in range(min(len(source), source.settings.max_bad_records + _EXTRA_TRIES)):
+        if not (rows := reader_of(source).read(np.array([index]))).bad:
+            return rows.record(0)
+    return {}
 
 
 @dataclass(frozen=True)
@@ -88,50 +102,37 @@ class Context:
         return np.random.default_rng(make_key(self.seed, "parser", self.epoch, self.number, int(self.places[row])))
 
 
-class Parser(ABC):
-    """Turns fields of a batch's records into arrays. Several threads call one parser at once."""
-
-    _built_in = True
-    """Whether it runs none of the user's code, so that parsing a few small batches more is harmless."""
-    _is_async = False
-
-    @abstractmethod
-    def _parse(self, rows: Rows, context: Context) -> None:
-        """Replaces columns of `rows`, and marks the rows that it cannot use. It is given no bad row."""
-
-    async def _parse_async(self, rows: Rows, context: Context, limiter: trio.CapacityLimiter) -> None:
-        """Takes the place of `_parse` if `_is_async`. Each call of a user's function holds a token of `limiter`."""
-        self._parse(rows, context)
-
-    @abstractmethod
-    def _signature(self) -> object:
-        """The settings that decide its output, JSON-ready. A position saved under other settings is refused."""
-
-    def _renames(self) -> Mapping[str, str]:
-        """The field that it reads for each that it writes, the main one first. Empty if it replaces all fields."""
-        return {}
-
-    def _own_stage(self, batch_size: int) -> tuple[int, int] | None:
-        """How many batches and how many calls it takes at once, if it does not run on the shared workers."""
-        return None
-
-    def _preprocessing(self, source: DataLayer) -> dict[str, Any]:
-        """By output field, a JSON-ready description of what it does to an image when nothing is random."""
-        return {}
-
-
 @dataclass(frozen=True)
-class Prefetch:
-    """The end of a stream: keeps up to `depth` finished batches waiting, in order.
+class Transform:
+    """The interface through which a stream runs a parser. `transform_of` returns it."""
 
-    `upload`, if given, is called with each batch in turn, on a thread of its own, and returns the fields to hand out
-    instead: copies on a device, say.
-    """
+    parse: Callable[[Rows, Context], None]
+    """Replaces columns of the rows, and marks the rows that it cannot use. It is never given a bad row."""
+    signature: Callable[[], object]
+    """Returns the settings that decide the output, as JSON values. A position saved under others is refused."""
+    fields: Mapping[str, str]
+    """Maps each field that it writes to the field that it reads, the main one first. Empty if it replaces them all."""
+    preprocessing: Callable[[DataLayer], dict[str, Any]] = lambda source: {}
+    """Describes in JSON values, for each image field that it writes, what it does when nothing is random."""
+    runs_user_code: bool = False
+    accepts_ragged: bool = False
+    """Whether it reads one record at a time, so that the records of a batch may differ in shape."""
+    concurrency: int | None = None
+    """The most calls at once, if it has a stage of its own. With None it runs on the stream's shared workers."""
+    batches_at_once: Callable[[int], int] = lambda batch_size: 1
+    """Returns how many batches a stage of its own needs in progress to reach that concurrency."""
+    parse_async: Callable[[Rows, Context, trio.CapacityLimiter], Awaitable[None]] | None = None
+    """If set, this is awaited instead of `parse`. Each call of the user's function holds a token of the limiter."""
 
-    depth: int = 2
-    upload: Callable[[Batch], Mapping[str, Any]] | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "depth", whole("Prefetch's depth", self.depth, 1))
-        if self.upload is not None and not callable(self.upload):
-            raise SettingError(f"Prefetch's upload must be a function, but is {self.upload!r}")
+class Parser(ABC):
+    """A layer that turns the fields of a batch's records into arrays. Several threads call one parser at once."""
+
+    @abstractmethod
+    def __transform__(self) -> Transform:
+        """Implements `transform_of`."""
+
+
+def transform_of(parser: Parser) -> Transform:
+    """Returns the internal interface of `parser`."""
+    return parser.__transform__()

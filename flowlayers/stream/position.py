@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowlayers.errors import SettingError
-from flowlayers.stream.layers import DataLayer, Parser
+from flowlayers.stream.layers import DataLayer, Parser, transform_of
 
 VERSION = 1
 _SETTINGS = ("batch_size", "shuffle", "seed", "random_skip", "last_batch", "epoch_size", "balanced")
@@ -25,7 +25,7 @@ def identify(source: DataLayer, parsers: Sequence[Parser]) -> dict[str, Any]:
         "records": len(source),
         "data": digest(source.fingerprint(), source.color_order),
         **{name: getattr(source.settings, name) for name in names},
-        "parsers": digest(*((type(parser).__name__, parser._signature()) for parser in parsers)),
+        "parsers": digest(*((type(parser).__name__, transform_of(parser).signature()) for parser in parsers)),
     }
 
 

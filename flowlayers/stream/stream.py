@@ -13,10 +13,10 @@ import trio
 
 from flowlayers.checks import whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.batches import AsyncBatches, Batches
+from flowlayers.stream.batches import AsyncBatches, Batches, run_in_trio
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.flow import Flow
-from flowlayers.stream.layers import DataLayer, Parser, Prefetch
+from flowlayers.stream.flow import Flow, Prefetch
+from flowlayers.stream.layers import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.position import identify, read_position
 from flowlayers.stream.trace import Trace
@@ -100,7 +100,7 @@ class Stream:
     ) -> AsyncIterator[AsyncBatches]:
         """As `run`, inside trio: the stages are tasks of the caller's loop, and end with the `async with` block."""
         flow = self._flow(*self._span(epochs, start), workers, trio.lowlevel.current_clock().current_time, trace)
-        async with AsyncBatches(flow, lambda: self._identity)._running() as batches:
+        async with run_in_trio(flow, lambda: self._identity) as batches:
             yield batches
 
     def with_settings(self, **changes: Any) -> "Stream":
@@ -118,17 +118,18 @@ class Stream:
     def preprocessing(self) -> dict[str, Any]:
         """What its image parsers do when nothing is random: versioned, JSON-ready, and read by `parsers.prepare`."""
         fields: dict[str, Any] = {}
-        for parser in self.parsers:
-            fields |= parser._preprocessing(self.source)
-        # A user's function cannot be stored, but a model can say which fields one made; "*" is any.
-        mapped = [name for parser in self.parsers if not parser._built_in for name in parser._renames() or "*"]
+        mapped: list[str] = []
+        for transform in map(transform_of, self.parsers):
+            fields |= transform.preprocessing(self.source)
+            if transform.runs_user_code:  # It cannot be stored, so only its fields are listed. "*" means any field.
+                mapped += transform.fields or ["*"]
         return {"version": PREPROCESSING_VERSION, "fields": fields} | ({"mapped": mapped} if mapped else {})
 
     @cached_property
     def _order(self) -> Order:
         if len(self.source) == 0:
             raise DataError(f"{self.source!r} holds no records")
-        return Order(len(self.source), self.source.settings, self.source._groups())
+        return Order(len(self.source), self.source.settings, reader_of(self.source).groups())
 
     @cached_property
     def _buffers(self) -> Buffers:

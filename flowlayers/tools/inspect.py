@@ -17,6 +17,7 @@ from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
 from flowlayers.stream import Stream
+from flowlayers.stream.layers import reader_of, transform_of
 from flowlayers.stream.rows import Record
 from flowlayers.wire.images import image_format
 from flowlayers.wire.labels import class_number
@@ -42,7 +43,7 @@ def inspect(source: Source, limit: int | None = None, progress: Callable[[int], 
     """Decodes every record, or `limit` evenly spaced ones."""
     count = len(source) if limit is None else min(whole("limit", limit, 1), len(source))
     result = Inspection(type(source).__name__, len(source), count, source.color_order, bad_records=list(source.damage))
-    result.passed_over = list(source._passed_over) if isinstance(source, Folder) else []
+    result.passed_over = list(reader_of(source).passed_over) if isinstance(source, Folder) else []
     labels: Counter[int] = Counter(dict.fromkeys(range(len(source.classes or ())), 0))
     with (_Attempts(source, count) | Map(functools.partial(_summarise, len(source.classes or ())))).run() as batches:
         for batch in batches:
@@ -80,7 +81,7 @@ def samples_of(source: Source) -> Stream:
 
 def has_unknown_colors(source: Source) -> bool:
     """Whether it holds raw colour images, and does not say if they are RGB or BGR."""
-    described = Image()._preprocessing(source)["image"]
+    described = transform_of(Image()).preprocessing(source)["image"]
     return described["channels"] == 3 and described["color"] is None
 
 

@@ -10,6 +10,7 @@ from flowlayers.errors import SettingError
 from flowlayers.interop.feeds import stand_in
 from flowlayers.model.model import Model
 from flowlayers.parsers import Image
+from flowlayers.stream.layers import transform_of
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 
 
@@ -36,7 +37,7 @@ def _with_mean(mean: str, shape: tuple[int, ...]) -> dict[str, Any]:
             parser = Image(mean=[float(part) for part in mean.split(",")])
         except ValueError:
             raise SettingError(f"the mean must be a file, or numbers such as 104,117,123, not {mean!r}") from None
-    described = parser._preprocessing(stand_in(shape))["image"]["mean"]
+    described = transform_of(parser).preprocessing(stand_in(shape))["image"]["mean"]
     if not isinstance(described, dict):
         return {"mean": described}
     if described["shape"][0] != shape[0] or described["shape"][1] < shape[1] or described["shape"][2] < shape[2]:

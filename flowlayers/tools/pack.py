@@ -16,10 +16,12 @@ from flowlayers.data import Source, Tar, write_lmdb, write_shard, write_tar
 from flowlayers.data.contents import Contents
 from flowlayers.data.files import PathLike
 from flowlayers.data.source import PLAIN_ORDER, spread
+from flowlayers.data.tar import in_packing_order
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import refuse_existing, replacing
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
+from flowlayers.stream.layers import first_record
 from flowlayers.wire.images import image_format
 from flowlayers.wire.means import mean_bytes
 
@@ -76,7 +78,7 @@ def pack(
     if isinstance(source, Tar):
         if format != "tar" and not needs_label:
             _log.warning(f"{source!r} has neither label members nor class folders, so every record gets label 0")
-        source = source._for_packing()
+        source = in_packing_order(source)
     parser = Image(resize=resize, antialias=True, color="grey" if color == "grey" else None)
     to_bytes = dataclasses.replace(parser, dtype="uint8")
     convert = _Converter(parser, to_bytes, encoding, mean_file is not None, needs_label)
@@ -92,7 +94,7 @@ def pack(
                     yield source.key(int(batch.records[row])), record
                 progress(len(batch.records))
 
-        first = source._first_record().get("image")
+        first = first_record(source).get("image")
         contents = Contents(named_records(), source.classes, source.color_order is not None or isinstance(first, bytes))
         order = "bgr" if color == "bgr" else None
         if order and not contents.rgb:
