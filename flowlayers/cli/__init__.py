@@ -28,7 +28,7 @@ class _Commands(click.Group):
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from flowlayers.telling import tell
+        from flowlayers.console import tell
 
         tell(record.getMessage())
 

@@ -1,11 +1,10 @@
 """Data layers, which start a stream, and their writers."""
 
-from flowlayers.data.arrays import Arrays
 from flowlayers.data.combine import Mix, Zip
-from flowlayers.data.folder import Folder
 from flowlayers.data.idx import Idx
+from flowlayers.data.image_folder import Folder
+from flowlayers.data.in_memory import Arrays, Records
 from flowlayers.data.lmdb import Lmdb, write_lmdb
-from flowlayers.data.records import Records
 from flowlayers.data.shard import Shard, write_shard
 from flowlayers.data.source import Source
 from flowlayers.data.tar import Tar, write_tar

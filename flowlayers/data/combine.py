@@ -9,7 +9,7 @@ import numpy as np
 from flowlayers.data.pairing import paired
 from flowlayers.data.source import BulkSource, Source
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.layers import reader_of
+from flowlayers.stream.interfaces import reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows

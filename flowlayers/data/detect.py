@@ -8,17 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from flowlayers.data import compression
-from flowlayers.data.files import LocalFile, expand, is_url
-from flowlayers.data.folder import Folder
 from flowlayers.data.idx import Idx
-from flowlayers.data.lmdb import Lmdb
-from flowlayers.data.lmdb_pages import data_version
-from flowlayers.data.names import is_image_name, is_litter
+from flowlayers.data.image_folder import Folder
+from flowlayers.data.lmdb import Lmdb, data_version
+from flowlayers.data.names import COMPRESSED_SUFFIXES, compressed_among, is_image_name, is_litter
 from flowlayers.data.shard import Shard
 from flowlayers.data.source import Source
+from flowlayers.data.storage import LocalFile, expand, is_url
 from flowlayers.data.tar import Tar
-from flowlayers.data.tar_members import is_header
+from flowlayers.data.tar_members import compression_of, is_header
 from flowlayers.data.unpacking import Archive
 from flowlayers.errors import DataError, SettingError
 
@@ -51,7 +49,7 @@ def open_source(
 def _kind(path: str) -> Any:
     if is_url(path):
         name = path.partition("?")[0].lower()
-        return Tar if name.endswith(".tar") else Archive if name.endswith(compression.SUFFIXES) else Shard
+        return Tar if name.endswith(".tar") else Archive if name.endswith(COMPRESSED_SUFFIXES) else Shard
     if os.path.isdir(path):
         return _kind_of_folder(path)
     head = LocalFile(path).read(0, 512)
@@ -61,10 +59,10 @@ def _kind(path: str) -> Any:
         return Tar
     if path.endswith(".dat"):
         return Shard
-    if packing := compression.compression_of(head):
-        is_idx = packing == "gzip" and not path.lower().endswith(compression.SUFFIXES) and not _is_gzipped_tar(path)
+    if packing := compression_of(head):
+        is_idx = packing == "gzip" and not path.lower().endswith(COMPRESSED_SUFFIXES) and not _is_gzipped_tar(path)
         return Idx if is_idx else Archive
-    if path.lower().endswith((".tar", *compression.SUFFIXES)):
+    if path.lower().endswith((".tar", *COMPRESSED_SUFFIXES)):
         return Tar
     if is_image_name(path):
         raise DataError(f"{path} is one image; give its folder, or a list of images")
@@ -78,7 +76,7 @@ def _kind_of_folder(path: str) -> Any:
         raise DataError(f"cannot list {path}: {error.strerror}") from error
     if marked := [kind for name, kind in _MARKS.items() if os.path.isfile(os.path.join(path, name))]:
         return marked[0]
-    packed = compression.compressed_among(names)
+    packed = compressed_among(names)
     if any(name.lower().endswith(".tar") for name in names):
         return Archive if packed else Tar
     # A zip file beside images or folders is most often the download that they came from.

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from flowlayers.data.arrays import Arrays
-from flowlayers.data.files import PathLike
+from flowlayers.data.in_memory import Arrays
+from flowlayers.data.storage import PathLike
 from flowlayers.errors import DataError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -18,8 +18,8 @@ from typing import IO, Any
 import numpy as np
 
 from flowlayers.cache import cache_path, store
-from flowlayers.data.files import File
 from flowlayers.data.source import spread
+from flowlayers.data.storage import File
 from flowlayers.errors import DataError
 from flowlayers.stream.position import digest
 

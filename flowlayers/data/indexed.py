@@ -1,23 +1,24 @@
 """What LMDBs, shards and tars have in common: records that are spans of bytes in a few large files."""
 
 import contextlib
+import json
 import logging
 import zlib
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from flowlayers.cache import cache_path, store
-from flowlayers.checks import whole
-from flowlayers.data.about import About
-from flowlayers.data.files import File, Paths, expand, too_long
+from flowlayers.checks import one_of, whole
 from flowlayers.data.index import FILE, LENGTH, OFFSET, VERSION, IndexBuilder, load_index
-from flowlayers.data.per_process import PerProcess
 from flowlayers.data.remote import RemoteFile, open_files
-from flowlayers.data.source import MAX_RECORD_BYTES, BulkSource
+from flowlayers.data.servers import PerProcess
+from flowlayers.data.source import MAX_RECORD_BYTES, BulkSource, class_names
+from flowlayers.data.storage import File, Paths, expand, too_long
 from flowlayers.data.values import Decoder, Values, decode_values
 from flowlayers.errors import DataError
 from flowlayers.stream.buffers import Buffers
@@ -25,10 +26,51 @@ from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
 from flowlayers.wire.images import reversed_colors
 
+METADATA_NAME = "flowlayers.json"
+_METADATA_VERSION = 1
+
 _REMOTE_READERS = 4
 _MANY_RECORDS = 10_000
 _SMALL = 1 << 20  # local files this small are indexed again, rather than litter the cache
 _log = logging.getLogger("flowlayers")
+
+
+@dataclass(frozen=True)
+class About:
+    """The names of the classes, and the order in which raw colour images are stored."""
+
+    classes: Sequence[str] | None = None
+    color_order: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "classes", class_names(self.classes))
+        one_of("color_order", self.color_order, (None, "rgb", "bgr"))
+
+    def to_bytes(self) -> bytes:
+        """The note as JSON."""
+        return json.dumps(
+            {"version": _METADATA_VERSION, "classes": self.classes, "color_order": self.color_order}
+        ).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes | str, place: object) -> "About":
+        """The note in `data`, which came from `place`."""
+        try:
+            note = json.loads(data)
+            if note["version"] != _METADATA_VERSION:
+                raise DataError(
+                    f"{place} has version {note['version']}; this flowlayers reads version {_METADATA_VERSION}"
+                )
+            return cls(note["classes"], note["color_order"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise DataError(f"{place} is damaged ({error}); the data can be read without it") from error
+
+    @classmethod
+    def beside(cls, file: File) -> "About":
+        """The note in the folder of a data.mdb or a shard.dat, or an empty one."""
+        folder, slash, name = file.name.rpartition("/")
+        data = file.read_beside(METADATA_NAME) if name in ("data.mdb", "shard.dat") else None
+        return cls() if data is None else cls.from_bytes(data, folder + slash + METADATA_NAME)
 
 
 class IndexedSource(BulkSource):

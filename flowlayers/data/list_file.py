@@ -14,8 +14,7 @@ import numpy as np
 
 from flowlayers.data.list_columns import Columns, Row, is_image_column, is_number
 from flowlayers.data.list_labels import read_labels
-from flowlayers.data.listing import Listing, Names
-from flowlayers.data.names import is_image_name
+from flowlayers.data.names import Listing, Names, is_image_name
 from flowlayers.errors import DataError
 from flowlayers.wire.images import SUFFIXES
 

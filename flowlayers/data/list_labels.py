@@ -10,7 +10,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from flowlayers.data.list_columns import is_number
-from flowlayers.data.listing import labels_by_name
+from flowlayers.data.names import labels_by_name
 from flowlayers.errors import DataError
 
 Cells = tuple[str, ...]

@@ -1,8 +1,13 @@
-"""What the names of files and folders say about them."""
+"""File names: a compact list of them, and what a name says about its file or folder."""
 
+import array
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
+
+from flowlayers.errors import SettingError
 from flowlayers.wire.images import SUFFIXES
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
@@ -11,6 +16,45 @@ _PART = re.compile(
     r"(?:(?P<train>train(?:ing|val)?)|(?P<val>val(?:id(?:ation)?)?|dev|eval)|(?P<test>test(?:ing)?|hold_?out))"
     r"(?:set|data|images)?(?![a-z])"
 )
+
+COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".zip")
+
+
+class Names:
+    """Paths, kept end to end: a million of them as Python strings would take three times the memory."""
+
+    def __init__(self) -> None:
+        self.joined, self._bounds = bytearray(), array.array("q", [0])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return bytes(self.joined[self._bounds[index] : self._bounds[index + 1]])
+
+    def append(self, name: bytes) -> None:
+        """Adds a path at the end."""
+        self.joined += name
+        self._bounds.append(len(self.joined))
+
+
+@dataclass
+class Listing:
+    """`files` has the paths of each field, "image" first. `labels` has a row for each record, or is empty."""
+
+    files: dict[str, Names]
+    labels: np.ndarray
+    classes: list[str] | None
+    passed_over: list[str] = field(default_factory=list)
+    """Pictures in a folder that are not read."""
+
+
+def labels_by_name(classes: Sequence[str]) -> dict[str, int]:
+    """The label of each class."""
+    labels = {name: label for label, name in enumerate(classes)}
+    if len(labels) < len(classes):
+        raise SettingError(f"classes must name each folder once, or each class of a list, but is {classes}")
+    return labels
 
 
 def is_litter(name: str) -> bool:
@@ -55,3 +99,12 @@ def some_of(names: Sequence[str], most: int = 12) -> str:
     """The first names for a message, and how many more there are."""
     shown = ", ".join(map(repr, names[:most]))
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def compressed_among(names: Collection[str]) -> list[str]:
+    """The compressed archives among a folder's files, less those whose unpacked tar lies beside them."""
+    tars = {name[: -len(".tar")] for name in names if name.lower().endswith(".tar")}
+    stems = {
+        name: name[: -len(suffix)] for name in names for suffix in COMPRESSED_SUFFIXES if name.lower().endswith(suffix)
+    }
+    return sorted(name for name, stem in stems.items() if stem not in tars)

@@ -5,11 +5,11 @@ import logging
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from flowlayers.data.folder import Folder
+from flowlayers.data.image_folder import Folder
 from flowlayers.data.names import is_image_name
 from flowlayers.data.source import Source, Subset
 from flowlayers.errors import DataError
-from flowlayers.stream.layers import reader_of
+from flowlayers.stream.interfaces import reader_of
 
 _WORD = re.compile(r"[0-9]+|[^\W0-9_]+|/")
 _LETTER_OR_NUMBER = re.compile(r"[0-9]+|.")

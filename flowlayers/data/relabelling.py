@@ -8,11 +8,10 @@ import numpy as np
 
 from flowlayers.data.names import some_of
 from flowlayers.data.source import DerivedSource, Source
-from flowlayers.stream.layers import reader_of
+from flowlayers.stream.interfaces import reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
-from flowlayers.stream.rows import Rows
-from flowlayers.wire.labels import class_number
+from flowlayers.stream.rows import Rows, class_number
 
 _log = logging.getLogger("flowlayers")
 

@@ -16,9 +16,8 @@ import numpy as np
 
 from flowlayers.cache import cache_path, cached_file
 from flowlayers.checks import whole
-from flowlayers.data.files import File, LocalFile, Paths, expand, is_url
-from flowlayers.data.per_process import PerProcess
-from flowlayers.data.servers import Reply, Server, connect, public
+from flowlayers.data.servers import PerProcess, Reply, Server, connect, public
+from flowlayers.data.storage import File, LocalFile, Paths, expand, is_url
 from flowlayers.errors import DataError
 from flowlayers.stream.worker import check_stopped, pause
 

@@ -3,15 +3,15 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import re
 import selectors
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
-from flowlayers.data.per_process import PerProcess
 from flowlayers.errors import SettingError
 from flowlayers.extras import extra
 from flowlayers.stream.worker import check_stopped
@@ -25,6 +25,25 @@ _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id"),
     *("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created"),
 )
+
+
+class PerProcess(Generic[T]):
+    """The result of `make(*arguments)`, made once in each process that asks for it."""
+
+    def __init__(self, make: Callable[..., T], *arguments: Any) -> None:
+        self._make, self._arguments = make, arguments
+        # A child keeps its parent's too: freeing that would close connections that the two processes share.
+        self._by_process: dict[int, T] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._make, *self._arguments)
+
+    def get(self) -> T:
+        """That of this process."""
+        process = os.getpid()
+        if process not in self._by_process:
+            self._by_process.setdefault(process, self._make(*self._arguments))
+        return self._by_process[process]
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,14 @@ from numpy.typing import ArrayLike
 
 from flowlayers.checks import finite, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.flow import Prefetch
-from flowlayers.stream.layers import DataLayer, Parser, Reader, reader_of
+from flowlayers.stream.counter_rng import make_key, uniform
+from flowlayers.stream.interfaces import DataLayer, Parser, Reader, reader_of
 from flowlayers.stream.order import Groups, apportion
+from flowlayers.stream.pipeline import Prefetch
 from flowlayers.stream.position import digest
-from flowlayers.stream.randomness import make_key, uniform
-from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.rows import Record, Rows, class_number
 from flowlayers.stream.stream import Stream
 from flowlayers.stream.worker import check_stopped
-from flowlayers.wire.labels import class_number
 
 MAX_RECORD_BYTES = 256 << 20
 NO_LABEL = np.iinfo(np.int64).min

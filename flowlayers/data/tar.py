@@ -17,22 +17,19 @@ from typing import Any
 import numpy as np
 
 from flowlayers.checks import one_of, whole
-from flowlayers.data.about import About
-from flowlayers.data.compression import compressed_among
-from flowlayers.data.contents import Contents, Writable
-from flowlayers.data.files import File, PathLike, Paths
 from flowlayers.data.index import FIELD, IndexBuilder
-from flowlayers.data.indexed import IndexedSource
-from flowlayers.data.names import is_image_name, is_litter
+from flowlayers.data.indexed import About, IndexedSource
+from flowlayers.data.names import compressed_among, is_image_name, is_litter
 from flowlayers.data.source import NO_LABEL, Source
+from flowlayers.data.storage import File, PathLike, Paths
 from flowlayers.data.tar_classes import FolderLabels, FolderSurvey, Levels, folder_warnings, has_classes
 from flowlayers.data.tar_members import Listing, Span, list_tar
 from flowlayers.data.tar_samples import MANY_MEMBERS, NOTE, decode_member, encode_members, field_names, split_names
 from flowlayers.data.values import Values
-from flowlayers.data.writing import staging
+from flowlayers.data.writing import Contents, Writable, staging
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
-from flowlayers.stream.layers import Reader, reader_of
+from flowlayers.stream.interfaces import Reader, reader_of
 from flowlayers.stream.rows import Rows
 
 _log = logging.getLogger("flowlayers")

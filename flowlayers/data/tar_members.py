@@ -6,13 +6,13 @@ members behind a damaged stretch, and the later ones of several tars that were j
 
 import contextlib
 import posixpath
+import re
 import tarfile
 from dataclasses import dataclass, field
 from typing import IO
 
-from flowlayers.data.compression import compression_of
-from flowlayers.data.files import File, first_nonzero
 from flowlayers.data.names import is_litter
+from flowlayers.data.storage import File, first_nonzero
 from flowlayers.data.tar_samples import NOTE
 from flowlayers.errors import DataError
 
@@ -26,6 +26,10 @@ _MAGIC, _MAGIC_OFFSET = b"ustar", 257
 _LONGEST_HEADER = 1 << 20
 _LONGEST_NAME = 4096
 _PIECE = 1 << 16
+_SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ)|(?P<zstd>\x28\xb5\x2f\xfd)"
+    rb"|(?P<zip>PK\x03\x04|PK\x05\x06)"
+)
 
 
 @dataclass
@@ -58,6 +62,12 @@ def is_data(name: str) -> bool:
     parts = [part for part in name.split("/") if part != ".."]
     is_metadata = len(parts) > 0 and parts[0].startswith("__") and parts[0].endswith("__")
     return name == NOTE or not (is_metadata or any(map(is_litter, parts)))
+
+
+def compression_of(head: bytes) -> str | None:
+    """The name of the compressed format that a file starts as, if any."""
+    match = _SIGNATURES.match(head)
+    return match.lastgroup if match else None
 
 
 def is_header(block: bytes) -> bool:

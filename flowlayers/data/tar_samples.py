@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.data import about
+from flowlayers.data.indexed import METADATA_NAME
 from flowlayers.data.names import is_image_name
 from flowlayers.errors import DataError
+from flowlayers.stream.rows import class_number
 from flowlayers.wire.images import SUFFIXES, image_format
-from flowlayers.wire.labels import class_number
 
-NOTE = f"__flowlayers__/{about.NAME}"  # WebDataset passes over names like this one
+NOTE = f"__flowlayers__/{METADATA_NAME}"  # WebDataset passes over names like this one
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
 _NUMBERED_PICTURE = re.compile(r"(?:i|im|img|image|pic|photo|dsc)[_-]?[0-9]+", re.IGNORECASE)
 MANY_MEMBERS = 16

@@ -5,15 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flowlayers.data.class_folders import part_folders
-from flowlayers.data.files import PathLike
-from flowlayers.data.folder import Folder
 from flowlayers.data.idx import Idx
+from flowlayers.data.image_folder import Folder, part_folders
 from flowlayers.data.list_file import read_list
 from flowlayers.data.lmdb import Lmdb
 from flowlayers.data.names import is_image_name, is_litter, split_parts
 from flowlayers.data.relabelling import relabelled
 from flowlayers.data.source import PLAIN_ORDER, Source
+from flowlayers.data.storage import PathLike
 from flowlayers.errors import DataError
 
 _PACKED = ("*ubyte", "*ubyte.gz", "*/data.mdb")

@@ -16,11 +16,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from flowlayers.data import compression
-from flowlayers.data.files import File, LocalFile, Paths
+from flowlayers.data.storage import File, LocalFile, Paths
 from flowlayers.data.tar import Tar
 from flowlayers.data.tar_classes import Levels
-from flowlayers.data.tar_members import Fault, Listing, is_data, list_tar, starts_as_tar
+from flowlayers.data.tar_members import Fault, Listing, compression_of, is_data, list_tar, starts_as_tar
 from flowlayers.errors import DataError
 
 _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
@@ -44,7 +43,7 @@ class Archive(Tar):
         super().__init__(path, **options)
 
     def _readable(self, file: File) -> File:
-        kind = compression.compression_of(file.read(0, tarfile.BLOCKSIZE))
+        kind = compression_of(file.read(0, tarfile.BLOCKSIZE))
         if kind is None:
             return file
         if kind not in (*_OPENERS, "zip"):

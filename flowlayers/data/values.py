@@ -1,4 +1,4 @@
-"""The values in an LMDB or a shard: Caffe Datums, SINGA Records or image files, told apart one by one."""
+"""Decodes and encodes the values in an LMDB or a shard: Caffe Datums, SINGA Records or image files."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -7,16 +7,22 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from numba import njit, types
 
-from flowlayers.data.raw_values import unpack_raw
 from flowlayers.errors import DataError
-from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.rows import Record, Rows, class_number
 from flowlayers.stream.worker import check_stopped
-from flowlayers.wire import caffe, singa
+from flowlayers.wire.binary import Datum, SingaRecord, SingleLabelImageRecord
 from flowlayers.wire.images import image_format
-from flowlayers.wire.labels import class_number
 
 Decoder = Callable[[bytes], Mapping[str, Any]]
+
+_memmove = types.ExternalFunction("memmove", types.uintp(types.uintp, types.uintp, types.uintp))
+
+# A tag is the field's number times 8, plus 0 for a varint or 2 for bytes.
+_CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _ENCODED = 1 * 8, 2 * 8, 3 * 8, 4 * 8 + 2, 5 * 8, 7 * 8
+_IMAGE = 5 * 8 + 2
+_SHAPE, _IMAGE_LABEL, _PIXEL = 1 * 8, 2 * 8, 3 * 8 + 2
 
 
 @dataclass(frozen=True)
@@ -56,12 +62,12 @@ def decode_value(value: bytes) -> Record:
     if image_format(value):
         return {"image": value}
     try:
-        datum = caffe.Datum.FromString(value)
+        datum = Datum.FromString(value)
         if datum.encoded and datum.data:
             return {"image": datum.data, "label": datum.label}
         if datum.data or datum.float_data:
             return _with_pixels(datum.data, datum.float_data, (datum.channels, datum.height, datum.width), datum.label)
-        image = singa.Record.FromString(value).image
+        image = SingaRecord.FromString(value).image
         if image.pixel or image.data:
             return _with_pixels(image.pixel, image.data, tuple(image.shape), image.label)
     except DecodeError:
@@ -84,7 +90,7 @@ def _with_pixels(data: bytes, floats: Any, shape: tuple[int, ...], label: int) -
 def encode_datum(record: Mapping[str, Any]) -> bytes:
     """A record as a Caffe Datum: encoded if its image is a file's bytes, raw if uint8, and float otherwise."""
     image, label = _image_and_label(record)
-    datum = caffe.Datum(label=label)
+    datum = Datum(label=label)
     if isinstance(image, bytes):
         datum.data, datum.encoded = image, True
         return bytes(datum.SerializeToString())
@@ -100,14 +106,14 @@ def encode_datum(record: Mapping[str, Any]) -> bytes:
 def encode_record(record: Mapping[str, Any]) -> bytes:
     """A record as a SINGA Record. An image file goes in as it is, with no shape, which SINGA itself cannot read."""
     image, label = _image_and_label(record)
-    message = singa.SingleLabelImageRecord(label=label)
+    message = SingleLabelImageRecord(label=label)
     if isinstance(image, bytes):
         message.pixel = image
     elif image.dtype == np.uint8:
         message.shape[:], message.pixel = image.shape, image.tobytes()
     else:
         message.shape[:], message.data[:] = image.shape, image.ravel().tolist()
-    return bytes(singa.Record(type=0, image=message).SerializeToString())
+    return bytes(SingaRecord(type=0, image=message).SerializeToString())
 
 
 def _image_and_label(record: Mapping[str, Any]) -> tuple[bytes | np.ndarray, int | None]:
@@ -125,3 +131,65 @@ def _image_and_label(record: Mapping[str, Any]) -> tuple[bytes | np.ndarray, int
     if not 1 <= image.ndim <= 3 or image.size == 0 or image.dtype.kind not in "buif":
         raise DataError(f"needs an image of numbers, (C, H, W) or (H, W), but has {image.dtype} {image.shape}")
     return image, label
+
+
+def unpack_raw(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """(images, labels), if every value is a raw image of the same shape. The images then take over `data`."""
+    shape, labels = np.zeros(3, np.int64), np.empty(len(starts), np.int64)
+    size = _unpack(data, starts, ends, shape, labels)
+    if size == 0:
+        return None
+    return data[: size * len(starts)].reshape(len(starts), *(side for side in shape.tolist() if side)), labels
+
+
+@njit(cache=True, inline="always")
+def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
+    """A number below 2**28 and the position after it. Any other gives a position past `end`."""
+    value = 0
+    for step in range(min(4, end - at)):
+        value |= np.int64(data[at + step] & 127) << (7 * step)  # type: ignore[assignment]
+        if data[at + step] < 128:
+            return value, at + step + 1
+    return 0, end + 1
+
+
+@njit(cache=True)
+def _scan(data: np.ndarray, at: int, end: int, shape: np.ndarray) -> tuple[int, int]:
+    """Fills `shape`, with 0 for a missing third side. Returns where the pixels start, or -1, and the label."""
+    shape[:] = 0
+    start, size, label, sides, is_record = -1, 0, 0, 0, False
+    while at < end:
+        tag = data[at]
+        value, at = _varint(data, at + 1, end)
+        if tag == (_PIXEL if is_record else _DATA):
+            start, size, at = at, value, at + value
+        elif tag == (_IMAGE_LABEL if is_record else _LABEL):
+            label = value
+        elif is_record and tag == _SHAPE and sides < 3 and value > 0:
+            shape[sides], sides = value, sides + 1
+        elif not is_record and tag in (_CHANNELS, _HEIGHT, _WIDTH):
+            shape[tag // 8 - 1] = value
+        elif not is_record and tag == _IMAGE and at + value == end and start < 0 and label == 0 and not shape.any():
+            is_record = True  # the Record's own type field, which is 0, was read as a Datum's channels
+        elif is_record or tag != _ENCODED or value != 0:
+            return -1, 0
+    depth = 1 if is_record and sides == 2 else shape[2]
+    whole = at == end and size > 0 and float(shape[0]) * shape[1] * depth == size
+    return (start if whole else -1), label
+
+
+@njit(cache=True, nogil=True)
+def _unpack(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, shape: np.ndarray, labels: np.ndarray) -> int:
+    """Moves the images to the front of `data` and returns the bytes in one; or returns 0, with `data` untouched."""
+    own, firsts = np.zeros(3, np.int64), np.empty(len(starts), np.int64)
+    for row in range(len(starts)):
+        firsts[row], labels[row] = _scan(data, starts[row], ends[row], own)
+        for side in range(3):
+            if row == 0:
+                shape[side] = own[side]
+            if firsts[row] < 0 or own[side] != shape[side]:
+                return 0
+    size, address = shape[0] * shape[1] * max(shape[2], 1), np.uintp(data.ctypes.data)
+    for row in range(len(starts)):
+        _memmove(address + np.uintp(row * size), address + np.uintp(firsts[row]), np.uintp(size))
+    return size

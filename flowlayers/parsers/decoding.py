@@ -1,19 +1,27 @@
-"""Image files to upright (H, W, C) arrays, each format by the library that reads it exactly."""
+"""Decodes image files to upright (H, W, C) arrays, choosing for each format a library that reads it exactly."""
 
 import contextlib
 import dataclasses
 import struct
+import threading
 import zlib
+from collections.abc import Callable
 
 import cv2
 import numpy as np
 
 from flowlayers.errors import DataError
-from flowlayers.parsers import opencv, pillow_files, pnm, tiff, turbojpeg
+from flowlayers.parsers import tiff, turbojpeg
 from flowlayers.parsers.headers import Header, png_chunks, read_header
-from flowlayers.parsers.opencv import upright, with_channels
-from flowlayers.parsers.profiles import to_srgb
-from flowlayers.parsers.samples import Samples, ValueRange
+from flowlayers.parsers.image_codecs import (
+    decode_unchanged,
+    decode_with_opencv,
+    read_pnm,
+    read_with_pillow,
+    upright,
+    with_channels,
+)
+from flowlayers.parsers.srgb import Samples, ValueRange, to_srgb
 
 _PNG_GREY, _PNG_PALETTE = 0, 3
 _TALLEST_BLOCK = 16
@@ -54,7 +62,7 @@ def is_plain_jpeg(header: Header) -> bool:
 def decode_jpeg(data: bytes, header: Header, grey: bool, reduction: int = 1) -> np.ndarray:
     """uint8 RGB or grey, at 1/`reduction` of its size. Its profile is left to the caller, who may need only a part."""
     flags = (0 if grey else cv2.IMREAD_COLOR_RGB) | _REDUCED[reduction] | cv2.IMREAD_IGNORE_ORIENTATION
-    return upright(opencv.decode(data, "jpg", flags), header.orientation)
+    return upright(decode_with_opencv(data, "jpg", flags), header.orientation)
 
 
 def decode_top(data: bytes, header: Header, grey: bool, reduction: int, rows: int) -> np.ndarray:
@@ -107,12 +115,12 @@ def _samples(data: bytes, header: Header) -> Samples:
     if header.format == "tiff":
         samples = tiff.read(data)
     elif header.format == "ppm":
-        samples = pnm.read(data)
+        samples = read_pnm(data)
     elif header.format in ("gif", "avif", "heic") or (header.format == "jpg" and not is_plain_jpeg(header)):
-        samples = pillow_files.read(data, header.format)
+        samples = read_with_pillow(data, header.format)
         samples = dataclasses.replace(samples, values=upright(samples.values, header.orientation))
     else:
-        values = upright(opencv.decode_unchanged(data, header.format), header.orientation)
+        values = upright(decode_unchanged(data, header.format), header.orientation)
         bands = values.shape[2]
         samples = Samples(values, "grey" if bands < 3 else "rgb", alpha=bands - 1 if bands in (2, 4) else None)
     if samples.values.shape[:2] != header.size:
@@ -138,3 +146,35 @@ def _with_grey_palette(data: bytes) -> bytes:
             packed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
             return data[: start - 8] + packed + data[end + 4 :]
     return data
+
+
+class DecodedCache:
+    """Decoded images, up to `capacity` bytes, found again by their files' contents.
+
+    Once full it keeps what it has: when every epoch visits every record, evicting would only lose hits.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.size = capacity, 0
+        self._full = capacity == 0
+        self._images: dict[tuple[int, int, int], np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type["DecodedCache"], tuple[int]]:
+        """A copy, as for another process, starts empty."""
+        return DecodedCache, (self.capacity,)
+
+    def get(self, data: bytes, reduction: int, decode: Callable[[], np.ndarray]) -> np.ndarray | None:
+        """The image, from `decode` if need be; or None if it is not here and there is no room for it."""
+        if self.capacity == 0:
+            return None
+        key = len(data), hash(data), reduction
+        pixels = self._images.get(key)
+        if pixels is None and not self._full:
+            pixels = decode()
+            with self._lock:
+                if self.size + pixels.nbytes > self.capacity:
+                    self._full = pixels.nbytes < self.capacity // 16  # one giant must not close the cache
+                elif self._images.setdefault(key, pixels) is pixels:
+                    self.size += pixels.nbytes
+        return pixels

@@ -10,7 +10,8 @@ import numpy as np
 from numba import njit
 
 from flowlayers.errors import DataError
-from flowlayers.parsers import pillow_files, pnm, tiff
+from flowlayers.parsers import tiff
+from flowlayers.parsers.image_codecs import ORIENTATION_TAG, describe_pnm, describe_with_pillow
 from flowlayers.wire.images import image_format
 
 _ICC_SEGMENT, _LARGEST_PROFILE = b"ICC_PROFILE\0", 16 << 20
@@ -77,7 +78,7 @@ def _exif_tags(data: bytes) -> dict[int, int]:
 
 def _orientation(exif: bytes) -> int:
     try:
-        orientation = _exif_tags(exif.removeprefix(b"Exif\0\0")).get(pillow_files.ORIENTATION_TAG, 1)
+        orientation = _exif_tags(exif.removeprefix(b"Exif\0\0")).get(ORIENTATION_TAG, 1)
     except struct.error:  # damaged metadata is common, and says nothing about the pixels
         return 1
     return orientation if 1 <= orientation <= 8 else 1
@@ -207,7 +208,7 @@ _READERS: dict[str, Callable[[bytes], tuple[Any, ...]]] = {
     "webp": _webp,
     "bmp": _bmp,
     "tiff": tiff.describe,
-    "ppm": pnm.describe,
-    **{kind: functools.partial(pillow_files.describe, format=kind) for kind in ("gif", "avif", "heic")},
+    "ppm": describe_pnm,
+    **{kind: functools.partial(describe_with_pillow, format=kind) for kind in ("gif", "avif", "heic")},
 }
 """Each gives the fields of a `Header` after the first, as far as its format has them."""

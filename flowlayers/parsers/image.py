@@ -14,15 +14,15 @@ import numpy as np
 
 from flowlayers.checks import is_whole, one_of, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.parsers.decoded_cache import DecodedCache
-from flowlayers.parsers.geometry import Geometry, Size
+from flowlayers.parsers.augmentation import Geometry, Size
+from flowlayers.parsers.decoding import DecodedCache
 from flowlayers.parsers.headers import read_header
-from flowlayers.parsers.pictures import Recipe, parse_pictures
+from flowlayers.parsers.image_batch import Recipe, parse_pictures
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.layers import Context, DataLayer, Parser, Transform, first_record, reader_of
+from flowlayers.stream.interfaces import Context, DataLayer, Parser, Transform, first_record, reader_of
 from flowlayers.stream.rows import Rows
+from flowlayers.wire.binary import read_mean
 from flowlayers.wire.images import image_format
-from flowlayers.wire.means import read_mean
 
 _EVALUATION_CROP = 0.875
 _SPEED_ONLY = ("cache_bytes", "max_pixels", "contiguous", "mean_file")

@@ -11,7 +11,7 @@ import trio
 
 from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.layers import Context, Parser, Transform
+from flowlayers.stream.interfaces import Context, Parser, Transform
 from flowlayers.stream.rows import Rows, stack
 from flowlayers.stream.worker import check_stopped
 

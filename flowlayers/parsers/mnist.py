@@ -10,10 +10,9 @@ import numpy as np
 from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
 from flowlayers.parsers.image import Image
-from flowlayers.stream.layers import Context, Parser, Transform, transform_of
-from flowlayers.stream.rows import Rows
+from flowlayers.stream.interfaces import Context, Parser, Transform, transform_of
+from flowlayers.stream.rows import Rows, class_number
 from flowlayers.stream.worker import check_stopped
-from flowlayers.wire.labels import class_number
 
 _SLANTED_DIGITS = (1, 7)  # each looks like the other when sheared
 

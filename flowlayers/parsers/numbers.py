@@ -8,9 +8,8 @@ from numpy.typing import DTypeLike
 
 from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
-from flowlayers.stream.layers import Context, Parser, Transform
-from flowlayers.stream.rows import Rows, as_objects
-from flowlayers.wire.labels import class_number
+from flowlayers.stream.interfaces import Context, Parser, Transform
+from flowlayers.stream.rows import Rows, as_objects, class_number
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ import numpy as np
 
 from flowlayers.errors import DataError, ModelFileError
 from flowlayers.parsers.image import Image, unpacked
-from flowlayers.parsers.raw import as_planes
 from flowlayers.stream.stream import PREPROCESSING_VERSION
-from flowlayers.wire.images import reversed_colors
+from flowlayers.wire.images import as_planes, reversed_colors
 
 Inputs = np.ndarray | Sequence[str | os.PathLike[str] | bytes | np.ndarray]
 _KEPT_SETTINGS = ("antialias", "reduced_decoding", "std", "scale", "value_range")

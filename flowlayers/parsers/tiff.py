@@ -12,9 +12,14 @@ import numpy as np
 
 from flowlayers.errors import DataError
 from flowlayers.extras import extra
-from flowlayers.parsers import pillow_files
-from flowlayers.parsers.opencv import decode_unchanged, upright
-from flowlayers.parsers.samples import COLOR_BANDS, Model, Samples
+from flowlayers.parsers.image_codecs import (
+    ORIENTATION_TAG,
+    blaming_the_file,
+    decode_unchanged,
+    read_with_pillow,
+    upright,
+)
+from flowlayers.parsers.srgb import COLOR_BANDS, Model, Samples
 
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _MODELS: dict[int, Model] = {_WHITE_IS_ZERO: "white_is_zero", _GREY: "grey", _PALETTE: "palette", _CMYK: "cmyk"}
@@ -50,7 +55,7 @@ def read(data: bytes) -> Samples:
         if len(page.dataoffsets) < math.prod(page.chunked) or any(start + size > len(data) for start, size in segments):
             raise DataError("is a truncated TIFF file")  # tifffile would fill what is missing with zeros
         if pages == 1 and _suits_pillow(page):
-            return _as_stored(pillow_files.read(data, "tiff"), page)
+            return _as_stored(read_with_pillow(data, "tiff"), page)
         if page.photometric == _LAB or (page.photometric == _YCBCR and page.compression != _JPEG):
             raise DataError(f"is a {page.photometric.name} TIFF of a kind that cannot be read; save it as RGB")
         values = decode_unchanged(data, "tiff") if pages == 1 and _suits_opencv(page) else _decode(file, pages)
@@ -66,7 +71,7 @@ def read(data: bytes) -> Samples:
 def _opened(data: bytes) -> Iterator[Any]:
     import tifffile
 
-    with pillow_files.blaming_the_file("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
+    with blaming_the_file("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
         if page.dtype is None or page.dtype.kind not in "buif" or not isinstance(page.bitspersample, int):
             raise DataError(f"is a TIFF with samples of {page.bitspersample} bits, of a type that cannot be read")
@@ -108,7 +113,7 @@ def _pages_of_bands(file: Any) -> int:
 
 
 def _orientation(page: Any) -> int:
-    orientation = page.tags.valueof(pillow_files.ORIENTATION_TAG)
+    orientation = page.tags.valueof(ORIENTATION_TAG)
     return int(orientation) if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 

@@ -17,8 +17,8 @@ from flowlayers.errors import DataError, SettingError
 from flowlayers.files import write_bytes
 from flowlayers.model.pictures import as_pixels, as_png, is_picture, shrunk
 from flowlayers.stream import Stream
-from flowlayers.stream.layers import transform_of
-from flowlayers.wire.labels import class_number
+from flowlayers.stream.interfaces import transform_of
+from flowlayers.stream.rows import class_number
 
 SAMPLES = 48
 SIDE, GAP, _LINE, _ACROSS = 140, 8, 18, 8

@@ -2,7 +2,7 @@
 
 from flowlayers.stream.batch import Batch
 from flowlayers.stream.batches import AsyncBatches, Batches
-from flowlayers.stream.flow import Prefetch
+from flowlayers.stream.pipeline import Prefetch
 from flowlayers.stream.stream import Stream
 
 __all__ = ["AsyncBatches", "Batch", "Batches", "Prefetch", "Stream"]

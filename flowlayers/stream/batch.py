@@ -1,12 +1,17 @@
-"""What a stream hands out."""
+"""The batch that a stream yields, and the code that keeps each field's dtype the same for a whole run."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from flowlayers.errors import DataError
-from flowlayers.stream.fields import Fields
+from flowlayers.stream.interfaces import Reader, Transform
+from flowlayers.stream.order import Order
+from flowlayers.stream.rows import Column, as_objects, stack
+
+_SAMPLED_RECORDS, _SAMPLED_ROWS = 128, 16
 
 
 class _MissingFieldError(DataError, KeyError):
@@ -55,3 +60,86 @@ class Batch(Mapping[str, np.ndarray]):
     def describe(self, row: int) -> str:
         """The source and key of the record in `row`, for messages."""
         return self._describe(int(self.records[row]))
+
+
+class Fields(Mapping[str, np.ndarray]):
+    """A field's form is its type: one of numbers, or `object` where records differ in shape.
+
+    `forms` is shared by a run's batches. A form is settled and checked when the field is read. Batches are read in
+    order, so the outcome does not depend on the workers; and a field that nobody reads cannot end a run.
+    """
+
+    def __init__(
+        self,
+        arrays: dict[str, np.ndarray],
+        forms: dict[str, np.dtype],
+        records: np.ndarray,
+        describe: Callable[[int], str],
+    ) -> None:
+        self.arrays, self._forms, self._records, self._describe = arrays, forms, records, describe
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array = self.arrays[name]
+        if array.dtype.kind in "buifO" and (form := self._forms.setdefault(name, array.dtype)) != array.dtype:
+            array = self.arrays[name] = self._converted(name, array, form)
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def _converted(self, name: str, array: np.ndarray, form: np.dtype) -> np.ndarray:
+        """`array` in `form`, if that loses nothing."""
+        if form.hasobject:
+            return as_objects(array)
+        if array.dtype.hasobject:
+            found = "its records differ in shape or kind, or lack it"
+            fix = f"parsers.Array({name!r}, dtype=object), which keeps each record's own array"
+        else:
+            with np.errstate(invalid="ignore", over="ignore"):
+                converted = array.astype(form)
+            if np.array_equal(converted, array, equal_nan=True):
+                return converted
+            found, fix = f"it holds {array.dtype} values that do not fit", f"parsers.Array({name!r}, dtype=...)"
+        batch = f"the batch that starts with {self._describe(int(self._records[0]))}" if len(array) else "this batch"
+        raise DataError(f"the field {name!r} has been one array of {form}, but in {batch} {found}; add {fix}")
+
+
+class SampledForms:
+    """Stacks columns. Numbers that no parser touches get the form that fits evenly spaced batches of the first epoch.
+
+    Whole batches are sampled, and not single records, so that batches of one, or of records that were sorted by size,
+    stay plain arrays. Nothing is sampled if that would run the user's code or reach a server.
+    """
+
+    def __init__(self, reader: Reader, transforms: Sequence[Transform], order: Order) -> None:
+        self._reader, self._order = reader, order
+        self._may_sample = reader.is_local and all(transform.fields for transform in transforms)
+        self._written = {name for transform in transforms for name in transform.fields}
+
+    def stack(self, name: str, column: Column) -> np.ndarray:
+        """The column of field `name` as one array."""
+        array = stack(column)
+        if array is column or array.dtype.hasobject or not self._may_sample or name in self._written:
+            return array
+        form = self._forms.get(name, array.dtype)
+        return as_objects(column) if form.hasobject else array.astype(np.result_type(form, array.dtype), copy=False)
+
+    @functools.cached_property
+    def _forms(self) -> dict[str, np.dtype]:
+        order, forms = self._order, dict[str, np.dtype]()
+        count = min(order.steps, _SAMPLED_RECORDS // min(order.settings.batch_size, _SAMPLED_ROWS))
+        for step in np.linspace(0, order.steps - 1, count).astype(int).tolist():
+            if len(places := order.places(step)[:_SAMPLED_ROWS]) == 0:
+                continue
+            rows = self._reader.read(order.records(0, places))
+            good = [row for row in range(rows.count) if row not in rows.bad]
+            for name, column in rows.fields.items() if good else ():
+                form = stack([column[row] for row in good]).dtype
+                forms[name] = np.result_type(forms.get(name, form), form)
+        return forms

@@ -1,8 +1,10 @@
-"""The consumer's end of a run, for plain and for async loops."""
+"""The iterators over a running stream: `Batches` for plain loops, and `AsyncBatches` for loops inside trio."""
 
 import contextlib
 import logging
 import os
+import queue
+import threading
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -11,10 +13,9 @@ from typing import Any, Self
 import trio
 
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.assembly import Draft
 from flowlayers.stream.batch import Batch
-from flowlayers.stream.bridge import Bridge, sole_error
-from flowlayers.stream.flow import Flow, Packet
+from flowlayers.stream.batch_builder import Draft
+from flowlayers.stream.pipeline import Flow, Packet
 from flowlayers.stream.position import write_position
 from flowlayers.stream.statistics import Meter, StageTimes, diagnose
 
@@ -161,7 +162,7 @@ class Batches(_Run):
             self._release()
 
     @staticmethod
-    def _shut(bridge: Bridge, flow: Flow, process: int) -> None:
+    def _shut(bridge: "Bridge", flow: Flow, process: int) -> None:
         if os.getpid() != process:  # the threads and the trace file are the parent's
             return
         bridge.close()
@@ -224,3 +225,66 @@ async def run_in_trio(flow: Flow, identity: Callable[[], Mapping[str, Any]]) -> 
             flow.trace.close()
     if failure is not None:
         raise failure
+
+
+class Bridge:
+    """Starts `flow` at once, and keeps up to its depth of packets for `take`."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._arrivals: queue.SimpleQueue[Packet | BaseException | None] = queue.SimpleQueue()
+        self._room = trio.Semaphore(flow.depth)
+        self._scope = trio.CancelScope()
+        self._token: trio.lowlevel.TrioToken | None = None
+        self._closed = False
+        self._thread = threading.Thread(target=self._conduct, args=(flow,), name="flowlayers trio", daemon=True)
+        self._thread.start()
+
+    def take(self) -> Packet | None:
+        """The next packet, or None after the last. Ctrl-C interrupts the wait."""
+        while True:
+            # A signal that lands on another thread does not wake this one, so it looks up now and then.
+            with contextlib.suppress(queue.Empty):
+                arrival = self._arrivals.get(timeout=0.2)
+                break
+        if isinstance(arrival, BaseException):
+            raise arrival
+        if arrival is not None and self._token:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._room.release)
+        return arrival
+
+    def close(self) -> None:
+        """Cancels the flow, and waits for its threads."""
+        self._closed = True
+        if self._token:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._scope.cancel)
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
+            self._thread.join()
+        while not self._arrivals.empty():
+            self._arrivals.get()
+        self._arrivals.put(None)
+
+    def _conduct(self, flow: Flow) -> None:
+        async def deliver(packet: Packet) -> None:
+            await self._room.acquire()
+            self._arrivals.put(packet)
+
+        async def main() -> None:
+            self._token = trio.lowlevel.current_trio_token()
+            if not self._closed:
+                with self._scope:
+                    await flow.run(deliver)
+
+        try:
+            trio.run(main)
+            self._arrivals.put(None)
+        except BaseException as error:
+            self._arrivals.put(sole_error(error))
+
+
+def sole_error(error: BaseException) -> BaseException:
+    """The error inside the groups that trio's nurseries wrap round it."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error

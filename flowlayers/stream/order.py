@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowlayers.errors import SettingError
-from flowlayers.stream.randomness import make_key, permute, uniform
+from flowlayers.stream.counter_rng import make_key, permute, uniform
 from flowlayers.stream.settings import Settings
 
 

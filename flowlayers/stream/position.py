@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowlayers.errors import SettingError
-from flowlayers.stream.layers import DataLayer, Parser, transform_of
+from flowlayers.stream.interfaces import DataLayer, Parser, transform_of
 
 VERSION = 1
 _SETTINGS = ("batch_size", "shuffle", "seed", "random_skip", "last_batch", "epoch_size", "balanced")

@@ -1,5 +1,6 @@
-"""Several records, held as one column a field."""
+"""Records in memory: `Rows` holds several as one column for each field, and the functions convert their values."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 
 Record = dict[str, Any]
 Column = np.ndarray | list[Any]
+
+_WHOLE = re.compile(rb"\s*[+-]?\d{1,18}\s*")
 
 
 @dataclass
@@ -104,3 +107,16 @@ def stack(column: Column) -> np.ndarray:
 def as_objects(column: Column) -> np.ndarray:
     """The column as (N,) objects, also if its values have one shape."""
     return np.fromiter(column, dtype=object, count=len(column))
+
+
+def class_number(value: object) -> int | None:
+    """`value` as an int, if it is one whole number: a number, an array of one element, or digits as text."""
+    if isinstance(value, str):
+        value = value.encode(errors="replace")
+    if isinstance(value, bytes):
+        return int(value) if _WHOLE.fullmatch(value) else None
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    if isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
+        return int(value)
+    return None

@@ -15,11 +15,11 @@ from flowlayers.checks import whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.batches import AsyncBatches, Batches, run_in_trio
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.flow import Flow, Prefetch
-from flowlayers.stream.layers import DataLayer, Parser, reader_of, transform_of
+from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
+from flowlayers.stream.pipeline import Flow, Prefetch
 from flowlayers.stream.position import identify, read_position
-from flowlayers.stream.trace import Trace
+from flowlayers.stream.statistics import Trace
 from flowlayers.threads import cpus_per_rank
 
 PREPROCESSING_VERSION = 1

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from flowlayers.data import Folder, Source, train_test
-from flowlayers.data.class_folders import names_decide
 from flowlayers.data.detect import open_source
+from flowlayers.data.image_folder import names_decide
 from flowlayers.data.names import some_of
 from flowlayers.data.relabelling import relabelled
 from flowlayers.data.train_test import held_out_part, image_parts, is_packed
@@ -24,7 +24,7 @@ from flowlayers.net.recording import nodes_for
 from flowlayers.parsers import Array, Label, Map
 from flowlayers.parsers.prepare import preparer
 from flowlayers.stream import Prefetch, Stream
-from flowlayers.stream.layers import Parser
+from flowlayers.stream.interfaces import Parser
 from flowlayers.stream.rows import Record
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tools.inspect import has_unknown_colors

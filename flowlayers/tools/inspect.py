@@ -17,10 +17,9 @@ from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
 from flowlayers.stream import Stream
-from flowlayers.stream.layers import reader_of, transform_of
-from flowlayers.stream.rows import Record
+from flowlayers.stream.interfaces import reader_of, transform_of
+from flowlayers.stream.rows import Record, class_number
 from flowlayers.wire.images import image_format
-from flowlayers.wire.labels import class_number
 
 
 @dataclass

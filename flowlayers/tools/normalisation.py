@@ -10,7 +10,7 @@ from flowlayers.errors import SettingError
 from flowlayers.interop.feeds import stand_in
 from flowlayers.model.model import Model
 from flowlayers.parsers import Image
-from flowlayers.stream.layers import transform_of
+from flowlayers.stream.interfaces import transform_of
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 
 

@@ -13,17 +13,17 @@ import numpy as np
 
 from flowlayers.checks import one_of
 from flowlayers.data import Source, Tar, write_lmdb, write_shard, write_tar
-from flowlayers.data.contents import Contents
-from flowlayers.data.files import PathLike
 from flowlayers.data.source import PLAIN_ORDER, spread
+from flowlayers.data.storage import PathLike
 from flowlayers.data.tar import in_packing_order
+from flowlayers.data.writing import Contents
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import refuse_existing, replacing
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
-from flowlayers.stream.layers import first_record
+from flowlayers.stream.interfaces import first_record
+from flowlayers.wire.binary import mean_bytes
 from flowlayers.wire.images import image_format
-from flowlayers.wire.means import mean_bytes
 
 FORMATS = ("lmdb", "shard", "tar")
 ENCODINGS = ("keep", "raw", "jpg", "png")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from flowlayers.telling import tell
+from flowlayers.console import tell
 
 
 class _Bar(tqdm):

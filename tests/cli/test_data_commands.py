@@ -14,7 +14,7 @@ import flowlayers as fl
 from flowlayers.cli.data import inspect, pack
 from flowlayers.data.detect import open_source
 from flowlayers.errors import DataError, SettingError
-from flowlayers.wire.means import read_mean
+from flowlayers.wire.binary import read_mean
 from tests.data.archives import numbered, overwritten, saved, tar_bytes, zip_bytes
 from tests.data.server import serving
 from tests.stream.sources import digits, gather, photo_folder, plain

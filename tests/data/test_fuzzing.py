@@ -24,8 +24,8 @@ from hypothesis import event, given, note, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
-from flowlayers.data.files import LocalFile
 from flowlayers.data.idx import read_idx
+from flowlayers.data.storage import LocalFile
 from flowlayers.data.unpacking import Archive
 from flowlayers.data.values import encode_datum, encode_record
 from flowlayers.errors import DataError

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
-from flowlayers.data.raw_values import unpack_raw
-from flowlayers.data.values import decode_value, encode_datum, encode_record
+from flowlayers.data.values import decode_value, encode_datum, encode_record, unpack_raw
 from flowlayers.errors import DataError, SettingError
-from flowlayers.wire.means import read_mean
+from flowlayers.wire.binary import read_mean
 from tests.stream.sources import digits, encoded, gather, plain, scene
 
 ENGINES = [{}, *([{"lib_version": 1}] if int(lmdb.__version__.split(".")[0]) >= 3 else [])]

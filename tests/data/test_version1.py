@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
-from flowlayers.wire.means import read_mean
+from flowlayers.wire.binary import read_mean
 from tests.stream.sources import plain
 
 FOLDER = Path(__file__).with_name("version1")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
-from flowlayers.wire.means import mean_bytes
+from flowlayers.wire.binary import mean_bytes
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import flowlayers as fl
 from flowlayers import layers as L
 from flowlayers.errors import ModelFileError, NetError
-from flowlayers.wire.weights import CaffeModel, packed
+from flowlayers.wire.binary import CaffeModel, packed
 from tests.interop.exportable import FOR_CAFFE, net_of
 from tests.interop.writing import CPU, close, command, dense, given, noise, randomised, write
 

@@ -8,7 +8,7 @@ import pytest
 import flowlayers as fl
 from flowlayers.errors import Error, ModelFileError, NetError
 from flowlayers.layers.layer import REGISTRY
-from flowlayers.wire.weights import Checkpoint, floats
+from flowlayers.wire.binary import Checkpoint, floats
 from tests.interop.writing import CPU, close, command, losses, run, write
 
 SGD = "updater { type: kSGD learning_rate { base_lr: 0.1 } }"

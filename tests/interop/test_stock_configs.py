@@ -11,7 +11,7 @@ import pytest
 import flowlayers as fl
 from flowlayers.errors import SettingError
 from flowlayers.training.journal import read_metrics
-from flowlayers.wire.means import mean_bytes
+from flowlayers.wire.binary import mean_bytes
 from tests.interop.writing import CPU, command, losses, noise, run
 
 CONFIGS = Path(__file__).resolve().parents[3] / "shared/data"

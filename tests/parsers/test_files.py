@@ -11,7 +11,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError
-from flowlayers.parsers import Image, pictures, turbojpeg
+from flowlayers.parsers import Image, image_batch, turbojpeg
 from tests.stream.sources import encoded, gather, scene
 
 
@@ -130,9 +130,9 @@ def test_the_cache_spares_decoding_up_to_its_size(monkeypatch):
 
 
 def test_large_photos_are_decoded_at_a_reduced_size(monkeypatch):
-    data, sizes, resample = encoded(scene(800, 1200)), [], pictures.resample
+    data, sizes, resample = encoded(scene(800, 1200)), [], image_batch.resample
     monkeypatch.setattr(
-        pictures, "resample", lambda pixels, *rest: sizes.append(pixels.shape) or resample(pixels, *rest)
+        image_batch, "resample", lambda pixels, *rest: sizes.append(pixels.shape) or resample(pixels, *rest)
     )
     reduced, full = decoded(data, size=150), decoded(data, size=150, reduced_decoding=False)
     assert sizes == [(200, 300, 3), (800, 1200, 3)]

@@ -16,7 +16,7 @@ import tifffile
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers import Image, prepare
-from flowlayers.parsers.profiles import to_srgb
+from flowlayers.parsers.srgb import to_srgb
 from tests.parsers.test_files import decoded, reference
 from tests.stream.sources import encoded, gather, scene
 

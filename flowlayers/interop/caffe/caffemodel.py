@@ -10,8 +10,7 @@ from google.protobuf.message import DecodeError
 
 from flowlayers.errors import ModelFileError
 from flowlayers.files import read_bytes, write_bytes
-from flowlayers.wire.caffe import shape_of
-from flowlayers.wire.weights import CaffeModel, packed, shaped
+from flowlayers.wire.binary import CaffeModel, packed, shape_of, shaped
 
 
 def read_caffemodel(path: Path) -> dict[str, dict[int, np.ndarray]]:

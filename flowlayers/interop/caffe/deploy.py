@@ -20,7 +20,7 @@ from flowlayers.interop.wiring import refuse
 from flowlayers.model.net import Net
 from flowlayers.parsers import Label
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.means import read_mean
+from flowlayers.wire.binary import read_mean
 
 
 def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> tuple[Net, dict[str, Any]]:

@@ -13,7 +13,7 @@ from flowlayers.files import read_bytes, write_bytes
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.weights import Checkpoint, packed, shaped
+from flowlayers.wire.binary import Checkpoint, packed, shaped
 
 FIRST_BYTE = b"\x10"
 """The tag of the first `id`, which no .caffemodel starts with."""

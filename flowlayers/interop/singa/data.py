@@ -13,7 +13,7 @@ from flowlayers.interop.singa.layers import tell_of_other_blocks
 from flowlayers.interop.whereabouts import Whereabouts
 from flowlayers.parsers import Image, Label, Mnist
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.means import read_mean
+from flowlayers.wire.binary import read_mean
 
 
 def feeds_of(conf: Conf, phase: str, where: Whereabouts, notices: Notices) -> list[Feed]:

@@ -1,18 +1,26 @@
-"""The numbers that an image file stores, and the pixels of 0 to 255 that they stand for."""
+"""Converts the numbers that an image file stores to sRGB values of 0 to 255, using its ICC profile if it has one."""
 
+import functools
+import io
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from flowlayers.errors import DataError
-from flowlayers.parsers.profiles import to_srgb
-from flowlayers.parsers.raw import as_bytes
+from flowlayers.wire.images import as_bytes
 
 ValueRange = tuple[float, float]
 Model = Literal["grey", "white_is_zero", "palette", "rgb", "cmyk"]
 COLOR_BANDS: dict[Model, int] = {"grey": 1, "white_is_zero": 1, "palette": 1, "rgb": 3, "cmyk": 4}
 _OVERSHOOT = 0.25  # resampling and sharpening leave floats somewhat outside 0 to 1
+
+Conversion = Callable[[np.ndarray], np.ndarray]
+_SPACES = {1: (b"GRAY", "L"), 3: (b"RGB ", "RGB"), 4: (b"CMYK", "CMYK")}
+"""By the number of channels: the colour space as a profile names it, and as Pillow does."""
+_SRGB_LEVELS = 2  # the sRGB profiles of different makers are this far apart
 
 
 @dataclass(frozen=True)
@@ -89,3 +97,36 @@ class Samples:
                 "values are black and white, as in Image(value_range=(0, 255)), or read it as one of Image's targets="
             )
         return 1
+
+
+def to_srgb(profile: bytes, channels: int) -> Conversion | None:
+    """The function from uint8 (H, W, channels) under `profile` to grey or sRGB, or None if it would change nothing.
+
+    As in a browser, a profile for other channels than the picture's is ignored.
+    """
+    if not profile or channels not in _SPACES or profile[16:20] != _SPACES[channels][0]:
+        return None
+    return _conversion(profile, channels)
+
+
+@functools.lru_cache(maxsize=64)
+def _conversion(profile: bytes, channels: int) -> Conversion | None:
+    import PIL.Image
+    from PIL import ImageCms
+
+    mode = _SPACES[channels][1]
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError as error:
+        logging.getLogger("flowlayers").warning(f"an image's ICC profile is damaged, and is ignored ({error})")
+        return None
+
+    def convert(pixels: np.ndarray) -> np.ndarray:
+        image = PIL.Image.frombytes(mode, (pixels.shape[1], pixels.shape[0]), pixels.tobytes())
+        return np.asarray(transform.apply(image))[..., : 1 if channels == 1 else 3]
+
+    if channels == 4:
+        return convert
+    # Most profiles are sRGB under some name. Trying one on a grid of colours spares all its files the conversion.
+    grid = (np.indices((18,) * channels, np.uint8) * 15).reshape(channels, 1, -1).transpose(1, 2, 0)
+    return None if np.abs(convert(grid) - grid.astype(int)).max() <= _SRGB_LEVELS else convert

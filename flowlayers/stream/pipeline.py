@@ -7,14 +7,13 @@ from typing import Any
 
 from flowlayers.checks import whole
 from flowlayers.errors import SettingError
-from flowlayers.stream.assembly import Assembly, Draft, guarded
 from flowlayers.stream.batch import Batch
+from flowlayers.stream.batch_builder import Assembly, Draft, guarded
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.layers import DataLayer, Parser, reader_of, transform_of
+from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.stage import Stage, run_stages
-from flowlayers.stream.statistics import Meter
-from flowlayers.stream.trace import Trace
+from flowlayers.stream.statistics import Meter, Trace
 from flowlayers.stream.worker import Crew, Worker
 from flowlayers.threads import cpus_per_rank
 

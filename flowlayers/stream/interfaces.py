@@ -9,8 +9,8 @@ import numpy as np
 import trio
 
 from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.counter_rng import make_key, uniform
 from flowlayers.stream.order import Groups
-from flowlayers.stream.randomness import make_key, uniform
 from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.settings import Settings
 

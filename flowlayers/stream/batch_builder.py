@@ -10,11 +10,9 @@ import numpy as np
 import trio
 
 from flowlayers.errors import DataError
-from flowlayers.stream.batch import Batch
+from flowlayers.stream.batch import Batch, Fields, SampledForms
 from flowlayers.stream.buffers import Buffers
-from flowlayers.stream.fields import Fields
-from flowlayers.stream.forms import SampledForms
-from flowlayers.stream.layers import Context, DataLayer, Parser, Transform, reader_of, transform_of
+from flowlayers.stream.interfaces import Context, DataLayer, Parser, Transform, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import Worker, check_stopped

@@ -1,4 +1,4 @@
-"""Arrays in memory, or mapped from disk."""
+"""Sources over data that the program already has: arrays, memory maps, lists and PyTorch datasets."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowlayers.data.source import BulkSource, class_names, spread
+from flowlayers.data.source import BulkSource, Source, class_names, spread
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.position import digest
-from flowlayers.stream.rows import Rows
+from flowlayers.stream.rows import Record, Rows
 
 _FINGERPRINT_BYTES = 16 << 20
 
@@ -76,3 +76,25 @@ def _as_array(name: str, value: ArrayLike) -> np.ndarray:
     if array.ndim == 0:
         raise SettingError(f"Arrays: the field {name!r} needs one row a record, but it is {value!r}")
     return array
+
+
+class Records(Source):
+    """Wraps anything with `len()` and `[i]`: a list, or a PyTorch Dataset.
+
+    Its items are dicts of fields, or (image, label) pairs. Its `classes`, if it has any, are taken over.
+    """
+
+    def __init__(self, records: Any, *, classes: Sequence[str] | None = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        if not (hasattr(records, "__len__") and hasattr(records, "__getitem__")):
+            raise SettingError(f"Records needs len() and [i] to shuffle and resume, and {records!r} lacks them")
+        self._records, self._name = records, type(records).__name__
+        self._local = type(records) in (list, tuple)  # reading them runs none of the user's code
+        self.classes = class_names(getattr(records, "classes", None) if classes is None else classes)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Record:
+        record = self._records[index]
+        return {"image": record[0], "label": record[1]} if isinstance(record, tuple) and len(record) == 2 else record

@@ -1,10 +1,10 @@
-"""The Image parser's work on one batch."""
+"""Turns a batch's images, masks and targets into arrays. This is the work that `Image` configures."""
 
 import dataclasses
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,26 +13,24 @@ import numpy as np
 
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers import turbojpeg
-from flowlayers.parsers.color import jitter
-from flowlayers.parsers.decoded_cache import DecodedCache
+from flowlayers.parsers.augmentation import DRAWS, Box, Geometry, Size, View, jitter, resample, resample_nearest
 from flowlayers.parsers.decoding import (
+    DecodedCache,
     checked_header,
     decode_jpeg,
     decode_picture,
     decode_top,
+    decode_values,
     is_plain_jpeg,
     recolored,
 )
-from flowlayers.parsers.finishing import cut_out, finish_pixels, finish_planes
-from flowlayers.parsers.geometry import DRAWS, Geometry, Size, View, resample
 from flowlayers.parsers.headers import Header
-from flowlayers.parsers.profiles import Conversion, to_srgb
-from flowlayers.parsers.raw import as_bytes, as_planes
-from flowlayers.parsers.samples import ValueRange
-from flowlayers.parsers.targets import follow
-from flowlayers.stream.layers import Context
+from flowlayers.parsers.image_kernels import cut_out, finish_pixels, finish_planes
+from flowlayers.parsers.srgb import Conversion, ValueRange, to_srgb
+from flowlayers.stream.interfaces import Context
 from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.worker import check_stopped
+from flowlayers.wire.images import as_bytes, as_numbers, as_planes
 
 # Each use has its own columns of a record's random numbers, so turning one on does not change another.
 _MIRROR, _CUTOUT, _JITTER, _VIEW = 0, slice(1, 3), slice(3, 7), slice(7, None)
@@ -291,3 +289,55 @@ def _jpeg_box(recipe: Recipe, data: bytes, header: Header, view: View, grey: boo
 
 def _reduced(size: Size, reduction: int) -> Size:
     return -(-size[0] // reduction), -(-size[1] // reduction)
+
+
+def follow(
+    rows: Rows, name: str, views: Mapping[int, View], mirrors: np.ndarray, fill: int | None, antialias: bool, limit: int
+) -> None:
+    """Gives field `name` the `views` of its images. With a `fill` for padding it is a mask, and otherwise a target.
+
+    It may have another resolution than its image; it then covers the same scene. `limit` caps its pixels.
+    """
+    column, out = rows.column(name), None
+    for row, view in views.items():
+        check_stopped()
+        try:
+            values = _read_target(column[row], fill is not None, limit)
+            size = values.shape[0], values.shape[1]
+            if size != view.stored and size == view.stored[::-1]:
+                raise DataError(
+                    f"is {size[1]}x{size[0]}, but its image is {size[0]}x{size[1]} when upright; "
+                    "if just one of them has an EXIF orientation, save both upright"
+                )
+            part = view.box.scaled(size[0] / view.stored[0], size[1] / view.stored[1], size).of(values)
+            part = resample(part, view.scaled, antialias) if fill is None else resample_nearest(part, view.scaled)
+            if out is None:
+                shape = rows.count, view.window.height, view.window.width, part.shape[2]
+                out = np.full(shape, fill or 0, np.float32 if fill is None else np.int64)
+            if part.shape[2] != out.shape[3]:
+                raise DataError(f"has {part.shape[2]} channels, where others in its batch have {out.shape[3]}")
+            _paste(part, view.window, out[row, :, ::-1] if mirrors[row] else out[row])
+        except DataError as error:
+            rows.bad.setdefault(row, f"its {name!r} {error}")
+    if out is not None:
+        rows.fields[name] = out.transpose(0, 3, 1, 2) if fill is None else out[..., 0]
+
+
+def _read_target(value: Any, is_mask: bool, limit: int) -> np.ndarray:
+    if isinstance(value, bytes):
+        values = decode_values(value, checked_header(value, limit), indices=is_mask)
+    else:
+        values = as_numbers(value, batched=False).transpose(1, 2, 0)
+    if not is_mask:
+        return np.ascontiguousarray(values, np.float32)
+    if (values[..., 1:3] != values[..., :1]).any():
+        raise DataError("has colours, but a mask holds one class id a pixel; save it as a palette or grey PNG")
+    if values.dtype.kind == "f" and (values != np.rint(values)).any():
+        raise DataError("has fractions, but a mask holds class ids; name it in targets= instead")
+    return values[..., :1]
+
+
+def _paste(pixels: np.ndarray, window: Box, out: np.ndarray) -> None:
+    top, left = max(window.top, 0), max(window.left, 0)
+    part = pixels[top : max(window.top + window.height, 0), left : max(window.left + window.width, 0)]
+    Box(top - window.top, left - window.left, *part.shape[:2]).of(out)[...] = part
