@@ -9,19 +9,19 @@ from flowlayers.errors import Error, SettingError
 
 
 def is_whole(value: Any) -> bool:
-    """Whether `value` is a Python or NumPy integer, and not a truth value."""
+    """Returns whether `value` is a Python or NumPy integer, and not a truth value."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def whole(name: str, value: Any, least: int = 1, error: type[Error] = SettingError) -> int:
-    """`value` as a plain int, if it is a whole number of at least `least`."""
+    """Returns `value` as an int, or raises `error` unless it is a whole number of at least `least`."""
     if not is_whole(value) or value < least:
         raise error(f"{name} must be a whole number from {least} up, but is {value!r}")
     return int(value)
 
 
 def finite(name: str, value: Any) -> float:
-    """`value` as a plain float, if it is a finite number."""
+    """Returns `value` as a float, or raises `SettingError` unless it is a finite number."""
     if not isinstance(value, Real) or not math.isfinite(value):
         raise SettingError(f"{name} must be a finite number, but is {value!r}")
     return float(value)

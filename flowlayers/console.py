@@ -1,4 +1,4 @@
-"""Lines for the user, on standard error."""
+"""Prints messages for the user on standard error."""
 
 import contextlib
 import sys
@@ -6,10 +6,10 @@ import sys
 from tqdm import tqdm
 
 
-def tell(text: str) -> None:
-    """Prints above any progress bar, in one write, so that the lines of several ranks do not mix.
+def echo(text: str) -> None:
+    """Prints a line above any progress bar. It makes one write, so that the lines of several ranks do not mix.
 
-    That nobody reads any more is no reason to lose a run: Ctrl-C also ends the `tee` that a run is piped to.
+    A closed pipe is ignored. Ctrl-C also ends a `tee` that the output is piped to, and the run must still be saved.
     """
     with contextlib.suppress(OSError):
         tqdm.write(f"{text}\n", file=sys.stderr, end="")

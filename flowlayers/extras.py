@@ -11,7 +11,7 @@ def install_command(name: str) -> str:
 
 
 def extra(module: str, name: str, purpose: str = "this") -> Any:
-    """A module that comes with the extra `name`, or an error that says how to get it."""
+    """Imports a module that the extra `name` installs, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -12,40 +12,40 @@ from flowlayers.errors import Error, ModelFileError, SettingError
 
 
 @contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """A path to write to. The file then appears whole or not at all, and a failure leaves an older one as it was.
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which replaces `path` if the block succeeds. A failure leaves `path` as it was.
 
     Threads, processes and hosts may write the same `path` at once; the last to finish wins.
     """
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        yield draft
-        flush(draft)
-        draft.replace(path)
+        yield partial
+        flush(partial)
+        partial.replace(path)
         flush(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
-def remove_drafts(path: Path) -> None:
+def remove_partial_writes(path: Path) -> None:
     """Removes what killed writers of `path` left behind. Its name may be a pattern."""
-    for draft in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}"):
-        draft.unlink()
+    for partial in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}"):
+        partial.unlink()
 
 
 @contextlib.contextmanager
 def replacing(path: Path, failure: type[Error] = ModelFileError) -> Iterator[Path]:
-    """As `drafting`, but an OSError becomes a `failure` that names the file."""
+    """Works as `atomic_write` does, but turns an OSError into a `failure` that names the file."""
     try:
-        with drafting(path) as draft:
-            yield draft
+        with atomic_write(path) as partial:
+            yield partial
     except OSError as error:
         raise failure(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
-    """Stops a write that would replace something unasked."""
+    """Raises `SettingError` if `path` exists and `overwrite` is false."""
     if path.exists() and not overwrite:
         raise SettingError(f"{path} exists already; choose another name, or replace it with --overwrite")
 
@@ -60,8 +60,8 @@ def flush(path: Path) -> None:
 
 
 def write_bytes(path: Path, contents: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(contents)
+    with replacing(path) as partial:
+        partial.write_bytes(contents)
 
 
 def read_bytes(path: Path, count: int = -1) -> bytes:

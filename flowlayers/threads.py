@@ -1,4 +1,4 @@
-"""The one thread budget that parsers and kernels share, by affinity, control groups and the ranks on the host."""
+"""Counts the CPUs that parsers and kernels may share, given the affinity, cgroups and the ranks on the host."""
 
 import contextlib
 import math
@@ -12,18 +12,18 @@ _LOCAL_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_
 
 
 def cpu_numbers() -> set[int]:
-    """The CPUs that this process may run on, by its affinity."""
+    """Returns the CPUs that this process may run on, by its affinity."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def available_cpus() -> int:
-    """The number of CPUs that this process may run on, by its affinity and its container's quota."""
+    """Returns the number of CPUs that this process may run on, by its affinity and its container's quota."""
     cpus = len(cpu_numbers())
     return min(cpus, _cpu_quota() or cpus)
 
 
 def cpus_per_rank() -> int:
-    """This rank's share of the available CPUs, given how many ranks torchrun, mpiexec or Slurm put on the host.
+    """Returns this rank's share of the available CPUs, given how many ranks torchrun, mpiexec or Slurm put on the host.
 
     A rank that is bound to a part of the host's CPUs shares them with only that part of the ranks.
     """
@@ -32,7 +32,7 @@ def cpus_per_rank() -> int:
 
 
 def share_of_cpus(ranks: int, on_same_cpus: int) -> int:
-    """The threads for one of a host's `ranks`. They all share its quota, but only some may share this one's CPUs."""
+    """Returns one rank's threads. All `ranks` share the host's quota, and `on_same_cpus` share its CPUs."""
     share, quota = available_cpus() // on_same_cpus, _cpu_quota()
     return max(1, share if quota is None else min(share, quota // ranks))
 
@@ -47,7 +47,7 @@ def _local_ranks() -> int:
 
 
 def _cpus_of_job() -> int:
-    """The CPUs that all the ranks on this host have between them."""
+    """Returns the CPUs that all the ranks on this host have between them."""
     if (given := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
         return max(1, int(given))
     cpuset = _cpuset()
@@ -55,7 +55,7 @@ def _cpus_of_job() -> int:
 
 
 def _cpu_quota() -> int | None:
-    """How many CPUs' worth of time this process may use, by the tightest quota of its groups and those above them."""
+    """Returns the tightest CPU quota of this process's cgroups and their parents, in CPUs, or None."""
     quotas = []
     for folder in _cgroup_folders("cpu"):
         words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
@@ -65,7 +65,7 @@ def _cpu_quota() -> int | None:
 
 
 def _cpuset() -> set[int]:
-    """The CPUs that this process's container or job was given, or none if that is not known."""
+    """Returns the CPUs that this process's container or job was given, or none if that is not known."""
     for folder in _cgroup_folders("cpuset"):
         if listed := _words(folder / "cpuset.cpus.effective") or _words(folder / "cpuset.effective_cpus"):
             spans = (span.split("-") for span in listed[0].split(","))
@@ -74,14 +74,15 @@ def _cpuset() -> set[int]:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """The folder of this process's group, and then those above it, in each hierarchy that may have `controller`."""
+    """Yields the folders of this process's cgroup and its parents, in each hierarchy that may have `controller`."""
     entries = (line.split(":", 2) for line in _read(_PROCESS / "cgroup").splitlines())
     groups = {name: PurePosixPath(path) for _, names, path in entries for name in names.split(",")}
     for line in _read(_PROCESS / "mountinfo").splitlines():
         fields = line.split(" ")
         root, mount, kind, options = fields[3], Path(fields[4]), fields[-3], fields[-1].split(",")
-        name = "" if kind == "cgroup2" else controller if kind == "cgroup" and controller in options else None
-        if name is not None and name in groups:
+        has_controller = kind == "cgroup2" or (kind == "cgroup" and controller in options)
+        name = controller if kind == "cgroup" else ""  # Version 2 has a single hierarchy, with no name.
+        if has_controller and name in groups:
             # A container sees only a part of the hierarchy, which starts at `root`.
             inside = groups[name].relative_to(root).parts if groups[name].is_relative_to(root) else ()
             yield from (mount.joinpath(*inside[:depth]) for depth in range(len(inside), -1, -1))

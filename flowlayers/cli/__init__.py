@@ -28,9 +28,9 @@ class _Commands(click.Group):
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from flowlayers.console import tell
+        from flowlayers.console import echo
 
-        tell(record.getMessage())
+        echo(record.getMessage())
 
 
 @click.group(cls=_Commands, commands=[demo, train, predict, evaluate, report, convert, pack, inspect])

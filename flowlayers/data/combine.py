@@ -138,8 +138,8 @@ class Zip(_Combined):
         return rows
 
 
-class Abreast(_Combined):
-    """Sources read side by side, each wrapping round at its own length. Source k gives "k.image" and "k.label"."""
+class SideBySide(_Combined):
+    """Reads sources in parallel, each repeating at its own length. Source k gives "k.image" and "k.label"."""
 
     def __len__(self) -> int:
         return math.lcm(*map(len, self._parts))

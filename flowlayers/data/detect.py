@@ -11,7 +11,7 @@ from typing import Any
 from flowlayers.data.idx import Idx
 from flowlayers.data.image_folder import Folder
 from flowlayers.data.lmdb import Lmdb, data_version
-from flowlayers.data.names import COMPRESSED_SUFFIXES, compressed_among, is_image_name, is_litter
+from flowlayers.data.names import COMPRESSED_SUFFIXES, compressed_among, is_hidden, is_image_name
 from flowlayers.data.shard import Shard
 from flowlayers.data.source import Source
 from flowlayers.data.storage import LocalFile, expand, is_url
@@ -26,7 +26,7 @@ _MARKS = {"data.mdb": Lmdb, "CURRENT": Lmdb, "shard.dat": Shard}
 def open_source(
     paths: Sequence[str], root: str | None = None, color_order: str | None = None, **settings: Any
 ) -> Source:
-    """The source at `paths`: LMDBs, shards or archives; one folder or list of images; or IDX images, then labels."""
+    """Opens LMDBs, shards or archives; one folder or list of images; or IDX images and then their labels."""
     found = expand(paths)
     kind = _kind(found[0])
     if kind is Tar and Archive in map(_kind, found[1:]):
@@ -49,7 +49,9 @@ def open_source(
 def _kind(path: str) -> Any:
     if is_url(path):
         name = path.partition("?")[0].lower()
-        return Tar if name.endswith(".tar") else Archive if name.endswith(COMPRESSED_SUFFIXES) else Shard
+        if name.endswith(".tar"):
+            return Tar
+        return Archive if name.endswith(COMPRESSED_SUFFIXES) else Shard
     if os.path.isdir(path):
         return _kind_of_folder(path)
     head = LocalFile(path).read(0, 512)
@@ -71,7 +73,7 @@ def _kind(path: str) -> Any:
 
 def _kind_of_folder(path: str) -> Any:
     try:
-        names = [name for name in os.listdir(path) if not is_litter(name)]
+        names = [name for name in os.listdir(path) if not is_hidden(name)]
     except OSError as error:
         raise DataError(f"cannot list {path}: {error.strerror}") from error
     if marked := [kind for name, kind in _MARKS.items() if os.path.isfile(os.path.join(path, name))]:

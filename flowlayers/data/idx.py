@@ -20,7 +20,7 @@ _PIECE = 1 << 20
 
 
 class Idx(Arrays):
-    """Fields "image" and, if `labels` is given, "label", from IDX files that may be gzipped.
+    """Reads the fields "image" and, if `labels` is given, "label" from IDX files, which may be gzipped.
 
     The files are mapped, not loaded; a gzipped one is first unpacked into a temporary file.
     """
@@ -46,7 +46,7 @@ class Idx(Arrays):
 
 
 def read_idx(path: PathLike) -> np.ndarray:
-    """The array in an IDX file, read-only."""
+    """Returns the array in an IDX file, read-only."""
     try:
         with open(path, "rb") as file:
             if file.peek(2)[:2] != b"\x1f\x8b":

@@ -18,16 +18,16 @@ from flowlayers.checks import whole
 from flowlayers.data.list_file import read_list
 from flowlayers.data.names import (
     Listing,
-    Names,
+    PackedNames,
     are_mostly_classes,
-    is_litter,
+    is_hidden,
     is_part_name,
     labels_by_name,
     some_of,
     split_parts,
     suffix_of,
 )
-from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, class_names, spread
+from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, class_names, evenly_spaced
 from flowlayers.data.storage import PathLike, read_files, too_long
 from flowlayers.errors import DataError, SettingError
 from flowlayers.extras import install_command
@@ -45,11 +45,12 @@ _OTHER_PICTURES = frozenset(
     | {"raw", "dng", "cr2", "cr3", "crw", "nef", "nrw", "arw", "orf", "rw2", "raf", "pef", "srw"}
 )
 _NEVER_PICTURES = frozenset({"txt", "json", "xml", "csv", "tsv", "md", "yaml", "cls", "npy", "npz", "mat", "pt", "xmp"})
-"""These come by the million beside images, so they are not opened to look."""
+"""Data sets have millions of these beside their images, so they are never opened to check for an image."""
+_log = logging.getLogger("flowlayers")
 
 
 class Folder(BulkSource):
-    """Fields "image", a file's bytes, and "label".
+    """Reads image files. A record has the fields "image", which holds the file's bytes, and "label".
 
     path: a folder with a subfolder of images for each class, at any depth; a folder of images alone, which have no
         labels; or a list file, such as a CSV, with a path on each line. After the path may come a number, a class name,
@@ -90,7 +91,7 @@ class Folder(BulkSource):
         if len(self) == 0:
             others = f" that can be read, but {some_of(self._unread, 3)}" if self._unread else ""
             raise DataError(f"{path} holds no images{others}")
-        if not any(os.path.exists(self._path(index)) for index in spread(len(self))):
+        if not any(os.path.exists(self._path(index)) for index in evenly_spaced(len(self))):
             raise DataError(f"{path} names files that do not exist, such as {self.describe(0)}; say where with root=")
 
     def __len__(self) -> int:
@@ -106,8 +107,8 @@ class Folder(BulkSource):
         return str(self._shown_root / self.key(index))
 
     def fingerprint(self) -> str:
-        """Covers every name and label, and the contents of evenly spaced files."""
-        samples = (self._read_file(self._path(index)) for index in spread(len(self)))
+        """Hashes every name and label, and the contents of evenly spaced files."""
+        samples = (self._read_file(self._path(index)) for index in evenly_spaced(len(self)))
         sums = [zlib.crc32(sample) if isinstance(sample, bytes) else None for sample in samples]
         first, *others = (zlib.crc32(names.joined) for names in self._files.values())
         return digest(first, zlib.crc32(self._numbers.tobytes()), sums, *others)
@@ -120,7 +121,7 @@ class Folder(BulkSource):
         return os.path.join(self._root, self._files[field][index])
 
     def _read_file(self, path: bytes) -> bytes | str:
-        """The file's bytes, or why not."""
+        """Returns the file's bytes, or a string that says why it cannot be read."""
         try:
             with open(path, "rb", buffering=0) as file:
                 if (size := os.fstat(file.fileno()).st_size) > self._limit:
@@ -147,7 +148,7 @@ class Folder(BulkSource):
 
 
 def scan(root: Path, classes: list[str] | None) -> Listing:
-    """The images under `root`, sorted, labelled by the subfolder that they lie in."""
+    """Returns the images under `root`, sorted, labelled by the subfolder that they lie in."""
     walker, entries = _Walker(), _visible(root)
     folders, found = [entry.name for entry in entries if entry.is_dir()], _image_folders(root)
     if classes is None or not set(classes).issuperset(found):
@@ -157,10 +158,10 @@ def scan(root: Path, classes: list[str] | None) -> Listing:
         raise DataError(f"{root / loose[0]} has no class, as it lies beside class folders such as {found[0]!r}")
     if found and classes is None:
         classes = found
-        _tell_of_order(root, found)
-        _tell_of_deeper_classes(root, found)
+        _warn_of_numbered_folders(root, found)
+        _warn_of_nested_classes(root, found)
     label_of = _labels_of(root, found, classes) if found and classes is not None else {}
-    names, labels = Names(), array.array("q")
+    names, labels = PackedNames(), array.array("q")
     for name in loose:
         names.append(os.fsencode(name))
     for folder in folders:
@@ -168,20 +169,20 @@ def scan(root: Path, classes: list[str] | None) -> Listing:
             names.append(os.fsencode(name))
             labels.append(label_of[folder])
     if walker.passed_over:
-        _tell_of_passed_over(root, walker.passed_over)
+        _warn_of_passed_over(root, walker.passed_over)
     return Listing({"image": names}, np.array(labels, np.int64), classes, walker.passed_over)
 
 
 def part_folders(root: Path, folders: Sequence[str]) -> dict[str, str]:
-    """Those of `folders` that are the parts of a data set. Among many classes, `train` and `test` are just two more."""
+    """Returns those of `folders` that are splits. Among many classes, `train` and `test` count as two more."""
     parts = split_parts(folders)
     is_flat = not any(_image_folders(root / name) for name in parts.values())
     return {} if parts and is_flat and are_mostly_classes(_image_folders(root)) else parts
 
 
 @contextlib.contextmanager
-def names_decide() -> Iterator[None]:
-    """For a caller that matches classes by name, whose user need not hear how numbered folders are ordered."""
+def without_order_warning() -> Iterator[None]:
+    """Silences the warning about numbered class folders, for a caller that matches classes by name."""
     token = _order_matters.set(False)
     try:
         yield
@@ -197,7 +198,7 @@ class _Walker:
         self._suffixes = SUFFIXES if importlib.util.find_spec("pillow_heif") else SUFFIXES - HEIC_SUFFIXES
 
     def images(self, folder: PathLike, prefix: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-        """The images under `folder`, sorted, following links but not round in circles."""
+        """Yields the images under `folder`, sorted, following links except in a cycle."""
         if (real := os.path.realpath(folder)) in above:
             return
         for entry in _visible(folder):
@@ -208,14 +209,14 @@ class _Walker:
                 yield name
 
     def finds_any(self, folder: PathLike) -> bool:
-        """Whether there is an image under `folder`. Most have one among their first entries, which spares sorting."""
+        """Returns whether `folder` holds an image at any depth. It tries the top level first, unsorted."""
         with os.scandir(folder) as entries:
-            if any(suffix_of(e.name) in self._suffixes and not (is_litter(e.name) or e.is_dir()) for e in entries):
+            if any(suffix_of(e.name) in self._suffixes and not (is_hidden(e.name) or e.is_dir()) for e in entries):
                 return True
         return any(self.images(folder, ""))
 
     def takes(self, entry: os.DirEntry[str], name: str) -> bool:
-        """Whether the file is an image to read."""
+        """Returns whether the file is an image to read. An image in another format is added to `passed_over`."""
         suffix = suffix_of(entry.name)
         if suffix in self._suffixes:
             return True
@@ -225,14 +226,14 @@ class _Walker:
 
 
 def _image_folders(root: Path) -> list[str]:
-    """The subfolders that hold an image, at any depth."""
+    """Returns the subfolders that hold an image, at any depth."""
     walker = _Walker()
     return [entry.name for entry in _visible(root) if entry.is_dir() and walker.finds_any(entry.path)]
 
 
 def _visible(folder: PathLike) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return sorted((entry for entry in entries if not is_litter(entry.name)), key=lambda entry: entry.name)
+        return sorted((entry for entry in entries if not is_hidden(entry.name)), key=lambda entry: entry.name)
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
@@ -243,7 +244,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
 
 
 def _refuse_parts(root: Path, folders: Sequence[str]) -> None:
-    """Taking all the parts together would train on the test set, so the user must choose."""
+    """Raises if the folders are splits such as `train` and `test`, since reading both would train on the test set."""
     parts = sorted(part_folders(root, folders).values(), key=lambda name: "train" not in name.lower())
     if len(folders) == 1 and is_part_name(folders[0]) and any(each.is_dir() for each in _visible(root / folders[0])):
         parts = list(folders)
@@ -256,7 +257,7 @@ def _refuse_parts(root: Path, folders: Sequence[str]) -> None:
 
 
 def _labels_of(root: Path, folders: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
-    """A folder such as `007` is also the class "7"."""
+    """Maps each folder to its label. A folder such as `007` also matches the class "7"."""
     known, labels = labels_by_name(classes), {}
     for name in folders:
         label = known.get(name, known.get(str(int(name))) if name.isdecimal() else None)
@@ -266,36 +267,36 @@ def _labels_of(root: Path, folders: Sequence[str], classes: Sequence[str]) -> di
     return labels
 
 
-def _tell_of_order(root: Path, folders: Sequence[str]) -> None:
+def _warn_of_numbered_folders(root: Path, folders: Sequence[str]) -> None:
     if not _order_matters.get() or not all(name.isdecimal() for name in folders):
         return
     if moved := [(name, label) for label, name in enumerate(folders) if int(name) != label]:
         last = max(map(int, folders))
-        logging.getLogger("flowlayers").warning(
+        _log.warning(
             f"{root}: class folders are labelled from 0 in the order of their names, sorted as text, so the folder "
             f"{moved[0][0]} has the label {moved[0][1]}. For each folder's own number, give Folder "
             f"classes=range({last + 1}), or pack --classes 0..{last}"
         )
 
 
-def _tell_of_deeper_classes(root: Path, folders: Sequence[str]) -> None:
-    """A download often has one folder round its classes, or a part beside folders of any name."""
+def _warn_of_nested_classes(root: Path, folders: Sequence[str]) -> None:
+    """Warns if a class folder seems to hold the real classes, as a download's outer folder does."""
     if len(folders) > _MOST_PARTS:
         return
     for name in folders if len(folders) == 1 else filter(is_part_name, folders):
         if len(inner := _image_folders(root / name)) > 1:
-            logging.getLogger("flowlayers").warning(
+            _log.warning(
                 f"{root / name} is taken for one class, though it holds the folders {some_of(inner, 3)}; "
                 "if the classes lie in there, give that folder instead"
             )
             return
 
 
-def _tell_of_passed_over(root: Path, names: Sequence[str]) -> None:
+def _warn_of_passed_over(root: Path, names: Sequence[str]) -> None:
     fix = "convert them to JPEG or PNG, or give them their format's suffix"
     if any(suffix_of(name) in HEIC_SUFFIXES for name in names):
         fix = f"HEIC needs the `images` extra; {install_command('images')}"
-    logging.getLogger("flowlayers").warning(
+    _log.warning(
         f"{root}: {len(names):,} picture(s) are passed over, as their suffix is not one that is read: "
         f"{some_of(names, 5)}; {fix}"
     )

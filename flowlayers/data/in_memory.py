@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowlayers.data.source import BulkSource, Source, class_names, spread
+from flowlayers.data.source import BulkSource, Source, class_names, evenly_spaced
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.position import digest
-from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.rows import Record, Rows, as_objects
 
 _FINGERPRINT_BYTES = 16 << 20
 
 
 class Arrays(BulkSource):
-    """Record i holds row i of each array in `fields`. Images are (N, C, H, W) or (N, H, W).
+    """A source whose record i holds row i of each array in `fields`. Images are (N, C, H, W) or (N, H, W).
 
     Arrays are never copied whole or written to, so a memory map stays on disk.
     """
@@ -41,15 +41,15 @@ class Arrays(BulkSource):
         return len(next(iter(self._arrays.values())))
 
     def fingerprint(self) -> str:
-        """Covers each array whole up to 16 MiB, and evenly spaced rows of a larger one."""
+        """Hashes all of each array of up to 16 MiB, and evenly spaced rows of a larger one."""
         parts = []
         for name, array in sorted(self._arrays.items()):
             sample = array
             if array.dtype.hasobject:
-                texts = (value for value in array.flat[spread(array.size)] if isinstance(value, bytes | str))
+                texts = (value for value in array.flat[evenly_spaced(array.size)] if isinstance(value, bytes | str))
                 sample = np.array([zlib.crc32(ascii(text).encode()) for text in texts])
             elif array.nbytes > _FINGERPRINT_BYTES:
-                sample = array[spread(len(array), 256)]
+                sample = array[evenly_spaced(len(array), 256)]
             parts.append((name, array.shape, array.dtype.str, zlib.crc32(sample.tobytes())))
         return digest(parts)
 
@@ -68,7 +68,7 @@ def _as_array(name: str, value: ArrayLike) -> np.ndarray:
         # NumPy would cut the trailing zeros off bytes, and refuse images of several sizes.
         ragged = isinstance(value[0], np.ndarray) and len({np.shape(each) for each in value}) > 1
         if ragged or isinstance(value[0], bytes):
-            return np.fromiter(value, dtype=object, count=len(value))
+            return as_objects(list(value))
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -81,7 +81,7 @@ def _as_array(name: str, value: ArrayLike) -> np.ndarray:
 class Records(Source):
     """Wraps anything with `len()` and `[i]`: a list, or a PyTorch Dataset.
 
-    Its items are dicts of fields, or (image, label) pairs. Its `classes`, if it has any, are taken over.
+    Its items are dicts of fields, or (image, label) pairs. Its `classes`, if it has any, become the source's.
     """
 
     def __init__(self, records: Any, *, classes: Sequence[str] | None = None, **settings: Any) -> None:

@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from flowlayers.cache import cache_path, store
-from flowlayers.data.source import spread
+from flowlayers.data.source import evenly_spaced
 from flowlayers.data.storage import File
 from flowlayers.errors import DataError
 from flowlayers.stream.position import digest
@@ -26,13 +26,13 @@ from flowlayers.stream.position import digest
 VERSION = 2
 """Raise it whenever the same files would be indexed differently, so that no cached index keeps an old result."""
 FILE, OFFSET, LENGTH, FIELD = range(4)
-"""The columns of a span. FIELD numbers a name in the notes' "fields", where records have several spans."""
+"""The columns of a span, which is a byte range. If records have several spans, FIELD indexes `notes["fields"]`."""
 _PIECE = 4096
 _SAMPLED_BYTES = 4096
 
 
 class IndexBuilder:
-    """Collects records in order, on disk."""
+    """Collects the records of a new index in temporary files."""
 
     def __init__(self, scratch: Sequence[IO[bytes]]) -> None:
         self.notes: dict[str, Any] = {"damage": [], "warnings": [], "fields": []}
@@ -96,12 +96,12 @@ class Index:
         return len(self.bounds) - 1
 
     def key(self, record: int) -> bytes:
-        """The key of a record."""
+        """Returns the key of a record."""
         return self._keys[self.bounds[record, 1] : self.bounds[record + 1, 1]].tobytes()
 
     def fingerprint(self, files: Sequence[File]) -> str:
-        """Covers every key and length, and both ends of evenly spaced values."""
-        spans = self.spans[spread(len(self.spans))]
+        """Hashes every key and length, and both ends of evenly spaced values."""
+        spans = self.spans[evenly_spaced(len(self.spans))]
         ends = 0
         for file, offset, length, _ in spans.tolist():
             size = min(length, _SAMPLED_BYTES)
@@ -111,7 +111,7 @@ class Index:
 
 
 def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder], None], keep: bool) -> Index:
-    """The index of `files`: from the cache if they have not changed, and otherwise made by `build`.
+    """Returns the index of `files`: from the cache if they have not changed, and otherwise made by `build`.
 
     A new one is stored in the cache if `keep` says so.
     """

@@ -1,4 +1,4 @@
-"""What LMDBs, shards and tars have in common: records that are spans of bytes in a few large files."""
+"""The base of the LMDB, shard and tar sources, whose records are byte ranges ("spans") in a few large files."""
 
 import contextlib
 import json
@@ -19,9 +19,9 @@ from flowlayers.data.remote import RemoteFile, open_files
 from flowlayers.data.servers import PerProcess
 from flowlayers.data.source import MAX_RECORD_BYTES, BulkSource, class_names
 from flowlayers.data.storage import File, Paths, expand, too_long
-from flowlayers.data.values import Decoder, Values, decode_values
+from flowlayers.data.values import Decoder, PackedBytes, decode_values
 from flowlayers.errors import DataError
-from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
 from flowlayers.wire.images import reversed_colors
@@ -36,8 +36,8 @@ _log = logging.getLogger("flowlayers")
 
 
 @dataclass(frozen=True)
-class About:
-    """The names of the classes, and the order in which raw colour images are stored."""
+class Metadata:
+    """The contents of flowlayers.json: the class names, and the colour order of raw images."""
 
     classes: Sequence[str] | None = None
     color_order: str | None = None
@@ -47,34 +47,34 @@ class About:
         one_of("color_order", self.color_order, (None, "rgb", "bgr"))
 
     def to_bytes(self) -> bytes:
-        """The note as JSON."""
+        """Serialises the metadata as JSON."""
         return json.dumps(
             {"version": _METADATA_VERSION, "classes": self.classes, "color_order": self.color_order}
         ).encode()
 
     @classmethod
-    def from_bytes(cls, data: bytes | str, place: object) -> "About":
-        """The note in `data`, which came from `place`."""
+    def from_bytes(cls, data: bytes | str, place: object) -> "Metadata":
+        """Parses the JSON in `data`. Errors name the file `place`."""
         try:
-            note = json.loads(data)
-            if note["version"] != _METADATA_VERSION:
+            metadata = json.loads(data)
+            if metadata["version"] != _METADATA_VERSION:
                 raise DataError(
-                    f"{place} has version {note['version']}; this flowlayers reads version {_METADATA_VERSION}"
+                    f"{place} has version {metadata['version']}; this flowlayers reads version {_METADATA_VERSION}"
                 )
-            return cls(note["classes"], note["color_order"])
+            return cls(metadata["classes"], metadata["color_order"])
         except (ValueError, KeyError, TypeError) as error:
             raise DataError(f"{place} is damaged ({error}); the data can be read without it") from error
 
     @classmethod
-    def beside(cls, file: File) -> "About":
-        """The note in the folder of a data.mdb or a shard.dat, or an empty one."""
+    def beside(cls, file: File) -> "Metadata":
+        """Reads the metadata in the folder of a data.mdb or a shard.dat. It is empty if there is no such file."""
         folder, slash, name = file.name.rpartition("/")
         data = file.read_beside(METADATA_NAME) if name in ("data.mdb", "shard.dat") else None
         return cls() if data is None else cls.from_bytes(data, folder + slash + METADATA_NAME)
 
 
 class IndexedSource(BulkSource):
-    """A subclass says which files a path stands for, how to index them, and what a record's bytes mean.
+    """A source that reads through an index. A subclass finds the files, indexes them, and decodes records.
 
     key_filter: is given each key as bytes, and says whether it is a record.
     color_order: "bgr" or "rgb", the order in which raw images are stored. They are then handed on as RGB. Without it
@@ -86,10 +86,10 @@ class IndexedSource(BulkSource):
     """
 
     _kind: str
-    """Names the way that the files are indexed, in the cache."""
+    """The name of the indexing method, which is part of the cache key."""
     _decoder: Decoder | None = None
     _caches = True
-    """Whether the files outlast this source, so that what is learnt about them is worth keeping."""
+    """Whether to cache the index and the labels. That is pointless for temporary files."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class IndexedSource(BulkSource):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        stated, self._limit = About(classes, color_order), whole("max_record_bytes", max_record_bytes, 1)
+        stated, self._limit = Metadata(classes, color_order), whole("max_record_bytes", max_record_bytes, 1)
         paths = [file for each in expand(path) for file in self._data_files(each)]
         self._files = files = list(map(self._readable, open_files(paths, readahead, retries, storage_options)))
         self._name = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
@@ -113,7 +113,7 @@ class IndexedSource(BulkSource):
         self._local, self._readers = not remote and self._decoder is None, _REMOTE_READERS if remote else 1
         is_worth_caching = self._caches and (remote or sum(file.size for file in files) > _SMALL)
         self._index = index = load_index(self._kind, files, self._build_index, is_worth_caching)
-        self._adopt(stated)
+        self._apply_metadata(stated)
         self.damage = tuple(f"{files[file].name}: {text}" for file, text in index.notes["damage"])
         for file, text in index.notes["warnings"]:
             _log.warning("%s %s", files[file].name, text)
@@ -124,7 +124,7 @@ class IndexedSource(BulkSource):
         if len(self) == 0:
             detail = " that key_filter accepts" if len(index) else "".join(f"; {text}" for text in self.damage[:1])
             raise DataError(f"{self!r} holds no records{detail}")
-        self._buffers = Buffers(spare=4)
+        self._buffers = BufferPool(spare=4)
         self._recent_blocks: PerProcess[OrderedDict[int, None]] = PerProcess(OrderedDict)
 
     def __len__(self) -> int:
@@ -142,7 +142,7 @@ class IndexedSource(BulkSource):
         return digest(self._index.fingerprint(self._files), kept)
 
     def labels(self) -> np.ndarray:
-        """Reading them takes a pass over the data, so those of a large source are cached beside its index."""
+        """Returns every label. That takes a pass over the data, so those of a large source are cached."""
         is_large = self._decoder is None and self._kept is None and len(self) >= _MANY_RECORDS
         if self._labels is None and is_large and self._caches and all(file.is_versioned for file in self._files):
             addresses = [file.address for file in self._files]
@@ -156,32 +156,33 @@ class IndexedSource(BulkSource):
 
     @abstractmethod
     def _data_files(self, path: str) -> list[str]:
-        """The files that a path or URL stands for."""
+        """Returns the files that a path or URL stands for."""
 
     @abstractmethod
-    def _packed_notes(self) -> list[About]: ...
+    def _stored_metadata(self) -> list[Metadata]: ...
 
     @abstractmethod
     def _build_index(self, builder: IndexBuilder) -> None: ...
 
     @abstractmethod
-    def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
-        """Rows from the bytes of `spans`, of which record i has `counts[i]`."""
+    def _decode(self, values: PackedBytes, spans: np.ndarray, counts: np.ndarray) -> Rows:
+        """Decodes the bytes of `spans` into rows. Record i has `counts[i]` of the spans."""
 
     def _readable(self, file: File) -> File:
-        """Hook: the file to read in the place of one that was named."""
+        """Returns the file to read. A subclass overrides this to substitute an unpacked copy."""
         return file
 
-    def _adopt(self, stated: About) -> None:
-        """Takes the classes and colour order as `stated`, or else from the notes packed with the files."""
-        abouts = self._packed_notes()
+    def _apply_metadata(self, stated: Metadata) -> None:
+        """Sets `classes` and `color_order` from `stated`, or else from the files' own metadata."""
+        stored = self._stored_metadata()
         for name, given in vars(stated).items():
-            found = [value for about in abouts if (value := getattr(about, name))]
+            found = [value for metadata in stored if (value := getattr(metadata, name))]
             if given is None and any(value != found[0] for value in found):
                 raise DataError(f"{self!r}: the files were packed with different {name}; say which with {name}=")
             setattr(self, name, given or next(iter(found), None))
 
     def _entries(self, indices: Any) -> Any:
+        """Converts record indices to index entries. They differ if `key_filter` leaves some out."""
         return indices if self._kept is None else self._kept[indices].astype(np.int64)
 
     def _read(self, indices: np.ndarray) -> Rows:
@@ -207,11 +208,13 @@ class IndexedSource(BulkSource):
             rows.fields["image"] = _reverse_colors(rows.fields["image"])
         return rows
 
-    def _fetch(self, spans: np.ndarray) -> Values:
+    def _fetch(self, spans: np.ndarray) -> PackedBytes:
         offsets, lengths = spans[:, OFFSET].copy(), spans[:, LENGTH].copy()
         ends = np.cumsum(lengths)
-        room = self._buffers.empty((1 << int(ends[-1]).bit_length(),), np.uint8)  # few sizes, so that they are reused
-        values = Values(room[: ends[-1]], ends - lengths, ends)
+        scratch = self._buffers.empty(
+            (1 << int(ends[-1]).bit_length(),), np.uint8
+        )  # few sizes, so that they are reused
+        values = PackedBytes(scratch[: ends[-1]], ends - lengths, ends)
         if len(self._files) == 1:
             self._files[0].read_into(values.data, values.starts, offsets, lengths)
             return values
@@ -221,7 +224,7 @@ class IndexedSource(BulkSource):
         return values
 
     def _load_blocks(self, entries: np.ndarray) -> None:
-        """Loads, in one long read each, the blocks that `entries` are the first to touch."""
+        """Preloads, in one long read each, the shuffle blocks that `entries` are the first to touch."""
         size, recent = self.settings.block_size, self._recent_blocks.get()
         most = 4 * self.settings.block_window  # two windows overlap, and a shuffled block straddles two of these
         for block in np.unique(entries // size).tolist():
@@ -237,11 +240,11 @@ class IndexedSource(BulkSource):
                 start, length = int(offsets.min()), int((offsets + lengths).max() - offsets.min())
                 # An LMDB that was not written in key order has its neighbours all over the file.
                 if length <= 4 * int(lengths.sum()) + 4096 * len(lengths):
-                    self._files[number].expect(start, length, most)
+                    self._files[number].preload(start, length, most)
 
 
 class KeyValueSource(IndexedSource):
-    """Each record is one value: a Caffe Datum (raw, float or encoded), a SINGA Record or an image file.
+    """A source whose records are single values: Caffe Datums, SINGA Records or image files.
 
     decoder: turns a value's bytes into a dict of fields, for any other format.
     """
@@ -250,10 +253,10 @@ class KeyValueSource(IndexedSource):
         self._decoder = decoder
         super().__init__(path, **options)
 
-    def _packed_notes(self) -> list[About]:
-        return [About.beside(file) for file in self._files]
+    def _stored_metadata(self) -> list[Metadata]:
+        return [Metadata.beside(file) for file in self._files]
 
-    def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
+    def _decode(self, values: PackedBytes, spans: np.ndarray, counts: np.ndarray) -> Rows:
         return decode_values(values, self._decoder)
 
 

@@ -1,4 +1,4 @@
-"""Which columns of a list file are paths, and which are labels."""
+"""Works out which columns of a list file hold paths, and which hold labels."""
 
 import functools
 import logging
@@ -32,12 +32,12 @@ class Row(NamedTuple):
 
 
 def is_number(cell: str) -> bool:
-    """Whether it is a number in digits, whole or not."""
+    """Returns whether it is a number in digits, whole or not."""
     return bool(_NUMBER.fullmatch(cell))
 
 
 def is_image_column(name: str) -> bool:
-    """Whether it is a usual name for the column of images, such as `filename` or `image_path`."""
+    """Returns whether it is a usual name for the column of images, such as `filename` or `image_path`."""
     return bool(_plain(name) and _IMAGE_NAME.fullmatch(_plain(name)))
 
 
@@ -48,7 +48,7 @@ class Columns:
     files: the column of each field that is a file, "image" first.
     label_columns: None where the labels are all the other cells, however many a line has.
     label_names: the header's names for those.
-    width: the header's, which no line may exceed.
+    width: the number of cells in the header, which no line may exceed.
     """
 
     place: Path
@@ -61,7 +61,7 @@ class Columns:
     def of(
         cls, place: Path, header: list[str] | None, rows: Sequence[Row], is_path: Callable[[str], bool], spaced: bool
     ) -> "Columns":
-        """From the `header` and the first `rows`. In a list that is `spaced`, one label may take up several cells."""
+        """Infers the layout from `header` and the first `rows`. If `spaced`, one label may take several cells."""
         sample = next((row for row in rows if any(map(is_path, row.cells))), rows[0]).cells
         paths = [column for column, cell in enumerate(sample) if is_path(cell)] or [0]
         paths = [column for column in paths if not is_number(sample[column])] or paths[:1]
@@ -96,7 +96,7 @@ class Columns:
         return sorted(self.files.values(), reverse=True)
 
     def paths(self, row: Row) -> list[str]:
-        """The row's path for each of `files`."""
+        """Returns the row's path for each of `files`."""
         paths = [row.cells[column] if column < len(row.cells) else "" for column in self.files.values()]
         if not all(paths) or (self.width and len(row.cells) > self.width):
             expected = f"{self.width} columns" if all(paths) else f"a path for {' and '.join(self.files)}"
@@ -104,7 +104,7 @@ class Columns:
         return paths
 
     def labels(self, row: Row) -> tuple[str, ...]:
-        """The row's cells that hold labels."""
+        """Returns the row's cells that hold labels."""
         if self.label_columns is None:
             cells = row.cells.copy()
             for column in self._last_first:
@@ -118,24 +118,24 @@ def _plain(name: str) -> str:
 
 
 def _spaced_header(words: list[str], cells: int) -> list[str] | None:
-    """The names of a list's columns, unless the line is a title. CelebA's leave out that of the images."""
+    """Returns the column names, or None if the line is a title. CelebA's header omits the image column."""
     if len(words) == cells - 1 > 2:
         return ["image", *words]
     return words if len(words) == cells and any(map(is_image_column, words)) else None
 
 
 def _field(name: str, number: int) -> str:
-    """The field of a further file: its column's name less a word such as `path`, or else "mask", "mask2" and so on."""
+    """Names the field of an extra path column: its header without a word like `path`, or "mask", "mask2" and so on."""
     name = re.sub(r"[ _-]?(?:file)?[ _-]?(?:path|file|filename)$", "", name.lower())
     return name if name not in ("", "image", "label") else f"mask{number + 1 if number else ''}"
 
 
 def _label_columns(place: Path, header: Sequence[str], rows: Sequence[Row], others: Sequence[int]) -> list[int]:
-    """The column that is named as labels are; or else the only one; or else all, if they hold numbers."""
+    """Returns the column with a name like `label`, or else the only one, or else all if they hold numbers."""
     names = {column: _plain(header[column]) for column in others}
     others = [column for column in others if column > 0 or not _COUNTER_NAME.fullmatch(names[column])]
     usable = [column for column in others if not _SPLIT_NAME.fullmatch(names[column])]
-    if len(usable) > 1:  # alone, it may say who or what is in the picture
+    if len(usable) > 1:  # If `id` is the only column, it may be the label, such as a person's identity.
         usable = [column for column in usable if names[column] != "id"]
     named = [column for pattern in _LABEL_NAMES for column in usable if pattern.fullmatch(names[column])]
     numeric = {column for row in rows for column, cell in enumerate(row.cells) if is_number(cell)}

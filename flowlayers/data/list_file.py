@@ -14,7 +14,7 @@ import numpy as np
 
 from flowlayers.data.list_columns import Columns, Row, is_image_column, is_number
 from flowlayers.data.list_labels import read_labels
-from flowlayers.data.names import Listing, Names, is_image_name
+from flowlayers.data.names import Listing, PackedNames, is_image_name
 from flowlayers.errors import DataError
 from flowlayers.wire.images import SUFFIXES
 
@@ -36,7 +36,7 @@ _ROOTED = re.compile(r"/|[A-Za-z]:/")
 
 
 def read_list(path: Path, root: Path, classes: list[str] | None) -> Listing:
-    """The records of the list at `path`, whose paths start from `root`."""
+    """Returns the records of the list at `path`, whose paths start from `root`."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             head = list(itertools.islice(file, _HEAD_LINES))
@@ -53,8 +53,8 @@ def read_list(path: Path, root: Path, classes: list[str] | None) -> Listing:
 
 
 def _read_plain(lines: Iterable[str], root: Path, classes: list[str] | None) -> Listing | None:
-    """A list of nothing but `a/b.jpg 7`, as most lists of millions are, read quickly. Any other gives None."""
-    names, labels = Names(), array.array("q")
+    """Quickly reads a list whose lines are all like `a/b.jpg 7`. Returns None for any other list."""
+    names, labels = PackedNames(), array.array("q")
     for line in lines:
         if match := _PLAIN_LINE.fullmatch(line):
             names.append(match[1].encode())
@@ -67,14 +67,14 @@ def _read_plain(lines: Iterable[str], root: Path, classes: list[str] | None) -> 
 
 
 class _Reader:
-    """A path may hold any separator, so the files on disk decide which one the list uses."""
+    """Reads a list in any dialect. A path may contain any separator, so the files on disk decide which one is used."""
 
     def __init__(self, path: Path, root: Path) -> None:
         self._path, self._root = path, root
         self._prefix = ""
 
     def fit(self, lines: Sequence[str], separator: str) -> tuple[int, int, bool]:
-        """How many lines name a file when they are split at `separator`, how many seem to, and whether any has it."""
+        """Scores `separator`: (lines that name an existing file, lines that name an image, whether any has it)."""
         lines = [line for line in lines if separator == _SPACES or separator in line.strip()]
         rows = [cells for line in lines if (cells := self._split_alone(line, separator))]
         if separator == "\t" and all(self._is_path(cells[0]) and sum(map(bool, cells)) <= 2 for cells in rows):
@@ -83,14 +83,14 @@ class _Reader:
         return sum(any(map(self._exists, cells)) for cells in rows), named, bool(rows)
 
     def read(self, lines: Iterable[str], separator: str, classes: list[str] | None) -> Listing:
-        """The records, with `separator` between their cells."""
+        """Returns the records, with `separator` between their cells."""
         rows = self._with_suffixes(self._rows(lines, separator))
         header, head = self._split_off_header(list(itertools.islice(rows, _HEAD_LINES)))
         if not head:
-            return Listing({"image": Names()}, np.zeros(0, np.int64), classes)
+            return Listing({"image": PackedNames()}, np.zeros(0, np.int64), classes)
         columns = Columns.of(self._path, header, head, self._is_path, spaced=separator == _SPACES)
         self._prefix = self._foreign_prefix([cell for row in head for cell in columns.paths(row)])
-        files = {field: Names() for field in columns.files}
+        files = {field: PackedNames() for field in columns.files}
         # Each different label is kept and read once, however many lines have it.
         numbers: dict[tuple[str, ...], int] = {}
         first_lines, which = array.array("q"), array.array("q")
@@ -107,7 +107,7 @@ class _Reader:
         return Listing(files, labels[np.array(which)] if len(labels) else labels, classes)
 
     def _rows(self, lines: Iterable[str], separator: str) -> Iterator[Row]:
-        """The lines that are neither blank nor comments, without empty cells at their ends."""
+        """Yields the lines that are neither blank nor comments, without empty cells at their ends."""
         lines = (line.removeprefix("\ufeff") for line in lines)  # each of several joined lists may have a BOM
         lines = ("" if "#" in line and self._is_comment(line, separator) else line for line in lines)
         table = None
@@ -129,7 +129,7 @@ class _Reader:
             raise DataError(f"{self._path}, line {line}: a quote here or above is out of place ({error})") from error
 
     def _with_suffixes(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """The rows, with `a.jpg` for `a` if the list names no file in full, as Kaggle's lists of ids do not."""
+        """Completes `a` to `a.jpg` in each row if the list omits suffixes, as Kaggle's lists of ids do."""
         head = list(itertools.islice(rows, _HEAD_LINES))
         rows = itertools.chain(head, rows)
         if not head or any(self._is_path(cell) for row in head for cell in row.cells):
@@ -142,7 +142,7 @@ class _Reader:
         return (self._completed(row, column) for row in rows)
 
     def _completed(self, row: Row, column: int) -> Row:
-        """The row, with a suffix added to one cell if that names a file."""
+        """Returns the row, with a suffix added to one cell if that names a file."""
         names = [cell + suffix for cell in row.cells[column : column + 1] for suffix in _USUAL_SUFFIXES]
         found = list(filter(self._exists, names))
         if len({name.lower() for name in found}) > 1:
@@ -156,7 +156,7 @@ class _Reader:
             return []
 
     def _split_spaces(self, line: str) -> list[str]:
-        """The paths at the start, which end at an image's suffix or are quoted, and then each word."""
+        """Splits a line into its leading paths, which are quoted or end in an image suffix, and then words."""
         if plain_line := _PLAIN_LINE.fullmatch(line):
             return list(plain_line.groups())
         line, paths, at = line.strip(), list[str](), 0
@@ -174,7 +174,7 @@ class _Reader:
         return cells
 
     def _is_comment(self, line: str, separator: str) -> bool:
-        """A file's name may start with # too. If that file is missing, the record stays, unless it was struck out."""
+        """Returns whether a line is a comment. One that starts with a file name like `#1.jpg` is a record."""
         if not (line := line.strip()).startswith("#"):
             return False
         if separator == _SPACES:
@@ -185,7 +185,7 @@ class _Reader:
         return not is_image_name(name) or (is_struck_out and not self._exists(name))
 
     def _split_off_header(self, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
-        """The names of the columns, and the records. Titles above the names are dropped."""
+        """Returns the names of the columns, and the records. Titles above the names are dropped."""
         first = next((number for number, row in enumerate(rows) if any(map(self._is_path, row.cells))), None)
         if first is None:
             return (rows[0].cells, []) if len(rows) == 1 and _is_header(rows[0].cells) else (None, rows)
@@ -199,7 +199,7 @@ class _Reader:
         return max((row.cells for row in reversed(rows[:first])), key=len, default=None), rows[first:]
 
     def _foreign_prefix(self, paths: Sequence[str]) -> str:
-        """The start of rooted paths, such as `/` or `C:/data/`, that stands for the root here."""
+        """Returns the prefix, such as `C:/data/`, to strip from absolute paths written on another machine."""
         rooted = [slashed for path in paths if _ROOTED.match(slashed := path.replace("\\", "/"))]
         starts = [rooted[0][: at + 1] for at, letter in enumerate(rooted[0]) if letter == "/"] if rooted else []
         prefixes = ["", *(start for start in starts if all(path.startswith(start) for path in rooted))]
@@ -215,7 +215,7 @@ class _Reader:
         return prefix
 
     def _local(self, path: str) -> str:
-        """The path as it is from the root on this machine."""
+        """Converts a path in the list to the one that finds its file under the root on this machine."""
         if "\\" in path and not self._is_file(path):
             path = path.replace("\\", "/")
         path = path.removeprefix(self._prefix)
@@ -226,7 +226,7 @@ class _Reader:
         return next(filter(self._is_file, spellings), path) if len(set(spellings)) > 1 else path
 
     def _exists(self, cell: str) -> bool:
-        """Whether it names a file. A rooted path may have been written on another machine, so any end of it counts."""
+        """Returns whether `cell` names a file. For an absolute path, any trailing part of it may match."""
         parts = (path := self._local(cell)).split("/")
         ends = ["/".join(parts[start:]) for start in range(len(parts) if _ROOTED.match(path) else 1)]
         return any(self._is_file(end) for end in ends)
@@ -247,7 +247,7 @@ def _is_header(cells: Sequence[str]) -> bool:
 
 
 def _is_record_like(cells: Sequence[str], record: Sequence[str]) -> bool:
-    """Whether a line that names no image has its numbers, or a name with a suffix, just where `record` has."""
+    """Returns whether a line with no image name has its numbers, or a suffixed name, where `record` has them."""
     if len(cells) != len(record):
         return False
     numbers = [is_number(cell) for cell in record]

@@ -1,4 +1,4 @@
-"""The labels of a list file, from text to numbers."""
+"""Converts the labels of a list file from text to numbers."""
 
 import logging
 import re
@@ -18,12 +18,13 @@ _BETWEEN_NUMBERS = re.compile(r"[\s,;|]+")
 _BETWEEN_NAMES = re.compile(r"[;|]|,(?! )")
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 _NO_VALUE = frozenset({"nan", "n/a", "#n/a", "null"})
+_log = logging.getLogger("flowlayers")
 
 
 def read_labels(
     labels: Sequence[Cells], places: Sequence[str], separator: str, columns: Sequence[str], classes: list[str] | None
 ) -> tuple[np.ndarray, list[str] | None]:
-    """A number or a row for each of the different `labels`, or an empty array if they are all blank; and the classes.
+    """Returns a number or a row for each distinct label, and the classes. If all are blank, the array is empty.
 
     `places` says where each first occurs, and `separator` what lies between cells. `columns` has the header's names.
     """
@@ -46,19 +47,19 @@ def read_labels(
 
 
 def _without_names(labels: Sequence[Cells], places: Sequence[str]) -> Sequence[Cells]:
-    """The numbers alone, if every label is a number and then its name, as in `a.jpg 3 cat`."""
+    """Keeps only the numbers, if every label is a number followed by its name, as in `a.jpg 3 cat`."""
     if not all(len(cells) > 1 and cells[0].isdecimal() and cells[1][:1].isalpha() for cells in labels):
         return labels
     first = " ".join(labels[0])
     advice = "if the labels are all names of classes, list those in classes="
     if not len(labels) == len({cells[0] for cells in labels}) == len({cells[1:] for cells in labels}):
         raise DataError(f"{places[0]}: it is not clear which part of {first!r} is the label; {advice}")
-    logging.getLogger("flowlayers").warning(f"{places[0]}: of labels such as {first!r}, the number is read; {advice}")
+    _log.warning(f"{places[0]}: of labels such as {first!r}, the number is read; {advice}")
     return [cells[:1] for cells in labels]
 
 
 def _in_order(rows: np.ndarray, columns: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """A table with a column for each class, with the columns as in `classes`, if those are their names."""
+    """Reorders the columns of a multi-hot table to match `classes`, if their names are all classes."""
     if not set(columns) <= set(classes):
         return rows
     ordered = np.zeros((len(rows), len(classes)), rows.dtype)
@@ -67,13 +68,13 @@ def _in_order(rows: np.ndarray, columns: Sequence[str], classes: Sequence[str]) 
 
 
 def _words(cell: str) -> list[str]:
-    """What would be the cell's numbers, in ASCII. One number in round brackets is left so, as it may be negative."""
+    """Splits a cell into possible numbers. `(5)` keeps its brackets, since in accounting it means -5."""
     text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
     return _BETWEEN_NUMBERS.split(text.strip("[]() " if "," in text else "[] "))
 
 
 def _numbers(labels: Sequence[Cells], rows: Sequence[Sequence[str]], places: Sequence[str]) -> np.ndarray:
-    """int64 if all are whole, and float32 otherwise; (N,) for one number each, and (N, K) for several."""
+    """Parses the rows as int64 if all are whole, or else float32. The shape is (N,), or (N, K) for K numbers."""
     for cells, place in zip(labels, places, strict=True):
         if odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None):
             raise DataError(f"{place}: {odd!r} may be one number or two; write a decimal point, or a space between two")
@@ -90,7 +91,7 @@ def _numbers(labels: Sequence[Cells], rows: Sequence[Sequence[str]], places: Seq
 def _mixed(
     labels: Sequence[Cells], places: Sequence[str], separator: str, counts: Sequence[int], usual: int
 ) -> DataError:
-    """The error for the first label that has not the `usual` count of numbers; a name has none."""
+    """Builds the error for the first label that does not have the `usual` count of numbers. A name counts as 0."""
     odd = next(number for number, count in enumerate(counts) if count != usual)
     expected = {0: "a class name, as on other lines", 1: "a whole number"}.get(usual, f"{usual} numbers")
     expected = (
@@ -103,7 +104,7 @@ def _mixed(
 
 
 def _by_name(labels: Sequence[Cells], places: Sequence[str], classes: list[str] | None) -> tuple[np.ndarray, list[str]]:
-    """Each label's class; or, if any names several, a row with 1 for each class that it names and 0 for the others."""
+    """Converts class names to labels, or to multi-hot rows if any line names several. Also returns the classes."""
     labels = [tuple(map(_composed, cells)) for cells in labels]
     given = set(map(_composed, classes or ()))
     commas = bool(given) or _commas_separate({cell for cells in labels for cell in cells})
@@ -111,7 +112,7 @@ def _by_name(labels: Sequence[Cells], places: Sequence[str], classes: list[str] 
     several = any(len(names) > 1 for names in named)
     if classes is None:
         classes = sorted({name for names in named for name in names})
-        _tell_of_doubts(classes, named, places)
+        _warn_of_suspect_classes(classes, named, places)
     numbers = labels_by_name(list(map(_composed, classes)))
     for names, place in zip(named, places, strict=True):
         if not names and not several:
@@ -127,12 +128,12 @@ def _by_name(labels: Sequence[Cells], places: Sequence[str], classes: list[str] 
 
 
 def _composed(name: str) -> str:
-    """With each accent joined to its letter, however it was typed."""
+    """Normalises `name` to NFC, so that an accented letter compares equal however it was typed."""
     return unicodedata.normalize("NFC", name)
 
 
 def _commas_separate(cells: set[str]) -> bool:
-    """Whether ", " lies between classes, and not within a name such as "tench, Tinca tinca".
+    """Returns whether ", " lies between classes, and not within a name such as "tench, Tinca tinca".
 
     Classes recur in other cells. Of ImageNet's names just a few share a part, as "projectile, missile" does.
     """
@@ -142,7 +143,7 @@ def _commas_separate(cells: set[str]) -> bool:
 
 
 def _names_in(cell: str, given: set[str], commas: bool) -> list[str]:
-    """The classes in a cell. With `commas`, ", " separates them. A space does only between names that were `given`."""
+    """Splits a cell into class names: at ", " only with `commas`, and at spaces only between `given` names."""
     if cell in given:
         return [cell]
     if cell.startswith("[") and cell.endswith("]"):
@@ -156,23 +157,23 @@ def _names_in(cell: str, given: set[str], commas: bool) -> list[str]:
 
 
 def _look_like_tags(names: Set[str]) -> bool:
-    """Whether a few words make up all the names, or most names of several words have one that also stands alone."""
+    """Guesses whether names with spaces are lists of tags, because their words recur or also stand alone."""
     alone = [not names.isdisjoint(name.split()) for name in names if " " in name]
     return len({word for name in names for word in name.split()}) <= len(names) or 2 * sum(alone) > len(alone)
 
 
-def _tell_of_doubts(classes: Sequence[str], named: Sequence[Sequence[str]], places: Sequence[str]) -> None:
-    """Warns once of classes that may be slips: each is still taken as it is written."""
+def _warn_of_suspect_classes(classes: Sequence[str], named: Sequence[Sequence[str]], places: Sequence[str]) -> None:
+    """Warns about the first class name that may be a mistake. It is still used as written."""
     plain = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in classes}
-    spelt, doubts = {plain[name]: name for name in classes}, {}
+    spelt, suspects = {plain[name]: name for name in classes}, {}
     are_tags = _look_like_tags(spelt.keys())
     for name in classes:
         if (twin := spelt[plain[name]]) != name:
-            doubts[name] = f"a class apart from {twin!r}"
+            suspects[name] = f"a class apart from {twin!r}"
         elif name.lower() in _NO_VALUE:
-            doubts[name] = "a class, and not for a missing label"
+            suspects[name] = "a class, and not for a missing label"
         elif " " in name and are_tags:
-            doubts[name] = "one class; if it is several, put ; between them, or list the classes in classes="
-    found = ((place, name) for place, names in zip(places, named, strict=True) for name in names if name in doubts)
+            suspects[name] = "one class; if it is several, put ; between them, or list the classes in classes="
+    found = ((place, name) for place, names in zip(places, named, strict=True) for name in names if name in suspects)
     if first := next(found, None):
-        logging.getLogger("flowlayers").warning(f"{first[0]}: {first[1]!r} is taken for {doubts[first[1]]}")
+        _log.warning(f"{first[0]}: {first[1]!r} is taken for {suspects[first[1]]}")

@@ -83,8 +83,8 @@ def write_lmdb(path: PathLike, records: Writable, *, color_order: str | None = N
     one. `color_order="bgr"` stores RGB arrays as Caffe does. The database appears whole or not at all.
     """
     contents = Contents.of(records)
-    note, count = contents.about(color_order), 0
-    with new_data_file(path, "data.mdb", lambda: note, overwrite) as file:
+    metadata, count = contents.metadata(color_order), 0
+    with new_data_file(path, "data.mdb", lambda: metadata, overwrite) as file:
         try:
             with lmdb.open(str(file), _FIRST_MAP_BYTES, subdir=False, lock=False, sync=False, mode=0o666) as database:
                 items = contents.encoded(encode_datum, color_order)
@@ -134,13 +134,13 @@ class _Meta(NamedTuple):
 
 
 def data_version(head: bytes) -> int | None:
-    """The data version of the LMDB file that starts with `head`, if it is one that can be read."""
+    """Returns the data version of the LMDB file that starts with `head`, if it is one that can be read."""
     versions = (v for v, at in _HEADER_BYTES.items() if head[at : at + 8] == _MAGIC + struct.pack("<I", v))
     return next(versions, None)
 
 
 def walk(file: File) -> Iterator[Entries]:
-    """The entries of the unnamed database, as of the last commit."""
+    """Yields the entries of the unnamed database, as of the last commit."""
     version = data_version(file.read(0, 32))
     if version is None:
         raise DataError(f"{file.name} is not an LMDB file of a 64-bit machine: it starts with {file.read(0, 12)!r}")
@@ -176,7 +176,7 @@ class _Tree:
         self._require(self._found == self._meta.entries)
 
     def _require_last_commit(self) -> None:
-        """Commits write the two meta pages in turn. If the later one is lost, the other shows fewer records."""
+        """Raises if the newer of the two meta pages is lost, since the older one shows fewer records."""
         has_both = data_version(self._memory[self._page_bytes : self._page_bytes + 32]) == self._version
         last, other = self._meta, self._other_meta
         follows = last.transaction == other.transaction + 1 and last.last_page >= other.last_page
@@ -184,7 +184,7 @@ class _Tree:
             raise DataError(f"{self._name} is damaged: its meta pages do not tell which commit was the last")
 
     def _claim(self, pages: np.ndarray) -> None:
-        """No page is used twice. That also bounds the walk, whatever the pages say."""
+        """Marks `pages` as visited, and raises if any already was. That ends the walk of a tree with a cycle."""
         if len(pages) and (pages.min() < 0 or pages.max() >= len(self._is_used)):
             raise IndexError
         self._require(not self._is_used[pages].any() and np.diff(np.sort(pages)).all())
@@ -199,7 +199,7 @@ class _Tree:
                 yield self._leaves(nodes)
 
     def _nodes(self, pages: np.ndarray, kind: int) -> np.ndarray:
-        """The offsets of the nodes of `pages`, in order."""
+        """Returns the offsets of the nodes of `pages`, in order."""
         self._claim(pages)
         starts = pages * self._page_bytes
         if len(pages) > 1:
@@ -235,15 +235,15 @@ class _Tree:
         return Entries(self._bytes[_ranges(nodes + _NODE_BYTES, key_lengths, 1)], key_lengths, offsets, lengths)
 
     def _number(self, offsets: np.ndarray, words: int) -> np.ndarray:
-        """The numbers of so many 16-bit words at the even `offsets`."""
+        """Reads a little-endian integer of `words` 16-bit words at each of `offsets`, which are even."""
         parts = (self._words[offsets // 2 + word].astype(np.int64) << 16 * word for word in range(words))
         return sum(parts, np.zeros(len(offsets), np.int64))
 
-    def _require(self, sound: np.ndarray | np.bool_ | bool) -> None:
-        if not np.all(sound):
+    def _require(self, condition: np.ndarray | np.bool_ | bool) -> None:
+        if not np.all(condition):
             raise DataError(f"{self._name} is damaged: its pages do not form a tree of {self._meta.entries} entries")
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray, step: int) -> np.ndarray:
-    """`counts[i]` numbers from each of `starts`, `step` apart, end to end."""
+    """Concatenates, for each i, the `counts[i]` numbers that start at `starts[i]` and are `step` apart."""
     return np.repeat(starts - step * (np.cumsum(counts) - counts), counts) + step * np.arange(counts.sum())

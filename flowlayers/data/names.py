@@ -10,7 +10,7 @@ import numpy as np
 from flowlayers.errors import SettingError
 from flowlayers.wire.images import SUFFIXES
 
-_LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+_SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 _PART = re.compile(
     r"(?<![a-z])"
     r"(?:(?P<train>train(?:ing|val)?)|(?P<val>val(?:id(?:ation)?)?|dev|eval)|(?P<test>test(?:ing)?|hold_?out))"
@@ -20,8 +20,8 @@ _PART = re.compile(
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".zip")
 
 
-class Names:
-    """Paths, kept end to end: a million of them as Python strings would take three times the memory."""
+class PackedNames:
+    """A list of paths in one buffer. A million Python strings would take three times the memory."""
 
     def __init__(self) -> None:
         self.joined, self._bounds = bytearray(), array.array("q", [0])
@@ -40,9 +40,12 @@ class Names:
 
 @dataclass
 class Listing:
-    """`files` has the paths of each field, "image" first. `labels` has a row for each record, or is empty."""
+    """The records of a folder or a list file.
 
-    files: dict[str, Names]
+    `files` has the paths of each field, "image" first. `labels` has a row for each record, or is empty.
+    """
+
+    files: dict[str, PackedNames]
     labels: np.ndarray
     classes: list[str] | None
     passed_over: list[str] = field(default_factory=list)
@@ -50,30 +53,30 @@ class Listing:
 
 
 def labels_by_name(classes: Sequence[str]) -> dict[str, int]:
-    """The label of each class."""
+    """Returns the label of each class."""
     labels = {name: label for label, name in enumerate(classes)}
     if len(labels) < len(classes):
         raise SettingError(f"classes must name each folder once, or each class of a list, but is {classes}")
     return labels
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file or folder is hidden, or is one that a file manager leaves behind."""
-    return name.startswith(".") or name.lower() in _LITTER
+def is_hidden(name: str) -> bool:
+    """Returns whether a file or folder is hidden, or is one that a file manager leaves behind."""
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def suffix_of(name: str) -> str:
-    """What follows the last dot, in lower case; or nothing."""
+    """Returns what follows the last dot in lower case, or "" if there is no dot."""
     return name.rpartition(".")[2].lower() if "." in name else ""
 
 
 def is_image_name(name: str) -> bool:
-    """Whether a file's name ends as an image's does, in either case."""
+    """Returns whether a file's name ends as an image's does, in either case."""
     return suffix_of(name) in SUFFIXES
 
 
 def split_parts(names: Iterable[str]) -> dict[str, str]:
-    """Those of `names` that are the "train", "val" and "test" parts of one data set, if there are two or three.
+    """Maps "train", "val" and "test" to the `names` of those splits, if there are at least two.
 
     They must differ only in that word, as `seg_train` and `seg_test` do, and `train_station` and `test_tube` do not.
     """
@@ -85,24 +88,24 @@ def split_parts(names: Iterable[str]) -> dict[str, str]:
 
 
 def are_mostly_classes(names: Collection[str]) -> bool:
-    """Whether other folders outnumber the parts, as where `train` and `test` are two words of a sign language."""
+    """Returns whether most folders are not named like splits, so `train` and `test` are just two classes."""
     others = sum(not _PART.search(name.lower()) for name in names)
     return others > len(split_parts(names))
 
 
 def is_part_name(name: str) -> bool:
-    """Whether a name is just a word such as `train` or `validation`."""
+    """Returns whether a name is just a word such as `train` or `validation`."""
     return bool(_PART.fullmatch(name.lower()))
 
 
 def some_of(names: Sequence[str], most: int = 12) -> str:
-    """The first names for a message, and how many more there are."""
+    """Formats the first `most` names for a message, and says how many more there are."""
     shown = ", ".join(map(repr, names[:most]))
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def compressed_among(names: Collection[str]) -> list[str]:
-    """The compressed archives among a folder's files, less those whose unpacked tar lies beside them."""
+    """Returns the compressed archives among `names`, except those whose unpacked tar is also there."""
     tars = {name[: -len(".tar")] for name in names if name.lower().endswith(".tar")}
     stems = {
         name: name[: -len(suffix)] for name in names for suffix in COMPRESSED_SUFFIXES if name.lower().endswith(suffix)

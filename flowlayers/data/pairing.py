@@ -1,4 +1,4 @@
-"""Checks that the records which Zip joins belong together, by their names."""
+"""Matches by name the records that `Zip` joins."""
 
 import itertools
 import logging
@@ -19,20 +19,22 @@ _log = logging.getLogger("flowlayers")
 
 
 def paired(source: Source, other: Source) -> Source:
-    """`other`, in the order in which its records go with those of `source`.
+    """Returns `other`, reordered so that its records line up with those of `source`.
 
     A folder's order is an accident of sorting, so two folders are paired by name. Any other order may be the user's
     choice, as in a list of pairs to compare: it is kept, with a warning if the names say otherwise.
     """
     are_folders = all(reader_of(each).is_directory for each in (source, other))
     if len(source) != len(other):
-        lone = _without_partner(source, other, _partners(source, other)) if are_folders else ""
-        raise DataError(f"Zip needs equal lengths, but {source!r} has {len(source)} and {other!r} {len(other)}{lone}")
-    named = sum(type(_whole(each)).key is not Source.key for each in (source, other))
+        unpaired = _without_partner(source, other, _partners(source, other)) if are_folders else ""
+        raise DataError(
+            f"Zip needs equal lengths, but {source!r} has {len(source)} and {other!r} {len(other)}{unpaired}"
+        )
+    named = sum(type(_root(each)).key is not Source.key for each in (source, other))
     count = len(source) if are_folders else min(len(source), _MOST_CHECKED)
     partners = _partners(source, other, count) if named else {}
-    odd = next((index for index in range(count) if partners.get(index) != index), None)
-    if odd is None:
+    wrong = next((index for index in range(count) if partners.get(index) != index), None)
+    if wrong is None:
         return other
     if are_folders and len(partners) == count:
         return other.subset([partners[index] for index in range(count)])
@@ -43,26 +45,26 @@ def paired(source: Source, other: Source) -> Source:
         )
     # The rows of an array are named by their numbers, which say something only if they all pair.
     if are_folders or len(partners) == count or (2 * len(partners) > count and named == 2):
-        found = f"{other.describe(partners[odd])} has its name" if odd in partners else "their names do not match"
+        found = f"{other.describe(partners[wrong])} has its name" if wrong in partners else "their names do not match"
         _log.warning(
-            f"Zip pairs by position, so {source.describe(odd)} goes with {other.describe(odd)}, though {found}"
+            f"Zip pairs by position, so {source.describe(wrong)} goes with {other.describe(wrong)}, though {found}"
         )
     return other
 
 
-def _whole(source: Source) -> Source:
-    return _whole(source.parent) if isinstance(source, Subset) else source
+def _root(source: Source) -> Source:
+    return _root(source.parent) if isinstance(source, Subset) else source
 
 
 def _without_partner(source: Source, other: Source, partners: dict[int, int]) -> str:
-    """The end of a message, which names the first record of each source that has no partner."""
+    """Returns the end of a message, which names the first record of each source that has no partner."""
     sides = (source, set(partners)), (other, set(partners.values()))
-    lone = [next((side.describe(i) for i in range(len(side)) if i not in found), None) for side, found in sides]
-    return f"; nothing goes with {', nor with '.join(filter(None, lone))}" if partners else ""
+    unpaired = [next((side.describe(i) for i in range(len(side)) if i not in found), None) for side, found in sides]
+    return f"; nothing goes with {', nor with '.join(filter(None, unpaired))}" if partners else ""
 
 
 def _partners(source: Source, other: Source, count: int | None = None) -> dict[int, int]:
-    """For records of `source`, the one of `other` with the same name, under the comparison that pairs the most."""
+    """Maps indices of `source` to the like-named ones of `other`, using the comparison that matches the most."""
     stems = _stems(source, count), _stems(other, count)
     if stems[0] == stems[1]:
         return {index: index for index in range(len(stems[0]))}
@@ -77,27 +79,27 @@ def _partners(source: Source, other: Source, count: int | None = None) -> dict[i
 
 
 def _stems(source: Source, count: int | None) -> list[str]:
-    """The first `count` names, without an image's suffix or the number that packing puts in front."""
+    """Returns the first `count` names, without an image's suffix or the number that packing puts in front."""
     keys: Iterable[str] = map(source.key, range(count or len(source)))
-    if not isinstance(_whole(source), Folder):
+    if not isinstance(_root(source), Folder):
         keys = (_PACKED_NUMBER.sub("", key) for key in keys)
     return [key.rpartition(".")[0] if is_image_name(key) else key for key in keys]
 
 
 def _distinctive(stems: Sequence[str]) -> list[Hashable]:
-    """Each name's words and numbers, less those that all start or end with: `img_07` and `7_mask` are both (7,)."""
+    """Returns each name's words and numbers without those that all share, so `img_07` matches `7_mask`."""
     return _middles([[word.lstrip("0") for word in _WORD.findall(stem.lower())] for stem in stems])
 
 
 def _middles(words: Sequence[list[str]]) -> list[Hashable]:
-    """Each list without the start and the end that all share."""
+    """Strips from each list the prefix and the suffix that all the lists share."""
     start = _shared_start(words)
     end = _shared_start([each[start:][::-1] for each in words])
     return [tuple(each[start : len(each) - end]) for each in words]
 
 
 def _shared_start(words: Sequence[list[str]]) -> int:
-    """How many words all the lists start with, which is as many as the first and the last in order share."""
+    """Returns the length of the lists' common prefix, which is that of the least and the greatest list."""
     pairs = zip(min(words), max(words), strict=False)
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
@@ -115,12 +117,12 @@ def _numbers(stems: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def _without_shared_letters(stems: Sequence[str]) -> list[Hashable]:
-    """Each name less the letters that all start and end with, where no mark sets those off: `catmask` is `cat`."""
+    """Strips the letters that all names start or end with, so that `catmask` matches `cat`."""
     return _middles([_LETTER_OR_NUMBER.findall(stem) for stem in stems])
 
 
 def _first_numbers(stems: Sequence[str]) -> list[Hashable]:
-    """A degraded copy is often named by its original's number and then its own settings: `12_0.8_0.2`."""
+    """Returns each name's first number, so that a degraded copy named `12_0.8_0.2` matches its original `12`."""
     return [numbers[:1] for numbers in _numbers(stems)]
 
 

@@ -17,7 +17,7 @@ _log = logging.getLogger("flowlayers")
 
 
 def relabelled(source: Source, classes: Sequence[str] | None) -> Source:
-    """`source` with the labels of the training set's `classes`. Classes that those lack get the labels after them."""
+    """Renumbers the labels of `source` to match the training set's `classes`. Other classes are numbered last."""
     own, wanted = list(map(str, source.classes or ())), list(map(str, classes or ()))
     if not own or own[: len(wanted)] == wanted:
         return source
@@ -65,7 +65,7 @@ class _Relabelled(DerivedSource):
         return rows
 
     def _label(self, value: Any) -> Any:
-        """A class's number, or a row with a value for each class. Anything else is left for the parser to judge."""
+        """Renumbers a label, or reorders a multi-hot row. Any other value is left for the parser to check."""
         if (number := class_number(value)) is not None:
             return np.full(np.shape(value), self._new.get(number, number))[()]
         if isinstance(value, np.ndarray) and value.shape == (len(self._new),):

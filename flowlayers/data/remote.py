@@ -16,7 +16,7 @@ import numpy as np
 
 from flowlayers.cache import cache_path, cached_file
 from flowlayers.checks import whole
-from flowlayers.data.servers import PerProcess, Reply, Server, connect, public
+from flowlayers.data.servers import PerProcess, Reply, Server, connect, without_credentials
 from flowlayers.data.storage import File, LocalFile, Paths, expand, is_url
 from flowlayers.errors import DataError
 from flowlayers.stream.worker import check_stopped, pause
@@ -31,19 +31,19 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 
 
 def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str, Any] | None) -> list[File]:
-    """The files that `paths` names, local or remote."""
+    """Returns the files that `paths` names, local or remote."""
     files: list[File] = []
-    blocks = PerProcess(Blocks)
+    blocks = PerProcess(BlockCache)
     for path in expand(paths):
         if not is_url(path):
             files.append(LocalFile(path, readahead))
             continue
         server = connect(path, options)
         inner = server.path
-        retry = _Retry(public(path), whole("retries", retries, 0))
+        retry = _Retry(without_credentials(path), whole("retries", retries, 0))
         matches = sorted(retry(server.system.glob, inner)) if "*" in inner.partition("?")[0] else [inner]
         if not matches:
-            raise DataError(f"nothing matches {public(path)}")
+            raise DataError(f"nothing matches {without_credentials(path)}")
         for match in matches:
             file = RemoteFile(server, match, retries, blocks)
             files.append(file if file.has_ranges else _Download(file))
@@ -67,9 +67,9 @@ class _Retry:
                 cause = error.__cause__ or error
                 status = getattr(cause, "status", None)
                 if isinstance(cause, FileNotFoundError) or status in (404, 410):
-                    raise _Absent(f"{self._name} does not exist") from error
+                    raise _UnavailableError(f"{self._name} does not exist") from error
                 if isinstance(cause, PermissionError) or status in (401, 403):
-                    raise _Absent(f"cannot read {self._name}: access is denied") from error
+                    raise _UnavailableError(f"cannot read {self._name}: access is denied") from error
                 if attempt == self._retries:
                     reason = f"status {status}" if status else f"{type(cause).__name__}: {cause}"
                     if isinstance(error, TimeoutError):
@@ -79,8 +79,8 @@ class _Retry:
             attempt += 1
 
 
-class Blocks:
-    """The spans that a block shuffle is working through, shared by a source's files. The oldest go first."""
+class BlockCache:
+    """Holds the byte ranges that a block shuffle is reading, for all of a source's files. It evicts the oldest."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[tuple[str, int], bytes] = OrderedDict()
@@ -96,7 +96,7 @@ class Blocks:
                 self._bytes -= len(self._kept.popitem(last=False)[1])
 
     def find(self, address: str, offset: int, length: int) -> memoryview | None:
-        """The bytes of a span, if they are kept."""
+        """Returns the bytes of a span, if they are kept."""
         with self._lock:
             for (owner, start), data in self._kept.items():
                 if start <= offset <= start + len(data) - length and owner == address:
@@ -107,13 +107,13 @@ class Blocks:
 class RemoteFile(File):
     """A file on a server. Failed requests are tried again after growing pauses."""
 
-    def __init__(self, server: Server, path: str, retries: int, blocks: PerProcess[Blocks]) -> None:
+    def __init__(self, server: Server, path: str, retries: int, blocks: PerProcess[BlockCache]) -> None:
         self._server, self._path, self._retries, self._blocks = server, path, retries, blocks
         self.address = server.system.unstrip_protocol(path)
-        self.name = public(self.address)
+        self.name = without_credentials(self.address)
         self._retry = _Retry(self.name, retries)
         described = self._retry(server.describe, path)
-        # A range that does not start at 0 tells a server that ignores ranges, without fetching all that it sends.
+        # A range that does not start at 0 reveals a server that ignores ranges, without fetching the whole file.
         stop = 1 + _HEAD if described.size is None else min(1 + _HEAD, described.size)
         head = self._retry(server.read, path, 1, stop) if stop > 1 else Reply()
         size = described.size if head.size is None else head.size
@@ -130,11 +130,11 @@ class RemoteFile(File):
             self.stamp += [zlib.crc32(self._fetch(at, min(at + _HEAD, self.size))) for at in sorted(starts)]
 
     def download(self) -> Path:
-        """A copy in the cache folder. An earlier one is used only if the server says that it is of the same version."""
+        """Returns a copy in the cache. An earlier copy is reused only if the server reports the same version."""
 
         def fetch(copy: str) -> None:
             with open(copy, "wb") as out:
-                self._refuse_other(self._server.download(self._path, out))
+                self._check_unchanged(self._server.download(self._path, out))
                 if out.tell() != self.size:
                     raise OSError(f"{out.tell()} of its {self.size} bytes came")
 
@@ -159,8 +159,8 @@ class RemoteFile(File):
             return out.getvalue()
 
         try:
-            return _Retry(public(self._server.system.unstrip_protocol(path)), self._retries)(fetch)
-        except _Absent:
+            return _Retry(without_credentials(self._server.system.unstrip_protocol(path)), self._retries)(fetch)
+        except _UnavailableError:
             return None
 
     def open(self) -> io.BufferedReader:
@@ -183,13 +183,13 @@ class RemoteFile(File):
             for offset, length, start in run:
                 out[start : start + length] = np.frombuffer(data, np.uint8, length, offset - run[0][0])
 
-    def expect(self, offset: int, length: int, most: int) -> None:
+    def preload(self, offset: int, length: int, most: int) -> None:
         if 0 < length <= _KEPT_BYTES // most:
             (data,) = self._fetch_checked([(offset, offset + length)])
             self._blocks.get().add(self.address, offset, data, most)
 
     def _fetch_checked(self, ranges: list[tuple[int, int]]) -> list[bytes]:
-        """The bytes of each range. If a reply did not name the file's version, one more request then asks for that."""
+        """Fetches each range. If a reply does not state the file's version, one more request checks it."""
         replies = [self._retry(self._read_range, start, stop) for start, stop in ranges]
         if not self._server.keeps_copies and not all(self._is_same_kind(reply.version) for reply in replies):
             self._ask_if_changed()
@@ -205,25 +205,25 @@ class RemoteFile(File):
             if error.errno != errno.EINVAL:  # how S3 refuses a range past the end
                 raise
             reply = Reply(offered=f"an error: {error.strerror}")
-        self._refuse_other(reply)
+        self._check_unchanged(reply)
         if reply.data is None or len(reply.data) != stop - start:
             if self._is_described:
-                self._refuse_other(self._server.describe(self._path))
+                self._check_unchanged(self._server.describe(self._path))
             sent = reply.offered or f"{len(reply.data or b'')} bytes"
             raise OSError(f"asked for the range of bytes {start}-{stop - 1}, but the server sent {sent}")
         return reply
 
     def _ask_if_changed(self) -> None:
         if self._is_described:
-            self._refuse_other(self._retry(self._server.describe, self._path))
+            self._check_unchanged(self._retry(self._server.describe, self._path))
         elif zlib.crc32(self._fetch(1, min(1 + _HEAD, self.size))) != self._head_sum:
             raise self._changed()
 
     def _is_same_kind(self, version: str | None) -> bool:
-        """Whether a version can be compared with the first: an ETag with an ETag, or a date with a date."""
+        """Returns whether a version can be compared with the first: an ETag with an ETag, or a date with a date."""
         return version is not None and version.partition(" ")[0] == (self._version or "").partition(" ")[0]
 
-    def _refuse_other(self, reply: Reply) -> None:
+    def _check_unchanged(self, reply: Reply) -> None:
         if reply.size not in (None, self.size) or (
             self._is_same_kind(reply.version) and reply.version != self._version
         ):
@@ -244,8 +244,8 @@ class _Download(LocalFile):
         return self._original.read_beside(name)
 
 
-class _Absent(DataError):
-    """Missing or forbidden: a bucket that may not be listed does not tell which."""
+class _UnavailableError(DataError):
+    """A file is missing or forbidden. A bucket that may not be listed does not say which."""
 
 
 class _Cursor(io.RawIOBase):

@@ -1,4 +1,4 @@
-"""Single requests for remote files, with what each reply says about the version of the file that it came from."""
+"""Makes single requests for remote files, and reports which version of the file each reply came from."""
 
 import asyncio
 import concurrent.futures
@@ -28,18 +28,18 @@ _VERSION_FIELDS = (
 
 
 class PerProcess(Generic[T]):
-    """The result of `make(*arguments)`, made once in each process that asks for it."""
+    """Holds `make(*arguments)` for each process, so that a forked or unpickled copy shares no connection or lock."""
 
     def __init__(self, make: Callable[..., T], *arguments: Any) -> None:
         self._make, self._arguments = make, arguments
-        # A child keeps its parent's too: freeing that would close connections that the two processes share.
+        # A child keeps its parent's value too, as freeing it would close connections that the two processes share.
         self._by_process: dict[int, T] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._make, *self._arguments)
 
     def get(self) -> T:
-        """That of this process."""
+        """Returns this process's value, and makes it on first use."""
         process = os.getpid()
         if process not in self._by_process:
             self._by_process.setdefault(process, self._make(*self._arguments))
@@ -48,9 +48,9 @@ class PerProcess(Generic[T]):
 
 @dataclass(frozen=True)
 class Reply:
-    """What a server says of a whole file, where it says so, and the bytes that were asked for.
+    """A server's reply: the size and version of the whole file if it states them, and the requested bytes.
 
-    `data` is None if the server offered any others. `offered` then says which.
+    If the server sent something other than the requested range, `data` is None and `offered` describes what it sent.
     """
 
     size: int | None = None
@@ -60,7 +60,7 @@ class Reply:
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:
-    """fsspec's own loop uses epoll, which a forked child shares: on exit, it would unhook its parent's connections."""
+    """Starts a loop that uses poll. fsspec's uses epoll, so a forked child's exit would break its connections."""
     loop = asyncio.SelectorEventLoop(selectors.PollSelector())
     threading.Thread(target=loop.run_forever, name="HTTP requests", daemon=True).start()
     return loop
@@ -69,20 +69,20 @@ def _start_loop() -> asyncio.AbstractEventLoop:
 _loop = PerProcess(_start_loop)
 
 
-def public(url: str) -> str:
-    """The URL without the password or signature that it may carry, for messages."""
+def without_credentials(url: str) -> str:
+    """Returns the URL without the password or signature that it may carry, for messages."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def connect(url: str, options: Mapping[str, Any] | None) -> "Server":
-    """The server of a URL."""
+    """Returns the server of a URL."""
     kinds = {"http": HttpServer, "https": HttpServer, "s3": S3Server}
     return kinds.get(urlsplit(url).scheme, Server)(url, dict(options or {}))
 
 
 class Server:
-    """Any file system of fsspec's. Each process makes its own, as connections survive neither a fork nor pickling."""
+    """Wraps an fsspec file system. Each process opens its own, as connections survive neither a fork nor pickling."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.keeps_copies = url.startswith(("simplecache::", "filecache::"))
@@ -97,7 +97,7 @@ class Server:
         try:
             return fsspec.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:  # fsspec names the package that another protocol needs
-            raise SettingError(f"cannot open {public(url)}: {error}") from error
+            raise SettingError(f"cannot open {without_credentials(url)}: {error}") from error
 
     @property
     def system(self) -> Any:
@@ -105,14 +105,14 @@ class Server:
         return self._opened.get()[0]
 
     def describe(self, path: str) -> Reply:
-        """The file's size and version as they are now."""
+        """Returns the file's size and version as they are now."""
         self.system.invalidate_cache(path)
         details = self.system.info(path)
         version = next((f"{name} {details[name]}" for name in _VERSION_FIELDS if details.get(name) is not None), None)
         return Reply(details.get("size"), version)
 
     def read(self, path: str, start: int, stop: int) -> Reply:
-        """The bytes from `start` to `stop`, or to the end of the file."""
+        """Returns the bytes from `start` to `stop`, or to the end of the file."""
         data = bytes(self.system.cat_file(path, start=start, end=stop))
         return Reply(data=data) if len(data) <= stop - start else Reply(offered=f"{len(data)} bytes")
 
@@ -140,7 +140,7 @@ class S3Server(Server):
                 return await body.read() if length is not None else None
 
         tag = response.get("ETag")
-        return Reply(size, tag and f"ETag {tag}", _run(receive(), self.system.loop), "" if length else stated)
+        return Reply(size, f"ETag {tag}" if tag else None, _run(receive(), self.system.loop), "" if length else stated)
 
 
 class HttpServer(Server):
@@ -225,7 +225,7 @@ def _run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> 
 
 
 def _check_range(stated: str, start: int, stop: int) -> tuple[int | None, int | None]:
-    """From a Content-Range: the size of the file, and the length of the range if it is the one that was asked for."""
+    """Parses a Content-Range into the file's size and the range's length, which is None for a wrong range."""
     if not (match := _CONTENT_RANGE.fullmatch(stated.strip())):
         return None, None
     first, end, size = int(match[1]), int(match[2]) + 1, None if match[3] == "*" else int(match[3])
@@ -243,6 +243,6 @@ def _whole_size(response: Any) -> int | None:
 
 
 def _version(response: Any) -> str | None:
-    """The ETag, or else the date. A proxy may mark the same ETag as weak in one reply and not in the next."""
+    """Returns the ETag, or else the date. A proxy may mark the same ETag as weak in one reply and not in the next."""
     name = next((name for name in ("ETag", "Last-Modified") if response.headers.get(name)), None)
-    return name and f"{name} {response.headers[name].removeprefix('W/')}"
+    return f"{name} {response.headers[name].removeprefix('W/')}" if name else None

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from flowlayers.data.index import IndexBuilder
-from flowlayers.data.indexed import About, KeyValueSource
+from flowlayers.data.indexed import KeyValueSource, Metadata
 from flowlayers.data.storage import LocalFile, PathLike, first_nonzero, is_url
 from flowlayers.data.values import encode_record
 from flowlayers.data.writing import Contents, Writable, new_data_file
@@ -35,7 +35,7 @@ _log = logging.getLogger("flowlayers")
 
 
 class Entry(NamedTuple):
-    """A tuple, which lies from `start` to `end`. Its value lies from `offset` to `end`."""
+    """A key-value pair, which occupies the bytes from `start` to `end`. Its value starts at `offset`."""
 
     start: int
     key: bytes
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """Bytes that are no whole tuple. Zeros at the end of the file are `blank`: a zero length may end a shard."""
+    """A range of bytes that is not a valid pair. It is `blank` if it is only zeros, which may end a shard."""
 
     start: int
     end: int
@@ -52,14 +52,14 @@ class Gap(NamedTuple):
 
 
 def read_tuples(file: IO[bytes], size: int) -> Iterator[Entry | Gap]:
-    """Entries and gaps in file order, which together cover the file's `size` bytes."""
-    return _Scan(file, size).parts()
+    """Returns the entries and gaps in file order. Together they cover all `size` bytes."""
+    return _ShardScanner(file, size).parts()
 
 
-class _Scan:
+class _ShardScanner:
     def __init__(self, file: IO[bytes], size: int) -> None:
         self._file, self._size = file, size
-        self._key_length = self._value_length = 0  # those of the last sound tuple
+        self._key_length = self._value_length = 0  # those of the last valid pair
 
     def parts(self) -> Iterator[Entry | Gap]:
         at, entry = 0, self._entry(0)
@@ -70,13 +70,13 @@ class _Scan:
                 end = following.start if following else self._size
                 yield Gap(at, end, blank)
             else:
-                part, following = self._judge(entry)
+                part, following = self._verify(entry)
                 yield part
                 end = part.end
             at, entry = end, following
 
-    def _judge(self, entry: Entry) -> tuple[Entry | Gap, Entry | None]:
-        """The entry, or the gap that it turns out to be; and the entry that follows, if one does."""
+    def _verify(self, entry: Entry) -> tuple[Entry | Gap, Entry | None]:
+        """Returns the entry, or a gap if its lengths prove to be wrong, and then the next entry or None."""
         if self._may_hide_tuples(entry) and (hidden := self._search(entry.start + 1, entry.end)):
             return Gap(entry.start, hidden.start), hidden
         following = self._entry(entry.end)
@@ -90,7 +90,7 @@ class _Scan:
         return entry, following
 
     def _may_hide_tuples(self, entry: Entry) -> bool:
-        """Whether a length may be too long, and yet end just where a later tuple starts."""
+        """Returns whether a corrupt length may have made `entry` swallow the pairs after it."""
         if len(entry.key) != self._key_length and bytes(4) in entry.key:
             return True
         if entry.end - entry.offset == self._value_length:
@@ -101,7 +101,7 @@ class _Scan:
         return image_format(head) is not None
 
     def _gap_from(self, entry: Entry) -> Gap | None:
-        """The gap that starts with `entry`, if the damage behind it may have begun within it."""
+        """Returns a gap that starts at `entry`, if the damage after it may have begun inside it."""
         self._key_length = self._key_length or len(entry.key)
         following = self._search(entry.end, self._size)
         gap = Gap(entry.start, following.start if following else self._size)
@@ -115,7 +115,7 @@ class _Scan:
         return None if self._is_message(entry.offset, entry.end) or (starts_a_tuple and has_room) else gap
 
     def _search(self, start: int, stop: int) -> Entry | None:
-        """The first likely tuple that starts in a range."""
+        """Returns the first likely pair that starts in a range."""
         for first in range(start, stop, _SEARCH_BYTES):
             piece = self._read(first, min(_SEARCH_BYTES, stop - first) + _LENGTH_BYTES)
             for match in _KEY_START.finditer(piece, 2):
@@ -126,7 +126,7 @@ class _Scan:
         return None
 
     def _likely_entry(self, at: int) -> Entry | None:
-        """Keys and values are stored alike, so a value and the next key would also pass for a tuple."""
+        """Returns the pair at `at`, unless it looks like a value followed by the next key."""
         entry = self._entry(at)
         if entry is None:
             return None
@@ -141,7 +141,7 @@ class _Scan:
         return is_last or self._is_message(entry.offset, entry.end) or self._likely_entry(entry.end) is not None
 
     def _entry(self, at: int) -> Entry | None:
-        """The tuple at `at`, if its lengths are possible."""
+        """Returns the pair at `at`, if its lengths are possible."""
         file = self._file
         file.seek(at)
         key_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -152,7 +152,7 @@ class _Scan:
         return Entry(at, key, offset, offset + length) if 0 < length <= self._size - offset else None
 
     def _is_message(self, start: int, stop: int) -> bool:
-        """Whether a range is exactly some protobuf numbers and strings in ascending order, as a Record or Datum is."""
+        """Returns whether a range parses as protobuf fields in ascending order, as a Record or a Datum does."""
         last = 0
         while start < stop:
             head = self._read(start, 11)
@@ -226,12 +226,12 @@ def write_shard(
     if append and overwrite:
         raise SettingError("a shard can be appended to or overwritten, but not both")
     contents, old = Contents.of(records), Path(path, _NAME).expanduser()
-    note, first, count = contents.about(color_order), 0, 0
-    with new_data_file(path, _NAME, lambda: note, overwrite or append) as new, open(new, "wb") as out:
+    metadata, first, count = contents.metadata(color_order), 0, 0
+    with new_data_file(path, _NAME, lambda: metadata, overwrite or append) as new, open(new, "wb") as out:
         if append and old.exists():
-            note = _merged(About.beside(LocalFile(old)), note, old)
+            metadata = _merged(Metadata.beside(LocalFile(old)), metadata, old)
             first, gaps = _copy_whole_tuples(old, out)
-        for key, value in contents.encoded(encode_record, note.color_order, first):
+        for key, value in contents.encoded(encode_record, metadata.color_order, first):
             out.write(len(key).to_bytes(8, "little") + key + len(value).to_bytes(8, "little") + value)
             count += 1
         if append and old.exists():
@@ -239,16 +239,16 @@ def write_shard(
     return count
 
 
-def _merged(old: About, new: About, path: Path) -> About:
+def _merged(old: Metadata, new: Metadata, path: Path) -> Metadata:
     if old.classes and new.classes and list(old.classes) != list(new.classes):
         raise DataError(f"cannot append to {path}: its classes are {old.classes}, and the new records' {new.classes}")
     if new.color_order == "bgr" and old.color_order == "rgb":
         raise SettingError(f"cannot append BGR images to {path}, which holds RGB")
-    return About(old.classes or new.classes, old.color_order or ("bgr" if new.color_order == "bgr" else None))
+    return Metadata(old.classes or new.classes, old.color_order or ("bgr" if new.color_order == "bgr" else None))
 
 
 def _copy_whole_tuples(old: Path, out: IO[bytes]) -> tuple[int, list[Gap]]:
-    """Returns a number that no key starts with yet, and the damaged stretches that were not copied."""
+    """Copies the valid pairs. Returns the next unused key number, and the gaps that were left out."""
     following, gaps = 0, []
     with open(old, "rb") as file:
         for part in read_tuples(file, size := old.stat().st_size):

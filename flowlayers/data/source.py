@@ -35,10 +35,12 @@ PLAIN_ORDER: dict[str, Any] = {
 
 
 class Source(DataLayer):
-    """Records, each a dict of fields. The keyword arguments are those of `flowlayers.stream.settings.Settings`.
+    """The base class of data sets. Each record is a dict of fields.
 
-    A source of one's own defines `__len__` and `__getitem__`, and raises `DataError` for a bad record. It may also set
-    `classes`, and define `key`, `labels` and `fingerprint`. One thread reads it, unless `readers=` says more.
+    The keyword arguments are those of `flowlayers.stream.settings.Settings`.
+
+    To write a source, define `__len__` and `__getitem__`, and raise `DataError` for a bad record. You may also set
+    `classes`, and define `key`, `labels` and `fingerprint`. One thread reads it, unless `readers=` asks for more.
     """
 
     classes: Sequence[str] | None = None
@@ -68,23 +70,23 @@ class Source(DataLayer):
         return Reader(self._read, self._color_order_of, self._groups, self._local, self._readers)
 
     def key(self, index: int) -> str:
-        """The record's name within the source."""
+        """Returns the record's name within the source."""
         return str(index)
 
     def describe(self, index: int) -> str:
         return f"{self!r}, record {self.key(index)}"
 
     def fingerprint(self) -> str:
-        """By default the length, the classes and a few keys. No record is read."""
-        return digest(len(self), list(self.classes or ()), [self.key(index) for index in spread(len(self))])
+        """Hashes, by default, the length, the classes and a few keys. No record is read."""
+        return digest(len(self), list(self.classes or ()), [self.key(index) for index in evenly_spaced(len(self))])
 
     def with_settings(self, **changes: Any) -> Self:
-        twin = copy.copy(self)
-        twin.settings = self.settings.changed(**changes)
-        return twin
+        changed = copy.copy(self)
+        changed.settings = self.settings.changed(**changes)
+        return changed
 
     def labels(self) -> np.ndarray:
-        """Every record's label, or the least int64 where it has none. By default this reads all the data, once."""
+        """Returns every record's label, or the least int64 for none. By default this reads all the data, once."""
         if self._labels is None:
             labels = np.full(len(self), NO_LABEL)
             for first in range(0, len(self), _SCAN):
@@ -96,11 +98,11 @@ class Source(DataLayer):
         return self._labels
 
     def subset(self, indices: ArrayLike, **settings: Any) -> "Source":
-        """The records at `indices`, in that order, under this source's settings and any others given."""
+        """Returns the records at `indices`, in that order, under this source's settings and any others given."""
         return Subset(self, indices, **settings)
 
     def split(self, fraction: float, *, seed: int = 0, stratified: bool = True) -> tuple["Source", "Source"]:
-        """(training, validation), with `fraction` of the records in the second, and of each class if `stratified`.
+        """Returns (training, validation), with `fraction` of the records (of each class if `stratified`) held out.
 
         The split depends only on the labels and `seed`. Training keeps this source's settings; validation is read in
         plain order, each record once.
@@ -209,12 +211,12 @@ class Subset(DerivedSource):
 
 
 def class_names(classes: Any) -> list[str] | None:
-    """`classes`, which may be any sequence or array, as a list of strings."""
+    """Converts `classes`, which may be any sequence or array, to a list of strings."""
     if isinstance(classes, str) or not isinstance(classes, Iterable | None):
         raise SettingError(f"classes must be a list of names, one for each label, but is {classes!r}")
     return None if classes is None else [str(name) for name in classes]
 
 
-def spread(count: int, most: int = 64) -> list[int]:
-    """Up to `most` evenly spaced indices below `count`: the sample that a fingerprint looks at."""
+def evenly_spaced(count: int, most: int = 64) -> list[int]:
+    """Returns up to `most` evenly spaced indices below `count`."""
     return [step * (count - 1) // max(min(count, most) - 1, 1) for step in range(min(count, most))]

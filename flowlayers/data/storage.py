@@ -29,7 +29,7 @@ _close = types.ExternalFunction("close", types.intc(types.intc))
 _lseek = types.ExternalFunction("lseek", types.int64(types.intc, types.int64, types.intc))
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
 _FILES_AT_ONCE = 32
-_ROOM = 4 << 20
+_SCRATCH_BYTES = 4 << 20
 
 
 class File(ABC):
@@ -38,9 +38,9 @@ class File(ABC):
     name: str
     size: int
     address: str
-    """Where it is, whatever the working folder."""
+    """Its absolute path or URL."""
     stamp: list[Any]
-    """Differs if the file was changed."""
+    """JSON-ready values that change when the file does."""
     is_versioned = True
     """False if `stamp` rests only on the size and a few samples, and so may miss a change."""
 
@@ -49,22 +49,22 @@ class File(ABC):
         """Copies `lengths[i]` bytes from `offsets[i]` of the file to `starts[i]` of `out`, for each i."""
 
     def read(self, offset: int, length: int) -> bytes:
-        """Up to `length` bytes from `offset`."""
+        """Returns up to `length` bytes from `offset`."""
         out = np.empty(max(min(length, self.size - offset), 0), np.uint8)
         self.read_into(out, np.zeros(1, np.int64), np.array([offset]), np.array([len(out)]))
         return out.tobytes()
 
     @abstractmethod
-    def expect(self, offset: int, length: int, most: int) -> None:
-        """Loads a span in one go, because reads within it will follow. At most `most` such spans are in use."""
+    def preload(self, offset: int, length: int, most: int) -> None:
+        """Loads a byte range in one request, since reads within it will follow. At most `most` are in use at once."""
 
     @abstractmethod
     def read_beside(self, name: str) -> bytes | None:
-        """The contents of a small file in the same folder, if there is one."""
+        """Returns the contents of a small file in the same folder, if there is one."""
 
     @abstractmethod
     def open(self) -> io.BufferedReader:
-        """The file as a seekable stream, for one pass over its headers."""
+        """Returns the file as a seekable stream, for one pass over its headers."""
 
 
 class LocalFile(File):
@@ -111,14 +111,14 @@ class LocalFile(File):
         if failed >= 0:
             raise DataError(f"cannot read {self.name}: the disk gave an error at byte {failed}")
 
-    def expect(self, offset: int, length: int, most: int) -> None:
+    def preload(self, offset: int, length: int, most: int) -> None:
         if hasattr(os, "posix_fadvise"):
             with self.open() as file:
                 os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
 
 
 def first_nonzero(file: IO[bytes], offset: int) -> int | None:
-    """The offset of the first byte from `offset` on that is not zero, if there is one."""
+    """Returns the offset of the first byte from `offset` on that is not zero, if there is one."""
     file.seek(offset)
     while piece := file.read(_PIECE):
         if piece.count(0) < len(piece):
@@ -127,17 +127,17 @@ def first_nonzero(file: IO[bytes], offset: int) -> int | None:
 
 
 def too_long(size: int, limit: int) -> str:
-    """Why a record of `size` bytes is not read."""
+    """Returns the reason to report for a record that is over the size limit."""
     return f"is {size} bytes long, which is over max_record_bytes={limit}"
 
 
 def is_url(path: str) -> bool:
-    """Whether `path` is for fsspec to open."""
+    """Returns whether `path` is for fsspec to open."""
     return "://" in path
 
 
 def expand(paths: Paths) -> list[str]:
-    """Every path that `paths` names, with `{000..012}`, `{a,b}` and local globs written out."""
+    """Returns every path that `paths` names, with `{000..012}`, `{a,b}` and local globs written out."""
     patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     found = [path for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
     if not found:
@@ -174,14 +174,14 @@ def read_spans(descriptor: int, out: np.ndarray, starts: np.ndarray, offsets: np
 
 
 def read_files(paths: Sequence[bytes], limit: int) -> Iterator[bytes]:
-    """Each file's contents; or nothing, for one that is over `limit`, is too large to gain, or cannot be read."""
-    room = np.empty(_ROOM, np.uint8)
+    """Yields each file's contents, or b"" if it is unreadable, over `limit`, or too large for the scratch buffer."""
+    scratch = np.empty(_SCRATCH_BYTES, np.uint8)
     for first in range(0, len(paths), _FILES_AT_ONCE):
         some = paths[first : first + _FILES_AT_ONCE]
         names = np.frombuffer(b"\0".join([*some, b""]), np.uint8)
         start = 0
-        for size in _read_files(names, len(some), os.O_RDONLY | os.O_CLOEXEC, limit, room).tolist():
-            yield room[start : start + size].tobytes()
+        for size in _read_files(names, len(some), os.O_RDONLY | os.O_CLOEXEC, limit, scratch).tolist():
+            yield scratch[start : start + size].tobytes()
             start += size
 
 

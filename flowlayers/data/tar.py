@@ -18,14 +18,21 @@ import numpy as np
 
 from flowlayers.checks import one_of, whole
 from flowlayers.data.index import FIELD, IndexBuilder
-from flowlayers.data.indexed import About, IndexedSource
-from flowlayers.data.names import compressed_among, is_image_name, is_litter
+from flowlayers.data.indexed import IndexedSource, Metadata
+from flowlayers.data.names import compressed_among, is_hidden, is_image_name
 from flowlayers.data.source import NO_LABEL, Source
 from flowlayers.data.storage import File, PathLike, Paths
-from flowlayers.data.tar_classes import FolderLabels, FolderSurvey, Levels, folder_warnings, has_classes
-from flowlayers.data.tar_members import Listing, Span, list_tar
-from flowlayers.data.tar_samples import MANY_MEMBERS, NOTE, decode_member, encode_members, field_names, split_names
-from flowlayers.data.values import Values
+from flowlayers.data.tar_classes import FolderCounts, FolderLabels, Levels, folder_warnings, has_classes
+from flowlayers.data.tar_members import Span, TarListing, list_tar
+from flowlayers.data.tar_samples import (
+    MANY_MEMBERS,
+    METADATA_MEMBER,
+    decode_member,
+    encode_members,
+    field_names,
+    split_names,
+)
+from flowlayers.data.values import PackedBytes
 from flowlayers.data.writing import Contents, Writable, staging
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
@@ -68,7 +75,7 @@ class Tar(IndexedSource):
         return dataclasses.replace(super().__reader__(), packing_order=order)
 
     def labels(self) -> np.ndarray:
-        """Those of class folders come from the keys, and no record is read."""
+        """Returns every label. For class folders they come from the keys, and no record is read."""
         if self._labels is None and self._folder_labels is not None:
             labels = map(self._folder_labels, self._names(np.arange(len(self))))
             self._labels = np.fromiter((NO_LABEL if label is None else label for label in labels), np.int64)
@@ -91,7 +98,7 @@ class Tar(IndexedSource):
     def _data_files(self, path: str) -> list[str]:
         if not os.path.isdir(path):
             return [path]
-        names = [name for name in os.listdir(path) if not is_litter(name)]
+        names = [name for name in os.listdir(path) if not is_hidden(name)]
         chosen, packed = [name for name in names if name.lower().endswith(".tar")], compressed_among(names)
         if self._unpacks:
             chosen += packed
@@ -104,40 +111,42 @@ class Tar(IndexedSource):
             raise DataError(f"{path} holds no .tar files")
         return [os.path.join(path, name) for name in sorted(chosen)]
 
-    def _packed_notes(self) -> list[About]:
-        return [About.from_bytes(text, self._files[number].name) for number, text in self._index.notes.get("about", [])]
+    def _stored_metadata(self) -> list[Metadata]:
+        return [
+            Metadata.from_bytes(text, self._files[number].name) for number, text in self._index.notes.get("about", [])
+        ]
 
-    def _list(self, file: File) -> list[Listing]:
+    def _list(self, file: File) -> list[TarListing]:
         return list_tar(file)
 
     def _is_tree_of_images(self, levels: Levels) -> bool:
-        """Whether each image is a record and other members are passed over, given that most samples are one image."""
+        """Returns whether to make each image a record and skip other members. Most samples are one image."""
         return has_classes(levels)
 
     def _build_index(self, builder: IndexBuilder) -> None:
-        """What a name means depends on all the archives, so their listings wait on disk for a second pass."""
-        survey, known = FolderSurvey(), set[str]()
+        """Indexes in two passes, as a name's meaning depends on all the archives. Listings wait on disk between."""
+        folder_counts, known = FolderCounts(), set[str]()
         with tempfile.TemporaryFile() as waiting:
             count = 0
             for number, file in enumerate(self._files):
                 for listing in self._list(file):
                     key_ends = self._key_ends
-                    if note := listing.members.pop(NOTE, None):
-                        self._keep_note(builder, number, note, listing)
+                    if metadata := listing.members.pop(METADATA_MEMBER, None):
+                        self._keep_metadata(builder, number, metadata, listing)
                         key_ends = "first_dot" if key_ends == "auto" else key_ends  # our own keys have no dots
                     if not listing.members and not listing.faults and len(self._files) > 1:
                         listing.warnings.append("holds no samples")
-                    survey.add(_samples(listing, split_names(listing.members, key_ends, known)))
+                    folder_counts.add(_samples(listing, split_names(listing.members, key_ends, known)))
                     pickle.dump((number, key_ends, listing), waiting)
                     count += 1
-            levels = survey.levels()
+            levels = folder_counts.levels()
             builder.notes["folders"] = levels or []
             is_tree = levels is not None and self._is_tree_of_images(levels)
             fields: dict[tuple[str, str], int] = {}
             waiting.seek(0)
             for _ in range(count):
                 number, key_ends, listing = pickle.load(waiting)
-                records = _images(listing) if is_tree else _whole_samples(listing, key_ends, known)
+                records = _image_samples(listing) if is_tree else _whole_samples(listing, key_ends, known)
                 for key, sample in records:
                     ids = [fields.setdefault(kind, len(fields)) for kind in _kinds(tuple(sample))]
                     spans = [(number, *span, field) for span, field in zip(sample.values(), ids, strict=True)]
@@ -146,8 +155,8 @@ class Tar(IndexedSource):
                 builder.notes["warnings"] += [[number, text] for text in listing.warnings]
         builder.notes["fields"] = list(fields)
 
-    def _keep_note(self, builder: IndexBuilder, number: int, span: Span, listing: Listing) -> None:
-        if any(fault.spoilt == NOTE for fault in listing.faults):
+    def _keep_metadata(self, builder: IndexBuilder, number: int, span: Span, listing: TarListing) -> None:
+        if any(fault.corrupt_member == METADATA_MEMBER for fault in listing.faults):
             return
         text = self._files[number].read(span[0], min(span[1], self._limit)).decode(errors="replace")
         if text not in (known for _, known in builder.notes.setdefault("about", [])):
@@ -159,7 +168,7 @@ class Tar(IndexedSource):
             rows.fields["label"] = list(map(self._folder_labels, self._names(indices)))
         return rows
 
-    def _decode(self, values: Values, spans: np.ndarray, counts: np.ndarray) -> Rows:
+    def _decode(self, values: PackedBytes, spans: np.ndarray, counts: np.ndarray) -> Rows:
         kinds = self._index.notes["fields"]
         members = zip((kinds[field] for field in spans[:, FIELD].tolist()), values, strict=True)
         records: list[Mapping[str, Any] | str] = []
@@ -180,25 +189,25 @@ def in_packing_order(source: Source) -> Source:
 
 @functools.lru_cache(maxsize=64)
 def _kinds(endings: tuple[str, ...]) -> list[tuple[str, str]]:
-    """The field and the suffix of each member of a sample."""
+    """Returns the field and the suffix of each member of a sample."""
     return list(zip(field_names(list(endings)), (e.rpartition(".")[2].lower() for e in endings), strict=True))
 
 
-def _samples(listing: Listing, split: Mapping[str, tuple[str, str]]) -> dict[str, dict[str, Span]]:
-    """The spans of each sample's members by their endings, by its key."""
+def _samples(listing: TarListing, split: Mapping[str, tuple[str, str]]) -> dict[str, dict[str, Span]]:
+    """Groups members into samples, as {key: {ending: span}}."""
     samples: dict[str, dict[str, Span]] = {}
     for name, (key, ending) in split.items():
         samples.setdefault(key, {})[ending] = listing.members[name]
     return samples
 
 
-def _whole_samples(listing: Listing, key_ends: str, known: set[str]) -> Iterable[tuple[str, dict[str, Span]]]:
-    """The samples, less those that a fault reaches into. The text of that fault then names them."""
+def _whole_samples(listing: TarListing, key_ends: str, known: set[str]) -> Iterable[tuple[str, dict[str, Span]]]:
+    """Returns the samples that no fault touches, and adds the keys of the others to that fault's text."""
     split = split_names(listing.members, key_ends, known)
     samples = _samples(listing, split)
-    forms = Counter(map(frozenset, samples.values()))
-    usual = max(forms, key=lambda form: (forms[form], len(form)), default=frozenset())
-    if key_ends == "auto" and max(map(len, forms), default=0) > max(MANY_MEMBERS, len(samples)):
+    layouts = Counter(map(frozenset, samples.values()))
+    usual = max(layouts, key=lambda layout: (layouts[layout], len(layout)), default=frozenset())
+    if key_ends == "auto" and max(map(len, layouts), default=0) > max(MANY_MEMBERS, len(samples)):
         key = max(samples, key=lambda key: len(samples[key]))
         listing.warnings.append(
             f"is read with {len(samples[key])} members as the one sample {key!r}; if each is a sample, give"
@@ -208,9 +217,10 @@ def _whole_samples(listing: Listing, key_ends: str, known: set[str]) -> Iterable
     for fault in listing.faults:
         beside = (split[name][0] for name in fault.neighbours if name in split)
         keys = {key for key in beside if samples[key].keys() < usual}
-        if not fault.is_certain and forms[usual] + len(keys) < len(samples):
+        if not fault.is_certain and layouts[usual] + len(keys) < len(samples):
             continue  # other samples lack members too
-        keys |= {split[fault.spoilt][0]} if fault.spoilt in split else set()
+        if fault.corrupt_member in split:
+            keys.add(split[fault.corrupt_member][0])
         if keys:
             fault.is_certain = True
             fault.text += f" inside the sample with key {' and '.join(map(repr, sorted(keys)))}"
@@ -218,17 +228,18 @@ def _whole_samples(listing: Listing, key_ends: str, known: set[str]) -> Iterable
     return (item for item in samples.items() if item[0] not in lost)
 
 
-def _images(listing: Listing) -> Iterable[tuple[str, dict[str, Span]]]:
-    """Each image as a sample of its own, as in a folder on disk. A warning counts the other members."""
+def _image_samples(listing: TarListing) -> Iterable[tuple[str, dict[str, Span]]]:
+    """Yields each image as a sample of its own, as in a folder on disk. A warning counts the other members."""
     if others := [name for name in listing.members if not is_image_name(name)]:
         listing.warnings.append(
             f"has {len(others)} members that are no images and are passed over, such as {others[0]}"
         )
-    spoilt = {fault.spoilt for fault in listing.faults}
+    corrupt = {fault.corrupt_member for fault in listing.faults}
     for fault in listing.faults:
-        fault.text += f" inside the image {fault.spoilt!r}" if fault.spoilt else ""
+        if fault.corrupt_member:
+            fault.text += f" inside the image {fault.corrupt_member!r}"
     for name, span in listing.members.items():
-        if is_image_name(name) and name not in spoilt:
+        if is_image_name(name) and name not in corrupt:
             key, _, suffix = name.rpartition(".")
             yield key, {suffix: span}
 
@@ -253,15 +264,16 @@ def write_tar(
         raise SettingError(f"{target} is a folder; give the path of a .tar file")
     refuse_existing(target, overwrite)
     limit = None if shard_size is None else whole("shard_size", shard_size, 1) - 1
-    note, samples = contents.about(color_order), contents.encoded(encode_members, color_order)
+    metadata, samples = contents.metadata(color_order), contents.encoded(encode_members, color_order)
     with staging(target) as scratch:
         counts = [
-            _write_archive(scratch / f"{number}", note, itertools.chain([first], itertools.islice(samples, limit)))
+            _write_archive(scratch / f"{number}", metadata, itertools.chain([first], itertools.islice(samples, limit)))
             for number, first in enumerate(samples)
         ]
         ready = scratch / "0"
         if shard_size is not None:
-            (ready := scratch / "ready").mkdir()
+            ready = scratch / "ready"
+            ready.mkdir()
             for number in range(len(counts)):
                 os.rename(scratch / f"{number}", ready / f"{number:06d}.tar")
         refuse_existing(target, overwrite)
@@ -270,7 +282,7 @@ def write_tar(
     return sum(counts)
 
 
-def _write_archive(path: Path, note: About, samples: Iterator[tuple[bytes, dict[str, bytes]]]) -> int:
+def _write_archive(path: Path, metadata: Metadata, samples: Iterator[tuple[bytes, dict[str, bytes]]]) -> int:
     count = 0
     with tarfile.open(path, "w") as archive:
 
@@ -285,6 +297,6 @@ def _write_archive(path: Path, note: About, samples: Iterator[tuple[bytes, dict[
             for ending, data in members.items():
                 add(f"{plain}.{ending}", data)
             count += 1
-        add(NOTE, note.to_bytes())
+        add(METADATA_MEMBER, metadata.to_bytes())
     flush(path)
     return count

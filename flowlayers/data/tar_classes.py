@@ -1,4 +1,4 @@
-"""Class folders in a tar: images that have no label member, and lie in a folder for each class."""
+"""Finds the classes of a tar whose images have no label members, and lie in one folder for each class."""
 
 import posixpath
 from collections import Counter
@@ -15,7 +15,7 @@ Levels = list[list[str]]
 """For each depth from the top of the archive down to the classes, the sorted names of the folders there."""
 
 
-class FolderSurvey:
+class FolderCounts:
     """Counts, folder by folder, the samples that are one image and those that are anything else."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class FolderSurvey:
         self._has_labels = False
 
     def add(self, samples: Mapping[str, Collection[str]]) -> None:
-        """Takes the endings of each sample's members, by its key."""
+        """Counts `samples`, which maps each key to the endings of its members' names."""
         for key, endings in samples.items():
             if self._has_labels or any(map(is_label_name, endings)):
                 self._has_labels = True
@@ -33,7 +33,7 @@ class FolderSurvey:
             (self._images if is_image else self._others)[posixpath.dirname(key)] += 1
 
     def levels(self) -> Levels | None:
-        """The folders that lead to the images; or None, if the samples are not plain images for the most part.
+        """Returns the folder names at each depth, or None unless most samples are single images.
 
         The list ends at the first depth with several folders, unless those are parts such as `train` and `val`.
         """
@@ -53,18 +53,18 @@ class FolderSurvey:
 
 
 def are_parts(names: Sequence[str]) -> bool:
-    """Whether folders are the parts of a data set, such as `train` and `val`."""
+    """Returns whether folders are the parts of a data set, such as `train` and `val`."""
     return bool(split_parts(names))
 
 
 def has_classes(levels: Levels) -> bool:
-    """Whether the deepest folders are classes."""
+    """Returns whether the deepest folders are classes."""
     return bool(levels) and len(levels[-1]) > 1 and (are_mostly_classes(levels[-1]) or not are_parts(levels[-1]))
 
 
 @dataclass(frozen=True)
 class FolderLabels:
-    """Gives a key the label of its folder at `depth`. `parts` are the folders such as `train` above the classes."""
+    """Labels a key by its folder at `depth`. `parts` names any splits, such as `train`, above the classes."""
 
     classes: list[str]
     depth: int
@@ -73,7 +73,7 @@ class FolderLabels:
 
     @classmethod
     def of(cls, levels: Levels, stated: Sequence[str] | None, place: str) -> "FolderLabels | None":
-        """The labels of an archive with these folders, if it has any. Stated classes decide which depth is meant."""
+        """Returns the labels for these folders, or None. If classes are `stated`, they choose the depth."""
         if stated is None and not has_classes(levels):
             return None
         classes = list(levels[-1] if stated is None else stated)
@@ -97,7 +97,7 @@ class FolderLabels:
 
 
 def folder_warnings(levels: Levels, labels: FolderLabels | None, stated: bool, is_filtered: bool) -> Iterator[str]:
-    """What a user may not expect of the labels that come from these folders."""
+    """Yields a warning for each way in which the labels from these folders may surprise the user."""
     if labels is None:
         if has_classes(levels):
             yield f"has no labels: its class folders, such as {levels[-1][0]!r}, are not among the classes given"

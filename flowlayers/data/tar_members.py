@@ -11,9 +11,9 @@ import tarfile
 from dataclasses import dataclass, field
 from typing import IO
 
-from flowlayers.data.names import is_litter
+from flowlayers.data.names import is_hidden
 from flowlayers.data.storage import File, first_nonzero
-from flowlayers.data.tar_samples import NOTE
+from flowlayers.data.tar_samples import METADATA_MEMBER
 from flowlayers.errors import DataError
 
 Span = tuple[int, int]
@@ -34,17 +34,20 @@ _SIGNATURES = re.compile(
 
 @dataclass
 class Fault:
-    """A loss. The member `spoilt` is listed but cannot be trusted; the samples of `neighbours` may lack a member."""
+    """Damage in an archive.
+
+    `corrupt_member` is listed but cannot be trusted. The samples of the members in `neighbours` may be incomplete.
+    """
 
     text: str
-    spoilt: str | None = None
+    corrupt_member: str | None = None
     neighbours: list[str] = field(default_factory=list)
     is_certain: bool = True
-    """False for zeros that look like the end of an archive. Only a sample that lacks a member then shows a loss."""
+    """False for zeros that may just end an archive. They count as damage only if a sample beside them is incomplete."""
 
 
 @dataclass
-class Listing:
+class TarListing:
     """The data members of one archive by name, in their order."""
 
     members: dict[str, Span] = field(default_factory=dict)
@@ -53,25 +56,25 @@ class Listing:
 
     def add(self, name: str, span: Span, place: str) -> None:
         """Adds a member of the archive `place`."""
-        if self.members.setdefault(name, span) != span and name != NOTE:
+        if self.members.setdefault(name, span) != span and name != METADATA_MEMBER:
             raise DataError(f"{place} has two members named {name!r}, so their samples would merge")
 
 
 def is_data(name: str) -> bool:
-    """Whether a member is neither hidden nor, by WebDataset's rule, another program's metadata."""
+    """Returns whether a member is neither hidden nor, by WebDataset's rule, another program's metadata."""
     parts = [part for part in name.split("/") if part != ".."]
     is_metadata = len(parts) > 0 and parts[0].startswith("__") and parts[0].endswith("__")
-    return name == NOTE or not (is_metadata or any(map(is_litter, parts)))
+    return name == METADATA_MEMBER or not (is_metadata or any(map(is_hidden, parts)))
 
 
 def compression_of(head: bytes) -> str | None:
-    """The name of the compressed format that a file starts as, if any."""
+    """Returns the name of the compressed format that a file starts as, if any."""
     match = _SIGNATURES.match(head)
     return match.lastgroup if match else None
 
 
 def is_header(block: bytes) -> bool:
-    """Whether `block` is a tar header with the right checksum."""
+    """Returns whether `block` is a tar header with the right checksum."""
     try:
         tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
     except tarfile.HeaderError:
@@ -80,37 +83,37 @@ def is_header(block: bytes) -> bool:
 
 
 def starts_as_tar(head: bytes) -> bool:
-    """Whether a file's first block is a tar header, or what damage has left of one."""
+    """Returns whether a file's first block is a tar header, or what damage has left of one."""
     return is_header(head) or head[_MAGIC_OFFSET:].startswith(_MAGIC) or head == bytes(_BLOCK)
 
 
-def list_tar(file: File) -> list[Listing]:
-    """A listing for each archive in `file`. There are several if tars were joined end to end."""
+def list_tar(file: File) -> list[TarListing]:
+    """Returns a listing for each archive in `file`. There are several if tars were joined end to end."""
     with file.open() as opened:
         head = opened.read(_BLOCK)
         if not is_header(head) and compression_of(head):
             raise DataError(
                 f"{file.name} is compressed, so it cannot be read in any order; unzip it, or use `flowlayers pack`"
             )
-        scan = _Scan(file, opened)
+        scan = _TarScanner(file, opened)
         if not starts_as_tar(head) and scan.next_header(0, _RECORD) is None:
             raise DataError(f"{file.name} is not a tar file: it starts with {head[:12]!r}")
         return scan.listings()
 
 
-class _Scan:
+class _TarScanner:
     def __init__(self, file: File, opened: IO[bytes]) -> None:
         self._file, self._opened = file, opened
-        self._listings = [Listing()]
+        self._listings = [TarListing()]
         self._start = 0  # where the present archive starts
         self._last: str | None = None
         self._hidden: dict[str, Span] = {}  # a hard link may lead to one of these
-        self._open_fault: Fault | None = None  # it waits for the name of the member behind it
+        self._open_fault: Fault | None = None  # the next member becomes its neighbour
 
-    def listings(self) -> list[Listing]:
+    def listings(self) -> list[TarListing]:
         at: int | None = 0
         while at is not None:
-            at = self._cross_gap(self._read_members(at))
+            at = self._skip_gap(self._read_members(at))
         if self._start:
             self._listings[0].warnings.append(
                 f"holds {len(self._listings)} tars joined end to end, and all are read; if it was not made so, members"
@@ -119,7 +122,7 @@ class _Scan:
         return self._listings
 
     def next_header(self, start: int, stop: int) -> int | None:
-        """The offset of the first header that starts in a range. After a cut, it need not lie on a block's boundary."""
+        """Finds the first header that starts in a range. After damage, it may not be aligned to a block."""
         for first in range(start, stop, _PIECE):
             piece, found = self._read(first, _PIECE + _BLOCK), _MAGIC_OFFSET - 1
             while (found := piece.find(_MAGIC, found + 1)) >= 0:
@@ -135,14 +138,14 @@ class _Scan:
             contextlib.suppress(tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError),
             tarfile.open(fileobj=_Bounded(self._opened), mode="r:") as archive,  # type: ignore[call-overload]
         ):
-            while at <= self._file.size and (member := archive.next()) and self._is_sound(member, archive.offset):
+            while at <= self._file.size and (member := archive.next()) and self._is_valid(member, archive.offset):
                 archive.members.clear()  # tarfile would remember every member
                 self._add(member)
                 at = archive.offset
         return at
 
-    def _is_sound(self, member: tarfile.TarInfo, end: int) -> bool:
-        """A long name lies in a block of its own, which no checksum covers."""
+    def _is_valid(self, member: tarfile.TarInfo, end: int) -> bool:
+        """Checks what the header's checksum does not cover, such as a long name in a block of its own."""
         if member.size < 0 or end < member.offset_data or len(member.name) > _LONGEST_NAME:
             return False
         if member.offset_data - member.offset == _BLOCK or member.pax_headers:
@@ -157,7 +160,8 @@ class _Scan:
             target = posixpath.normpath(member.linkname)
             span = listing.members.get(target) or self._hidden.get(target)
         if member.isdir() or not is_data(name):
-            self._hidden |= {name: span} if span else {}
+            if span:
+                self._hidden[name] = span
             return
         if span is None:
             raise DataError(f"{self._file.name}: {name!r} is a link or a special file; pack with --dereference")
@@ -166,8 +170,8 @@ class _Scan:
             self._open_fault.neighbours.append(name)
             self._open_fault = None
 
-    def _cross_gap(self, end: int) -> int | None:
-        """Notes what lies between `end` and the next header, and returns that header's offset, if there is one."""
+    def _skip_gap(self, end: int) -> int | None:
+        """Records any damage between `end` and the next header, and returns that header's offset or None."""
         listing, size = self._listings[-1], self._file.size
         if self._last in listing.members and sum(listing.members[self._last]) > size:
             listing.faults.append(Fault("is truncated", self._last))
@@ -178,22 +182,22 @@ class _Scan:
             return None
         if data > end and is_header(self._read(data, _BLOCK)):
             is_joint = self._ends_an_archive(end, data)
-            fault = self._lose(f"has only zeros from byte {end} to byte {data}", end)
+            fault = self._add_fault(f"has only zeros from byte {end} to byte {data}", end)
             if is_joint:
-                fault.is_certain, fault.spoilt = False, None
+                fault.is_certain, fault.corrupt_member = False, None
                 self._open_fault = Fault(fault.text, is_certain=False)
-                self._listings.append(Listing(faults=[self._open_fault]))
+                self._listings.append(TarListing(faults=[self._open_fault]))
                 self._start, self._last, self._hidden = data, None, {}
             return data
         following = self.next_header(end + 1, size)
         if following is None and data - end >= _END_MARK and size - data < _BLOCK:
             listing.warnings.append(f"has {size - data} bytes behind its end, which are passed over")
         else:
-            self._lose(f"is truncated or damaged from byte {end} to byte {following or size}", end)
+            self._add_fault(f"is truncated or damaged from byte {end} to byte {following or size}", end)
         return following
 
     def _ends_an_archive(self, end: int, following: int) -> bool:
-        """Whether the zeros between two members are as many as a writer puts at the end of an archive."""
+        """Returns whether the zeros between two members are as many as a writer puts at the end of an archive."""
         if (following - self._start) % _RECORD == 0:
             return _END_MARK <= following - end < _END_MARK + _RECORD
         # Some writers do not pad. In a file that is padded as a whole, two blocks of zeros were a small member.
@@ -201,28 +205,29 @@ class _Scan:
         return following - end == _END_MARK and not is_padded
 
     def _check_ending(self, end: int) -> None:
-        """Judges the zeros from `end` to the end of the file."""
+        """Records a fault or a warning if the file ends in too few or too many zeros."""
         zeros, length = self._file.size - end, self._file.size - self._start
         longest_record = max(_RECORD, min(length & -length, _LONGEST_RECORD))
         if zeros < _BLOCK:
-            self._lose("is truncated or damaged", end)
+            self._add_fault("is truncated or damaged", end)
         elif zeros >= _END_MARK + longest_record:
             text = f"ends in {zeros} bytes of zeros, as an unfinished download does"
             if self._zeroed_member(end):
-                self._lose(f"{text},", end)
+                self._add_fault(f"{text},", end)
             else:
                 self._listings[-1].warnings.append(f"{text}; any members that lay there are lost")
 
-    def _lose(self, text: str, end: int) -> Fault:
+    def _add_fault(self, text: str, end: int) -> Fault:
         listing = self._listings[-1]
-        text += "" if self._last is None else f" after the member {self._last!r}"
+        if self._last is not None:
+            text += f" after the member {self._last!r}"
         before = next(reversed(listing.members), None)
         self._open_fault = Fault(text, self._zeroed_member(end), [before] if before else [])
         listing.faults.append(self._open_fault)
         return self._open_fault
 
     def _zeroed_member(self, end: int) -> str | None:
-        """The member just before `end`, if the zeros at `end` start within its data."""
+        """Returns the member just before `end`, if the zeros at `end` start within its data."""
         offset, length = self._listings[-1].members.get(self._last or "", (0, 0))
         if length == 0 or not 0 <= end - (offset + length) < _BLOCK:
             return None

@@ -1,4 +1,4 @@
-"""How the members of a WebDataset tar make up samples and fields, in both directions."""
+"""Converts between the members of a WebDataset tar and samples with named fields."""
 
 import io
 import itertools
@@ -18,35 +18,39 @@ from flowlayers.errors import DataError
 from flowlayers.stream.rows import class_number
 from flowlayers.wire.images import SUFFIXES, image_format
 
-NOTE = f"__flowlayers__/{METADATA_NAME}"  # WebDataset passes over names like this one
+METADATA_MEMBER = f"__flowlayers__/{METADATA_NAME}"  # WebDataset passes over names like this one
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
 _NUMBERED_PICTURE = re.compile(r"(?:i|im|img|image|pic|photo|dsc)[_-]?[0-9]+", re.IGNORECASE)
 MANY_MEMBERS = 16
-"""Few samples have more."""
+"""A sample with more members than this is probably several samples."""
 
 
 def is_label_name(name: str) -> bool:
-    """Whether a member's name, or the ending of one, is that of a label."""
+    """Returns whether a member's name, or the ending of one, is that of a label."""
     return name.rpartition(".")[2].lower() in _LABEL_SUFFIXES
 
 
 def split_names(names: Collection[str], key_ends: str, known: set[str] | None = None) -> dict[str, tuple[str, str]]:
-    """Each member's sample key and the rest of its name: `a/1.seg.png` is ("a/1", "seg.png").
+    """Splits each member's name into its sample's key and an ending: `a/1.seg.png` gives ("a/1", "seg.png").
 
     WebDataset ends the key at the first dot, which would merge `cat.1.jpg` with `cat.2.jpg`; so "auto" looks at the
-    other names. `known` holds the endings, such as "left.png", that are fields in other tars, and gains those of this.
+    other names. `known` holds the endings, such as "left.png", that are fields in other tars. This tar's are added.
     """
     starts = {name: _starts(name) for name in names}
     if key_ends == "auto" and any(len(options) > 1 for options in starts.values()):
-        guess = _KeyGuess(starts, set() if known is None else known)
+        guess = _KeyInference(starts, set() if known is None else known)
         keys = {name: guess.key(options) for name, options in starts.items()}
     else:
         keys = {name: options[0 if key_ends == "first_dot" else -1] for name, options in starts.items()}
     return {name: (key, name[len(key) + 1 :]) for name, key in keys.items()}
 
 
-class _KeyGuess:
-    """Tells from all the names in an archive which start of a name is its key. A stem is a name without its suffix."""
+class _KeyInference:
+    """Infers each name's key from all the names in an archive.
+
+    A "start" is a name up to one of its dots, and so a possible key. An "ending" is the rest after that dot. A "stem"
+    is a name without its suffix, and a "fork" is a start that is followed by several different words.
+    """
 
     def __init__(self, starts: Mapping[str, list[str]], known: set[str]) -> None:
         self._suffixes: dict[str, set[str]] = defaultdict(set)  # by stem
@@ -69,7 +73,7 @@ class _KeyGuess:
         }
 
     def key(self, options: list[str]) -> str:
-        """The longest start that has a label and data; or else the shortest that has fields; or else the stem."""
+        """Picks the longest start with a label and data, or else the shortest with fields, or else the stem."""
         for start in reversed(options):
             if start in self._labelled and start.rpartition(".")[0] not in self._with_fields:
                 return start
@@ -79,7 +83,7 @@ class _KeyGuess:
         return options[-1]
 
     def _recurring(self, forks: Mapping[str, list[str]]) -> set[str]:
-        """The endings that follow many starts, as "left.jpg" does in `1.left.jpg 1.right.jpg 2.left.jpg ...`."""
+        """Returns the endings that many samples share, such as "left.jpg" in `1.left.jpg 2.left.jpg ...`."""
         samples = {stem.rpartition(".")[2] for stem in self._labelled}
         counts = Counter(
             ending
@@ -92,7 +96,7 @@ class _KeyGuess:
         return {ending for ending, count in counts.items() if count > 1 and 4 * count >= len(forks)}
 
     def _are_fields(self, start: str, endings: list[str], known: set[str]) -> bool:
-        """Whether most of the endings are known fields. Half is enough if the start is numbered, as most keys are."""
+        """Returns whether most endings are known fields. Half is enough if `start` contains a number."""
         labelled = {_stem(ending) for ending in endings if f"{start}.{_stem(ending)}" in self._labelled}
         if len(labelled) > 1 or any(_first_word(ending).isdecimal() for ending in endings):
             return False
@@ -101,7 +105,7 @@ class _KeyGuess:
         return twice_known > len(others) or (twice_known == len(others) > 0 and _is_numbered(start))
 
     def _belong_together(self, start: str, endings: list[str]) -> bool:
-        """Whether members make sense only as one sample, as `1.input.png` and `1.output.cls` do."""
+        """Returns whether members make sense only as one sample, as `1.input.png` and `1.output.cls` do."""
         if any(_first_word(ending).isdecimal() or f"{start}.{_stem(ending)}" in self._labelled for ending in endings):
             return False
         labels = [ending for ending in endings if is_label_name(ending)]
@@ -109,24 +113,24 @@ class _KeyGuess:
         return len(kinds) == len(endings) or (0 < len(labels) < len(endings) and all(e.count(".") == 1 for e in labels))
 
     def _is_copy(self, stem: str, longer: str) -> bool:
-        """Whether `longer` is a sample of its own, as `cat.1.jpg` is beside `cat.jpg`."""
+        """Returns whether `longer` is a sample of its own, as `cat.1.jpg` is beside `cat.jpg`."""
         word = longer[len(stem) + 1 :]
         alike = not self._suffixes[stem].isdisjoint(self._suffixes.get(longer, ()))
         return alike and word.isdecimal() and _counts_samples(stem, word)
 
 
 def _is_worded(ending: str) -> bool:
-    """Whether each part before the suffix is a word, and not a number."""
+    """Returns whether each part before the suffix is a word, and not a number."""
     return all(part[:1].isalpha() or part.isidentifier() for part in _stem(ending).split("."))
 
 
 def _counts_samples(start: str, word: str) -> bool:
-    """Whether the only number in a name comes after `start`, as in `cat.img12`."""
+    """Returns whether the only number in a name comes after `start`, as in `cat.img12`."""
     return word[-1:].isdecimal() and not _is_numbered(start)
 
 
 def _is_serial(start: str, word: str, count: int) -> bool:
-    """Whether `word`, one of `count` after `start`, numbers a sample. `cat.img1` does, but `hall.cam1` is a field."""
+    """Returns whether `word`, one of `count` after `start`, numbers a sample: `cat.img1`, but not `hall.cam1`."""
     return _counts_samples(start, word) and (count > MANY_MEMBERS or bool(_NUMBERED_PICTURE.fullmatch(word)))
 
 
@@ -143,13 +147,13 @@ def _stem(name: str) -> str:
 
 
 def _starts(name: str) -> list[str]:
-    """The name up to each dot of its last part, shortest first."""
+    """Returns the name up to each dot of its last part, shortest first."""
     base = name.rfind("/") + 1
     return [name[:at] for at in range(base, len(name)) if name[at] == "."] or [name]
 
 
 def field_names(endings: list[str]) -> list[str]:
-    """The field for each member of a sample. The first plain image, with JPEG before others, is "image"."""
+    """Returns the field for each member of a sample. The first plain image, with JPEG before others, is "image"."""
     lowered = [ending.lower() for ending in endings]
     names = [ending.rpartition(".")[0] or ending.lower() for ending in endings]
     images = sorted((ending for ending in lowered if ending in SUFFIXES), key=lambda e: (not e.startswith("j"), e))
@@ -163,7 +167,7 @@ def field_names(endings: list[str]) -> list[str]:
 
 
 def decode_member(suffix: str, data: bytes) -> Any:
-    """A member's value: a number, an array, text or JSON by its suffix, and bytes otherwise. Nothing is unpickled."""
+    """Decodes a member by its suffix to a number, an array, text, JSON or bytes. Nothing is unpickled."""
     try:
         if suffix in _LABEL_SUFFIXES:
             text = data.decode("utf-8-sig").strip()
@@ -180,7 +184,7 @@ def decode_member(suffix: str, data: bytes) -> Any:
 
 
 def _load_array(data: bytes) -> np.ndarray:
-    """Unlike `np.load`, this allocates nothing on the header's word."""
+    """Loads a .npy file. Unlike `np.load`, it does not allocate whatever size a damaged header claims."""
     file, formats = io.BytesIO(data), np.lib.format
     read_header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
     shape, fortran, dtype = read_header(file)
@@ -188,7 +192,7 @@ def _load_array(data: bytes) -> np.ndarray:
 
 
 def encode_members(record: Mapping[str, Any]) -> dict[str, bytes]:
-    """A record's members by the ending of their names, such that reading gives the record back."""
+    """Encodes a record as {ending: bytes}, such that reading the members gives the record back."""
     members = {}
     for name, value in record.items():
         if "/" in name:

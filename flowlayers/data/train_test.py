@@ -1,4 +1,4 @@
-"""A folder that holds a training set and a test set."""
+"""Opens the training set and the test set in a folder."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from flowlayers.data.idx import Idx
 from flowlayers.data.image_folder import Folder, part_folders
 from flowlayers.data.list_file import read_list
 from flowlayers.data.lmdb import Lmdb
-from flowlayers.data.names import is_image_name, is_litter, split_parts
+from flowlayers.data.names import is_hidden, is_image_name, split_parts
 from flowlayers.data.relabelling import relabelled
 from flowlayers.data.source import PLAIN_ORDER, Source
 from flowlayers.data.storage import PathLike
@@ -20,7 +20,7 @@ _LIST_SUFFIXES = (".txt", ".csv", ".tsv")
 
 
 def train_test(folder: PathLike, **settings: Any) -> tuple[Source, Source]:
-    """The two sources in a folder of the four MNIST-style IDX files, or of parts that are named for train and test.
+    """Returns (train, test) from a folder of the four MNIST-style IDX files, or of parts named for those splits.
 
     The parts may be LMDBs, folders of class folders, or list files; without a test part, `val` is taken. The test set's
     labels follow the training set's class names. `settings` apply to both, but the test set is read in plain order.
@@ -42,13 +42,13 @@ def train_test(folder: PathLike, **settings: Any) -> tuple[Source, Source]:
 
 
 def is_packed(folder: Path) -> bool:
-    """Whether it holds IDX files or LMDBs."""
+    """Returns whether it holds IDX files or LMDBs."""
     return any(any(folder.glob(pattern)) for pattern in _PACKED)
 
 
 def image_parts(folder: Path) -> dict[str, Path]:
-    """Its "train", "val" and "test" parts, as folders or else list files; or nothing, if it holds class folders."""
-    subfolders = [path.name for path in folder.glob("*") if path.is_dir() and not is_litter(path.name)]
+    """Maps "train", "val" and "test" to their folders or list files. It is empty for a folder of classes."""
+    subfolders = [path.name for path in folder.glob("*") if path.is_dir() and not is_hidden(path.name)]
     parts = {part: folder / name for part, name in part_folders(folder, subfolders).items()}
     if (parts and all(map(is_labelled, parts.values()))) or (not parts and len(subfolders) > 1):
         return parts
@@ -57,22 +57,22 @@ def image_parts(folder: Path) -> dict[str, Path]:
 
 def _list_parts(folder: Path) -> dict[str, Path]:
     lists = (
-        path.name for path in folder.glob("*") if path.suffix.lower() in _LIST_SUFFIXES and not is_litter(path.name)
+        path.name for path in folder.glob("*") if path.suffix.lower() in _LIST_SUFFIXES and not is_hidden(path.name)
     )
     return {part: folder / name for part, name in split_parts(lists).items()}
 
 
 def held_out_part(parts: Mapping[str, Path], preferred: Sequence[str]) -> Path:
-    """The first of the `preferred` parts that has labels, which a competition's test set lacks; or else the first."""
+    """Returns the first `preferred` part with labels, or else the first. A competition's test set has none."""
     present = [parts[part] for part in preferred if part in parts]
     return next(filter(is_labelled, present), present[0])
 
 
 def is_labelled(part: Path) -> bool:
-    """Whether a part is a list with labels, or a folder whose images lie in class folders."""
+    """Returns whether a part is a list with labels, or a folder whose images lie in class folders."""
     if part.is_file():
         return len(read_list(part, part.parent, None).labels) > 0
-    entries = [path for path in part.iterdir() if not is_litter(path.name)]
+    entries = [path for path in part.iterdir() if not is_hidden(path.name)]
     return any(path.is_dir() for path in entries) and not any(is_image_name(path.name) for path in entries)
 
 

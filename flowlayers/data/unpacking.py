@@ -19,7 +19,7 @@ from typing import IO, Any
 from flowlayers.data.storage import File, LocalFile, Paths
 from flowlayers.data.tar import Tar
 from flowlayers.data.tar_classes import Levels
-from flowlayers.data.tar_members import Fault, Listing, compression_of, is_data, list_tar, starts_as_tar
+from flowlayers.data.tar_members import Fault, TarListing, compression_of, is_data, list_tar, starts_as_tar
 from flowlayers.errors import DataError
 
 _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
@@ -32,14 +32,14 @@ _LONGEST_DESCRIPTOR = 24
 
 
 class Archive(Tar):
-    """As `Tar`, but any of the files may be a compressed tar or a zip file. It lasts only as long as this process."""
+    """A `Tar` whose files may also be compressed tars or zip files. It is valid only in this process's lifetime."""
 
     _unpacks = True
     _caches = False
 
     def __init__(self, path: Paths, **options: Any) -> None:
         self._scratch = _Scratch()
-        self._zip_listings: dict[str, Listing] = {}
+        self._zip_listings: dict[str, TarListing] = {}
         super().__init__(path, **options)
 
     def _readable(self, file: File) -> File:
@@ -48,14 +48,14 @@ class Archive(Tar):
             return file
         if kind not in (*_OPENERS, "zip"):
             raise DataError(f"{file.name} is compressed with {kind}, which is not supported; decompress it first")
-        with _explained(file.name), file.open() as packed, self._scratch.new_file() as plain:
+        with _unpacking_errors(file.name), file.open() as packed, self._scratch.new_file() as plain:
             if kind == "zip":
                 self._zip_listings[plain.name] = _unzip(packed, plain, file.name, self._limit)
             else:
                 _decompress(_OPENERS[kind](packed), plain, file.name)
         return _Unpacked(plain.name, file.name)
 
-    def _list(self, file: File) -> list[Listing]:
+    def _list(self, file: File) -> list[TarListing]:
         listing = self._zip_listings.pop(file.path, None) if isinstance(file, _Unpacked) else None
         return list_tar(file) if listing is None else [listing]
 
@@ -64,7 +64,7 @@ class Archive(Tar):
 
 
 class _Scratch:
-    """A temporary folder, which goes when the last copy of its source does."""
+    """A temporary folder, which is deleted with the last copy of its source."""
 
     def __init__(self) -> None:
         self._folder = tempfile.mkdtemp(prefix="flowlayers-")
@@ -83,7 +83,7 @@ class _Unpacked(LocalFile):
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _unpacking_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, *_DAMAGE) as error:
@@ -104,9 +104,9 @@ def _decompress(stream: IO[bytes], plain: IO[bytes], name: str) -> None:
         shutil.copyfileobj(stream, plain, _PIECE)
 
 
-def _unzip(packed: IO[bytes], plain: IO[bytes], place: str, limit: int) -> Listing:
-    """Writes the data members end to end. No name becomes a path, so none can lead out of the temporary folder."""
-    listing = Listing()
+def _unzip(packed: IO[bytes], plain: IO[bytes], place: str, limit: int) -> TarListing:
+    """Concatenates the data members into `plain`. No name is used as a path, so none can escape the folder."""
+    listing = TarListing()
     try:
         archive = zipfile.ZipFile(packed)
     except (ValueError, NotImplementedError) as error:

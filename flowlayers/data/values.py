@@ -26,8 +26,8 @@ _SHAPE, _IMAGE_LABEL, _PIXEL = 1 * 8, 2 * 8, 3 * 8 + 2
 
 
 @dataclass(frozen=True)
-class Values:
-    """Byte strings end to end: number i is `data[starts[i]:ends[i]]`."""
+class PackedBytes:
+    """Byte strings in one buffer: string i is `data[starts[i]:ends[i]]`."""
 
     data: np.ndarray
     starts: np.ndarray
@@ -38,8 +38,8 @@ class Values:
         return (bytes(memory[start:end]) for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True))
 
 
-def decode_values(values: Values, decoder: Decoder | None) -> Rows:
-    """Rows from `values`. Raw images of one shape take one kernel call; anything else goes through protobuf."""
+def decode_values(values: PackedBytes, decoder: Decoder | None) -> Rows:
+    """Decodes `values` into rows. Raw images of one shape take one kernel call, and the rest use protobuf."""
     if decoder is None and (raw := unpack_raw(values.data, values.starts, values.ends)):
         return Rows(len(values.starts), {"image": raw[0], "label": raw[1]})
     records: list[Mapping[str, Any] | str] = []
@@ -58,7 +58,7 @@ def decode_values(values: Values, decoder: Decoder | None) -> Rows:
 
 
 def decode_value(value: bytes) -> Record:
-    """The fields of one value. "image" is an array in the stored shape, or the bytes of an image file."""
+    """Returns the fields of one value. "image" is an array in the stored shape, or the bytes of an image file."""
     if image_format(value):
         return {"image": value}
     try:
@@ -88,7 +88,7 @@ def _with_pixels(data: bytes, floats: Any, shape: tuple[int, ...], label: int) -
 
 
 def encode_datum(record: Mapping[str, Any]) -> bytes:
-    """A record as a Caffe Datum: encoded if its image is a file's bytes, raw if uint8, and float otherwise."""
+    """Returns a record as a Caffe Datum: encoded if its image is a file's bytes, raw if uint8, and float otherwise."""
     image, label = _image_and_label(record)
     datum = Datum(label=label)
     if isinstance(image, bytes):
@@ -104,7 +104,7 @@ def encode_datum(record: Mapping[str, Any]) -> bytes:
 
 
 def encode_record(record: Mapping[str, Any]) -> bytes:
-    """A record as a SINGA Record. An image file goes in as it is, with no shape, which SINGA itself cannot read."""
+    """Encodes a SINGA Record. An image file is stored as it is, with no shape, which SINGA itself cannot read."""
     image, label = _image_and_label(record)
     message = SingleLabelImageRecord(label=label)
     if isinstance(image, bytes):
@@ -134,7 +134,11 @@ def _image_and_label(record: Mapping[str, Any]) -> tuple[bytes | np.ndarray, int
 
 
 def unpack_raw(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """(images, labels), if every value is a raw image of the same shape. The images then take over `data`."""
+    """Returns (images, labels) in one kernel call if all values are raw uint8 images of one shape, or else None.
+
+    The images are moved within `data`, which they then use as their memory. This fast path accepts only what Caffe's
+    and SINGA's tools write, and leaves anything unusual to protobuf.
+    """
     shape, labels = np.zeros(3, np.int64), np.empty(len(starts), np.int64)
     size = _unpack(data, starts, ends, shape, labels)
     if size == 0:
@@ -144,7 +148,7 @@ def unpack_raw(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[
 
 @njit(cache=True, inline="always")
 def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
-    """A number below 2**28 and the position after it. Any other gives a position past `end`."""
+    """Reads a varint below 2**28, and returns it with the next position. For any other, that is past `end`."""
     value = 0
     for step in range(min(4, end - at)):
         value |= np.int64(data[at + step] & 127) << (7 * step)  # type: ignore[assignment]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flowlayers.data.indexed import METADATA_NAME, About
+from flowlayers.data.indexed import METADATA_NAME, Metadata
 from flowlayers.data.source import Source
 from flowlayers.data.storage import PathLike
 from flowlayers.errors import DataError, SettingError
@@ -22,7 +22,7 @@ _KEY_BYTES = 511  # LMDB's limit
 
 @dataclass
 class Contents:
-    """Records to write, each with its name in the data that it came from, and what is known about them."""
+    """The records to write, each with its name in the original data, and their classes and colour order."""
 
     named_records: Iterable[tuple[str, Mapping[str, Any]]]
     classes: Sequence[str] | None = None
@@ -31,7 +31,7 @@ class Contents:
 
     @classmethod
     def of(cls, records: "Writable") -> "Contents":
-        """The contents of a source, or of any iterable of records."""
+        """Returns the contents of a source, or of any iterable of records."""
         if isinstance(records, Contents):
             return records
         if not isinstance(records, Source):
@@ -41,18 +41,19 @@ class Contents:
         names = map(records.key, range(len(records)))
         return cls(zip(names, records, strict=True), records.classes, records.color_order is not None)
 
-    def about(self, color_order: str | None) -> About:
-        """The note to store, if raw images are stored in `color_order`."""
-        return About(self.classes, color_order or ("rgb" if self.rgb else None))
+    def metadata(self, color_order: str | None) -> Metadata:
+        """Returns the metadata to store, given that raw images are written in `color_order`."""
+        return Metadata(self.classes, color_order or ("rgb" if self.rgb else None))
 
     def encoded(
         self, encode: Callable[[Mapping[str, Any]], T], color_order: str | None, first: int = 0
     ) -> Iterator[tuple[bytes, T]]:
-        """Keys in Caffe's style, which sort in this order, and what `encode` makes of each record."""
+        """Yields (key, encode(record)). The keys are in Caffe's style, and sort in the order of the records."""
         number = first
         for name, record in self.named_records:
             key = f"{number:08d}" if number < 10**8 else f"x{number:015d}"
-            key += f"_{name}" if name and not name.isdecimal() else ""
+            if name and not name.isdecimal():
+                key += f"_{name}"
             try:
                 if not isinstance(record, Mapping) or not record:
                     raise DataError(f"must be a dict of one or more fields, but is {record!r:.60}")
@@ -75,7 +76,7 @@ Writable = Source | Contents | Iterable[Mapping[str, Any]]
 
 @contextlib.contextmanager
 def staging(target: Path) -> Iterator[Path]:
-    """A hidden folder beside `target` to write in. It is removed, whatever happens short of a kill."""
+    """Yields a hidden folder beside `target` to write in. It is removed afterwards, unless the process is killed."""
     try:
         target.absolute().parent.mkdir(parents=True, exist_ok=True)
         prefix = f".{target.absolute().name}.partial-"
@@ -86,8 +87,8 @@ def staging(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_data_file(path: PathLike, name: str, note: Callable[[], About], overwrite: bool) -> Iterator[Path]:
-    """A path to write at. If the block ends well, that file becomes `path/name`, in one step, with its note.
+def new_data_file(path: PathLike, name: str, metadata: Callable[[], Metadata], overwrite: bool) -> Iterator[Path]:
+    """Yields a path to write to. If the block succeeds, that file becomes `path/name` in one step.
 
     Until then it has another name, so what a killed writer leaves behind cannot be opened as data. Two writers cannot
     work on one existing folder at once.
@@ -100,7 +101,7 @@ def new_data_file(path: PathLike, name: str, note: Callable[[], About], overwrit
         yield scratch / "unfinished"
         ready = scratch / "ready"
         ready.mkdir()
-        (ready / METADATA_NAME).write_bytes(note().to_bytes())
+        (ready / METADATA_NAME).write_bytes(metadata().to_bytes())
         flush(ready / METADATA_NAME)
         flush(scratch / "unfinished")
         os.rename(scratch / "unfinished", ready / name)

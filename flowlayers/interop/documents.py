@@ -14,7 +14,7 @@ from google.protobuf.text_format import ParseError
 
 from flowlayers.errors import Error, SettingError
 from flowlayers.interop.wiring import refuse
-from flowlayers.wire.text import Stray, TextSchema, given, walk
+from flowlayers.wire.text import TextSchema, UnknownField, given, walk
 
 MOST_CHARACTERS = 2**23
 """The longest text that is read. That of a net with a thousand convolutions has about a million."""
@@ -55,14 +55,14 @@ def naming(place: object) -> Iterator[None]:
 class Document:
     path: Path
     message: Any
-    strays: list[Stray]
+    strays: list[UnknownField]
 
     def has_stray(self, *names: str) -> bool:
         """Whether the top level has one of these fields, which tells a file of another kind."""
         return any(stray.owner is self.message and stray.entry.name in names for stray in self.strays)
 
     def report_strays(
-        self, notices: Notices, may_change_result: Callable[[Stray], bool], taken: Collection[Stray] = ()
+        self, notices: Notices, may_change_result: Callable[[UnknownField], bool], taken: Collection[UnknownField] = ()
     ) -> None:
         """Refuses unknown fields that are near misses or `may_change_result`, and skips the rest with a warning."""
         problems = []

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.data import Arrays
-from flowlayers.data.combine import Abreast
+from flowlayers.data.combine import SideBySide
 from flowlayers.data.source import Source
 from flowlayers.errors import SettingError
 from flowlayers.parsers import Image, Label, Mnist
@@ -43,7 +43,7 @@ def stream_of(phase: str, feeds: Sequence[Feed], batches: int | None = None) -> 
         if len({feed.source.settings for feed in feeds}) > 1:
             names = " and ".join(feed.name for feed in feeds)
             raise SettingError(f"{names}: data layers of one phase need the same batch size, shuffling and skip")
-        source = Abreast([feed.source for feed in feeds])
+        source = SideBySide([feed.source for feed in feeds])
         parsers = [replace(p, field=f"{k}.{p.field}") for k, feed in enumerate(feeds) for p in feed.parsers]
     if batches is not None:
         source = source.with_settings(epoch_size=batches * source.settings.batch_size)

@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from flowlayers.parsers.image import unpacked
+from flowlayers.parsers.image import decode_mean
 
 
 def is_picture(shape: Sequence[int]) -> bool:
@@ -22,7 +22,7 @@ def as_pixels(image: np.ndarray, preprocessing: Mapping[str, Any] | None) -> np.
     Values that are not then pixels of 0 to 255 are stretched to that range. Other than three channels are averaged.
     """
     values, settings = np.nan_to_num(image).astype(np.float64), preprocessing or {}
-    if np.ndim(mean := unpacked(settings.get("mean", 0))) == 3:
+    if np.ndim(mean := decode_mean(settings.get("mean", 0))) == 3:
         # A mean image was taken off before the crop, whose place is not known: the centre is exact in evaluation.
         top, left = np.subtract(mean.shape[1:], values.shape[1:]) // 2
         centre = mean[:, top : top + values.shape[1], left : left + values.shape[2]]

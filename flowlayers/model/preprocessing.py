@@ -11,7 +11,7 @@ import numpy as np
 from flowlayers.errors import DataError, Error, ModelFileError, NetError
 from flowlayers.model.net import Net
 from flowlayers.net.recording import nodes_for
-from flowlayers.parsers.image import unpacked
+from flowlayers.parsers.image import decode_mean
 from flowlayers.parsers.prepare import prepare, preparer
 from flowlayers.stream import Batch
 from flowlayers.stream.stream import PREPROCESSING_VERSION
@@ -100,7 +100,7 @@ def check_preprocessing(net: Net, preprocessing: Any) -> None:
 
 def _normalises(settings: Mapping[str, Any]) -> bool:
     std, scale = np.asarray(settings.get("std", 1), float), float(settings.get("scale", 1))
-    return bool(np.any(unpacked(settings.get("mean", 0))) or np.any(std != scale))
+    return bool(np.any(decode_mean(settings.get("mean", 0))) or np.any(std != scale))
 
 
 def _settings(preprocessing: Any, field: str) -> Any:

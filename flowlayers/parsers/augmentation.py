@@ -30,18 +30,22 @@ class Box(NamedTuple):
     width: int
 
     def of(self, pixels: np.ndarray) -> np.ndarray:
-        """That part of (H, W, C) `pixels`."""
+        """Returns this rectangle of (H, W, C) `pixels`."""
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
     def scaled(self, down: float, across: float, within: Size) -> "Box":
-        """The same part of a copy of the image that is so many times as large, and of size `within`."""
+        """Returns the same region in a copy of the image that was scaled by `down` and `across` to size `within`."""
         top, left = min(round(self.top * down), within[0] - 1), min(round(self.left * across), within[1] - 1)
         bottom, right = round((self.top + self.height) * down), round((self.left + self.width) * across)
         return Box(top, left, max(min(bottom, within[0]) - top, 1), max(min(right, within[1]) - left, 1))
 
 
 class View(NamedTuple):
-    """`box` of an image of size `stored` is resized to `scaled`. The output is its `window`, which may overhang."""
+    """How one image is cropped.
+
+    The `box` of an image of size `stored` is resized to `scaled`. The output is the `window` of that, which may extend
+    past the edges.
+    """
 
     stored: Size
     box: Box
@@ -51,7 +55,7 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """The settings of `Image` that move pixels."""
+    """The settings of `Image` that decide how it crops and resizes."""
 
     size: Size | None
     crop: str | None
@@ -61,7 +65,7 @@ class Geometry:
     aspect: tuple[float, float]
 
     def sizes(self, stored: Size) -> tuple[Size, Size]:
-        """The scaled size and the output size, for an image of size `stored`."""
+        """Returns the scaled size and the output size, for an image of size `stored`."""
         scaled = stored
         if isinstance(self.resize, int):
             scaled = stored[0] * self.resize // min(stored), stored[1] * self.resize // min(stored)
@@ -75,20 +79,20 @@ class Geometry:
         return scaled, size
 
     def corner(self, spare: int, draw: float | np.ndarray) -> float | np.ndarray:
-        """Where the window starts, before rounding down, on an axis that is `spare` pixels longer than it."""
+        """Returns where the window starts, before rounding down, on an axis that is `spare` pixels longer than it."""
         if self.crop in ("random", "padded"):
             return draw * (spare + 2 * self.padding + 1) - self.padding
         return spare // 2
 
     def view(self, stored: Size, draws: Sequence[float]) -> View:
-        """The view of one image, given `DRAWS` numbers in [0, 1)."""
+        """Returns the view of one image, given `DRAWS` numbers in [0, 1)."""
         scaled, size = self.sizes(stored)
         box = self._random_box(stored, draws) if self.crop == "random_resized" else Box(0, 0, *stored)
         top, left = self.corner(scaled[0] - size[0], draws[0]), self.corner(scaled[1] - size[1], draws[1])
         return View(stored, box, scaled, Box(math.floor(top), math.floor(left), *size))
 
     def _random_box(self, stored: Size, draws: Sequence[float]) -> Box:
-        """Inception's crop: a uniform share of the area, with a log-uniform aspect ratio, or else the centre."""
+        """Draws Inception's crop: a uniform area and a log-uniform aspect ratio, or the centre if none fits."""
         (least, most), (narrow, wide) = self.area, self.aspect
         for at in range(2, DRAWS, 2):
             area = stored[0] * stored[1] * (least + (most - least) * draws[at])
@@ -105,7 +109,7 @@ class Geometry:
 
 
 def resample(pixels: np.ndarray, size: Size, antialias: bool) -> np.ndarray:
-    """(H, W, C) `pixels` at `size`, bilinearly. With `antialias`, a side that shrinks is averaged over areas."""
+    """Resizes (H, W, C) `pixels` bilinearly. With `antialias`, a side that shrinks is averaged over areas."""
     if pixels.shape[:2] == size:
         return pixels
     if pixels.shape[2] > 4:  # more than OpenCV takes at once
@@ -117,7 +121,7 @@ def resample(pixels: np.ndarray, size: Size, antialias: bool) -> np.ndarray:
 
 
 def resample_nearest(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """`pixels` at `size`, each taking the value under its centre, so that no new value appears."""
+    """Resizes `pixels` by nearest neighbour, so that no new value appears."""
     rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(size, pixels.shape, strict=False))
     return pixels[rows[:, None], columns]
 

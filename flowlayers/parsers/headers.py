@@ -1,4 +1,4 @@
-"""What an image file says about itself, read before any memory is set aside for its pixels."""
+"""Reads the headers of image files, so that a file can be checked before memory is allocated for its pixels."""
 
 import functools
 import struct
@@ -15,7 +15,7 @@ from flowlayers.parsers.image_codecs import ORIENTATION_TAG, describe_pnm, descr
 from flowlayers.wire.images import image_format
 
 _ICC_SEGMENT, _LARGEST_PROFILE = b"ICC_PROFILE\0", 16 << 20
-_SOUND, _TRUNCATED, _CORRUPT = range(3)
+_VALID, _TRUNCATED, _CORRUPT = range(3)
 
 
 class Header(NamedTuple):
@@ -28,15 +28,15 @@ class Header(NamedTuple):
     profile: bytes = b""
     """The ICC profile, if there is one."""
     channels: int = 3
-    """How many the picture has by default: 3, unless it is a TIFF with bands that are neither colours nor alpha."""
+    """The default number of output channels: 3, unless it is a TIFF with bands that are neither colours nor alpha."""
     unread_pages: bool = False
-    """Of a TIFF: whether it holds further images."""
+    """For a TIFF, whether it holds further images."""
     components: int = 0
-    """Of a JPEG: 1 for grey, 3 for colour, 4 for CMYK."""
+    """For a JPEG, 1 for grey, 3 for colour, 4 for CMYK."""
     height_at: int = 0
-    """Of a JPEG that is one plain run of rows: where it states its height."""
+    """For a baseline JPEG with one scan and no restart markers, the offset of its height field."""
     end: int = 0
-    """Of a JPEG: where its end marker is."""
+    """For a JPEG, the offset of its end marker."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -60,7 +60,7 @@ def read_header(data: bytes) -> Header:
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each chunk's name, and where its content starts and ends. Raises `struct.error` if the file ends early."""
+    """Yields each chunk's name, and where its content starts and ends. Raises `struct.error` if the file ends early."""
     at, name = 8, b""
     while name != b"IEND":
         length, name = struct.unpack_from(">I4s", data, at)
@@ -86,7 +86,7 @@ def _orientation(exif: bytes) -> int:
 
 def _jpeg(data: bytes) -> tuple[Any, ...]:
     state, height, width, components, height_at, end, exif, exif_end, icc = _walk_jpeg(np.frombuffer(data, np.uint8))
-    if state != _SOUND:
+    if state != _VALID:
         raise DataError("is a truncated JPEG file" if state == _TRUNCATED else "is a corrupt JPEG file")
     orientation, profile = _orientation(data[exif:exif_end]) if exif else 1, _jpeg_profile(data, icc) if icc else b""
     return height, width, orientation, profile, 3, False, components, height_at, end
@@ -110,7 +110,7 @@ def _word(data: np.ndarray, at: int) -> int:
 
 @njit(cache=True)
 def _next_marker(data: np.ndarray, at: int) -> int:
-    """Where the next marker starts: 0xFF before anything but a stuffed zero, a restart or more fill. Or the end."""
+    """Returns the offset of the next marker, or the length. It skips stuffed zeros, restarts and fill bytes."""
     while at + 1 < len(data):
         # A block with no 0xFF pair is passed in one vectorised sweep; compressed data is nearly all such blocks.
         block = data[at : at + 257]
@@ -127,7 +127,7 @@ def _next_marker(data: np.ndarray, at: int) -> int:
 
 @njit(cache=True)
 def _walk_jpeg(data: np.ndarray) -> tuple[int, ...]:
-    """Follows the markers to the end of the image, since decoders paint a damaged file grey and carry on.
+    """Checks every marker to the end of the image, because decoders silently fill a damaged part with grey.
 
     Returns its state, the numbers of a `Header`, the bounds of its EXIF data, and where its profile starts.
     """
@@ -138,7 +138,7 @@ def _walk_jpeg(data: np.ndarray) -> tuple[int, ...]:
         marker = data[at + 1]
         if marker == 0xD9:
             height_at = height_at if scans == 1 and not restarts and not progressive else 0
-            return (_SOUND if scans else _CORRUPT), height, width, components, height_at, at, exif, exif_end, icc
+            return (_VALID if scans else _CORRUPT), height, width, components, height_at, at, exif, exif_end, icc
         if at + 3 >= len(data):
             break
         end = at + 2 + _word(data, at + 2)
@@ -173,7 +173,7 @@ def _png(data: bytes) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=8)
 def _png_profile(chunk: bytes) -> bytes:
-    """The chunk holds a name, a zero, the compression's number, and the compressed profile."""
+    """Unpacks an iCCP chunk, which holds a name, a zero, the compression method and the compressed profile."""
     try:
         return zlib.decompressobj().decompress(chunk.partition(b"\0")[2][1:], _LARGEST_PROFILE)
     except zlib.error:

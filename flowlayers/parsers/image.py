@@ -1,4 +1,4 @@
-"""The Image parser's settings. `pictures.py` does the work."""
+"""The Image parser's settings and their checks. `image_batch.py` does the work."""
 
 import base64
 import contextlib
@@ -17,14 +17,15 @@ from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers.augmentation import Geometry, Size
 from flowlayers.parsers.decoding import DecodedCache
 from flowlayers.parsers.headers import read_header
-from flowlayers.parsers.image_batch import Recipe, parse_pictures
-from flowlayers.stream.buffers import Buffers
+from flowlayers.parsers.image_batch import ImageConfig, parse_images
+from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import Context, DataLayer, Parser, Transform, first_record, reader_of
 from flowlayers.stream.rows import Rows
 from flowlayers.wire.binary import read_mean
 from flowlayers.wire.images import image_format
 
 _EVALUATION_CROP = 0.875
+_DEFAULT_PADDING = 4
 _SPEED_ONLY = ("cache_bytes", "max_pixels", "contiguous", "mean_file")
 
 
@@ -105,67 +106,72 @@ class Image(Parser):
             raise SettingError(f"mask_fill must be a whole number, but is {self.mask_fill!r}")
         if self.field in (*self.masks, *self.targets):
             raise SettingError(f"{self.field!r} is the image, so it cannot also be one of masks= or targets=")
-        _ = self._recipe  # refuses bad settings now, and not at the first batch
+        _ = self._config  # refuses bad settings now, and not at the first batch
 
     def __transform__(self) -> Transform:
         fields = {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}
-        parse = functools.partial(parse_pictures, self._recipe)
+        parse = functools.partial(parse_images, self._config)
         return Transform(parse, self._signature, fields, self._describe_preprocessing, accepts_ragged=True)
 
     def apply(self, image: Any, color_order: str | None = None) -> np.ndarray:
-        """One image, as a file's bytes or raw pixels, as (C, H, W). Its random draws are always the same."""
+        """Parses one file's bytes or one raw image to (C, H, W). Its random draws are the same on every call."""
         rows = Rows(1, {self.field: [image]})
-        parse_pictures(self._recipe, rows, Context(0, 0, np.zeros(1, np.int64), 0, Buffers(), color_order))
+        parse_images(self._config, rows, Context(0, 0, np.zeros(1, np.int64), 0, BufferPool(), color_order))
         if rows.bad:
             raise DataError(rows.bad[0])
         return np.asarray(rows.fields[self.to or self.field][0])
 
     def _signature(self) -> object:
-        """Only what differs from the defaults, so that a setting added later leaves old positions valid."""
+        """Lists only settings that differ from their defaults, so that adding one keeps old positions valid."""
         plain = {
             f.name: np.asarray(getattr(self, f.name)).tolist() for f in dataclasses.fields(self) if f.name != "mean"
         }
         changed = {f.name for f in dataclasses.fields(self) if plain.get(f.name) != np.asarray(f.default).tolist()}
         settings = {name: _as_floats(plain[name]) for name in changed.difference(_SPEED_ONLY, ["mean"])}
-        return settings | {"mean": zlib.crc32(self._recipe.mean.tobytes())}
+        return settings | {"mean": zlib.crc32(self._config.mean.tobytes())}
 
     def _describe_preprocessing(self, source: DataLayer) -> dict[str, Any]:
-        geometry = self._recipe.geometry
-        crop, resize = geometry.crop and "center", geometry.resize
+        geometry = self._config.geometry
+        crop, resize = ("center" if geometry.crop else None), geometry.resize
         order = reader_of(source).color_order(self.field)
-        mean = self._recipe.stored_mean(order)
+        mean = self._config.stored_mean(order)
         if geometry.crop == "random_resized" and geometry.size:
             height, width = (round(side / _EVALUATION_CROP) for side in geometry.size)
-            crop, resize = (
-                (None, None) if mean.ndim == 3 else ("center", height if height == width else (height, width))
-            )
+            resize = height if height == width else (height, width)
+            if mean.ndim == 3:  # A mean image has the output's size, so the whole image is stretched to that.
+                crop, resize = None, None
         channels, stored = None, None
         if (first := first_record(source).get(self.field)) is not None:
             channels = _channels_of(first)
             stored = list(np.shape(first)[-2:]) if np.ndim(first) in (2, 3) else None
-        channels = {None: channels, "grey": 1}.get(self.color, 3)
-        known_order = stored is None or order is not None
+        color = self.color
+        if color is not None:
+            channels = 1 if color == "grey" else 3
+        elif channels == 1:
+            color = "grey"
+        elif stored is None or order is not None:  # Files decode to RGB, and so do raw images of a known order.
+            color = "rgb"
         description = {
-            "size": geometry.size and list(geometry.size),
+            "size": list(geometry.size) if geometry.size else None,
             "crop": crop,
             "resize": list(resize) if isinstance(resize, tuple) else resize,
             "stored_size": stored,
             "antialias": bool(self.antialias),
             "reduced_decoding": bool(self.reduced_decoding),
             "channels": channels,
-            "color": self.color or ("grey" if channels == 1 else "rgb" if known_order else None),
+            "color": color,
             "raw_order": order,
-            "mean": mean.tolist() if mean.ndim == 1 else _packed(mean),
+            "mean": mean.tolist() if mean.ndim == 1 else _encode_mean(mean),
             "std": np.ravel(self.std).tolist(),
             "scale": float(self.scale),
             "dtype": self.dtype,  # This tells `predict` whether uint8 pixels of the net's size may be parsed already.
         }
-        if self._recipe.value_range:
-            description["value_range"] = list(self._recipe.value_range)
+        if self._config.value_range:
+            description["value_range"] = list(self._config.value_range)
         return {self.to or self.field: description}
 
     @functools.cached_property
-    def _recipe(self) -> Recipe:
+    def _config(self) -> ImageConfig:
         mean, std = self._read_mean(), _numbers("std", self.std).reshape(-1)
         if not std.all() or _numbers("scale", self.scale).ndim:
             raise SettingError(f"Image needs a std without zeros and one scale, not {self.std!r} and {self.scale!r}")
@@ -175,7 +181,7 @@ class Image(Parser):
         strengths = _numbers("colour jitter", (self.brightness, self.contrast, self.saturation, self.hue))
         if (strengths < 0).any() or self.hue > 0.5:
             raise SettingError(f"colour jitter needs strengths of 0 or more, and hue up to 0.5, not {strengths}")
-        return Recipe(
+        return ImageConfig(
             field=self.field,
             to=self.to or self.field,
             geometry=self._geometry(),
@@ -210,7 +216,9 @@ class Image(Parser):
             if _numbers(name, bounds).shape != (2,) or not 0 < bounds[0] <= bounds[1] or self.area[1] > 1:
                 raise SettingError(f"{name} must be (least, most), above 0, and an area at most 1, not {bounds!r}")
         size, resize = _sides("size", self.size), _sides("resize", self.resize)
-        padding = 4 * (self.crop == "padded") if self.padding is None else whole("padding", self.padding, 0)
+        padding = _DEFAULT_PADDING if self.crop == "padded" else 0
+        if self.padding is not None:
+            padding = whole("padding", self.padding, 0)
         if size and resize and (resize[0] + 2 * padding < size[0] or resize[1] + 2 * padding < size[1]):
             raise SettingError(f"resize={self.resize!r} leaves too little for a crop of size={self.size!r}")
         shorter = resize[0] if resize and np.ndim(self.resize) == 0 else resize  # type: ignore[arg-type]
@@ -259,18 +267,18 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 
 
 def _as_floats(value: Any) -> Any:
-    """So that 1 and 1.0 are the same setting."""
+    """Converts ints to floats, so that 1 and 1.0 are the same setting."""
     if isinstance(value, list):
         return [_as_floats(each) for each in value]
     return float(value) if isinstance(value, int) else value
 
 
-def _packed(mean: np.ndarray) -> dict[str, Any]:
+def _encode_mean(mean: np.ndarray) -> dict[str, Any]:
     return {"shape": list(mean.shape), "float32": base64.b64encode(mean.astype("<f4").tobytes()).decode()}
 
 
-def unpacked(mean: Any) -> Any:
-    """A description's mean as it was given: an image as an array, and numbers as they are."""
+def decode_mean(mean: Any) -> Any:
+    """Decodes the mean of a preprocessing description: a mean image becomes an array, and numbers stay as is."""
     if not isinstance(mean, dict):
         return mean
     return np.frombuffer(base64.b64decode(mean["float32"]), "<f4").reshape(mean["shape"])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,32 +14,32 @@ import numpy as np
 
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers import turbojpeg
-from flowlayers.parsers.augmentation import DRAWS, Box, Geometry, Size, View, jitter, resample, resample_nearest
+from flowlayers.parsers.augmentation import DRAWS, Box, Geometry, View, jitter, resample, resample_nearest
 from flowlayers.parsers.decoding import (
     DecodedCache,
     checked_header,
     decode_jpeg,
-    decode_picture,
+    decode_srgb,
     decode_top,
     decode_values,
     is_plain_jpeg,
     recolored,
 )
 from flowlayers.parsers.headers import Header
-from flowlayers.parsers.image_kernels import cut_out, finish_pixels, finish_planes
+from flowlayers.parsers.image_kernels import cut_out, write_batch, write_image
 from flowlayers.parsers.srgb import Conversion, ValueRange, to_srgb
 from flowlayers.stream.interfaces import Context
 from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.worker import check_stopped
-from flowlayers.wire.images import as_bytes, as_numbers, as_planes
+from flowlayers.wire.images import as_numbers, as_pixels, as_uint8
 
 # Each use has its own columns of a record's random numbers, so turning one on does not change another.
 _MIRROR, _CUTOUT, _JITTER, _VIEW = 0, slice(1, 3), slice(3, 7), slice(7, None)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The settings of `Image`, checked and in the form in which they are used."""
+class ImageConfig:
+    """The settings of `Image`, validated and converted to the form in which they are used."""
 
     field: str
     to: str
@@ -61,7 +62,7 @@ class Recipe:
     targets: Sequence[str]
     cache: DecodedCache
     max_pixels: int
-    _tiles: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
+    _normalisations: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
     _warned: set[str] = dataclasses.field(default_factory=set)
 
     def warn_once(self, message: str) -> None:
@@ -70,30 +71,39 @@ class Recipe:
             self._warned.add(message)
             logging.getLogger("flowlayers").warning(message)
 
+    def output_channels(self, stored: int) -> int:
+        """Returns how many channels the output has for an image with `stored` channels."""
+        if self.color is None:
+            return stored
+        return 1 if self.color == "grey" else 3
+
     def stored_mean(self, color_order: str | None) -> np.ndarray:
-        """The mean in the output's colour order, for a source that stores `color_order`."""
+        """Returns the mean in the output's colour order, for a source that stores `color_order`."""
         differs = color_order is not None and color_order != ("bgr" if self.color == "bgr" else "rgb")
         return self.mean[::-1] if self.mean_is_stored and differs else self.mean
 
     def mean_image(self, shape: tuple[int, ...], color_order: str | None) -> np.ndarray:
-        """The mean for images of the (C, H, W) `shape`."""
+        """Returns the mean for images of the (C, H, W) `shape`."""
         if self.mean.shape != shape:
             raise DataError(f"is {shape} before the crop, but the mean image is {self.mean.shape}; give resize=(H, W)")
         return self.stored_mean(color_order)
 
-    def tiles(self, channels: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The offset and the gain of each value in an output row."""
-        if (channels, width) not in self._tiles:
+    def row_normalisation(self, channels: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the mean and the gain for each value in an output row."""
+        if (channels, width) not in self._normalisations:
             offset = self.mean if self.mean.ndim == 1 else np.zeros(1, np.float32)
             for name, values in (("mean", offset), ("std", self.gain)):
                 if len(values) not in (1, channels):
                     raise SettingError(f"Image's {name} has {len(values)} values, but the images {channels} channel(s)")
-            self._tiles[channels, width] = np.resize(offset, channels * width), np.resize(self.gain, channels * width)
-        return self._tiles[channels, width]
+            self._normalisations[channels, width] = (
+                np.resize(offset, channels * width),
+                np.resize(self.gain, channels * width),
+            )
+        return self._normalisations[channels, width]
 
 
 @dataclass(frozen=True)
-class _Picture:
+class _LazyImage:
     """An image whose size is known, and whose pixels need not have been decoded."""
 
     view: View
@@ -103,179 +113,186 @@ class _Picture:
     reverse: bool
     """Whether its colours must be reversed."""
     convert: Conversion | None = None
-    """From a JPEG's profile to sRGB. It costs more than decoding, so it waits until the picture has been shrunk."""
+    """Converts from a JPEG's profile to sRGB. That costs more than decoding, so it is applied after resizing."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.view.window.height, self.view.window.width, self.channels
 
 
-def parse_pictures(recipe: Recipe, rows: Rows, context: Context) -> None:
+def parse_images(config: ImageConfig, rows: Rows, context: Context) -> None:
     """Writes the batch of images, and of their masks and targets."""
-    column = rows.column(recipe.field)
-    draws = context.uniform(_VIEW.start + (DRAWS if recipe.geometry.crop == "random_resized" else 2))
-    mirrors = (draws[:, _MIRROR] < 0.5) & recipe.mirror
-    out = _parse_together(recipe, column, draws, mirrors, context) if isinstance(column, np.ndarray) else None
+    column = rows.column(config.field)
+    draws = context.uniform(_VIEW.start + (DRAWS if config.geometry.crop == "random_resized" else 2))
+    mirrors = (draws[:, _MIRROR] < 0.5) & config.mirror
+    out = _parse_uniform_batch(config, column, draws, mirrors, context) if isinstance(column, np.ndarray) else None
     if out is None:
-        pictures = _open_each(recipe, column, rows.bad, draws, context)
-        if rows.may_differ and len({picture.shape for picture in pictures.values()}) > 1:
-            _parse_apart(recipe, rows, context)
+        opened = _open_each(config, column, rows.bad, draws, context)
+        if rows.may_be_ragged and len({image.shape for image in opened.values()}) > 1:
+            _parse_ragged(config, rows, context)
             return
-        out, views = _write_each(recipe, pictures, rows, draws, mirrors, context)
-        for name in (*recipe.masks, *recipe.targets):
-            fill = recipe.mask_fill if name in recipe.masks else None
-            follow(rows, name, views, mirrors, fill, recipe.antialias, recipe.max_pixels)
-    if recipe.cutout:
-        cut_out(out, draws[:, _CUTOUT], recipe.cutout)
+        out, views = _write_each(config, opened, rows, draws, mirrors, context)
+        for name in (*config.masks, *config.targets):
+            fill = config.mask_fill if name in config.masks else None
+            _transform_targets(rows, name, views, mirrors, fill, config.antialias, config.max_pixels)
+    if config.cutout:
+        cut_out(out, draws[:, _CUTOUT], config.cutout)
     images = out.transpose(0, 3, 1, 2)
-    if recipe.contiguous:
+    if config.contiguous:
         images = context.buffers.empty(images.shape, images.dtype)
         images[...] = out.transpose(0, 3, 1, 2)
-    rows.fields[recipe.to] = images
+    rows.fields[config.to] = images
 
 
-def _parse_together(
-    recipe: Recipe, images: np.ndarray, draws: np.ndarray, mirrors: np.ndarray, context: Context
+def _parse_uniform_batch(
+    config: ImageConfig, images: np.ndarray, draws: np.ndarray, mirrors: np.ndarray, context: Context
 ) -> np.ndarray | None:
-    """Raw images of one shape in one kernel call, if nothing needs doing to them one by one."""
-    geometry = recipe.geometry
-    if recipe.jitter or recipe.masks or recipe.targets or geometry.crop == "random_resized":
+    """Parses raw images of one shape in one kernel call. Returns None if each needs work of its own."""
+    geometry = config.geometry
+    if config.jitter or config.masks or config.targets or geometry.crop == "random_resized":
         return None
     try:
-        images = as_planes(images, batched=True)
+        images = as_pixels(images, batched=True)
         count, channels, *stored = images.shape
         scaled, (height, width) = geometry.sizes((stored[0], stored[1]))
-        if list(scaled) != stored or _channels(recipe, channels) != channels:
+        if list(scaled) != stored or _channels(config, channels) != channels:
             return None
-        if recipe.color == "bgr" and context.color_order:
+        if config.color == "bgr" and context.color_order:
             images = images[:, ::-1]
-        if recipe.mean.ndim == 3:
-            images = images - recipe.mean_image(images.shape[1:], context.color_order)
-    except DataError:  # parsing them one by one names a record
+        if config.mean.ndim == 3:
+            images = images - config.mean_image(images.shape[1:], context.color_order)
+    except DataError:  # The slow path will name the record at fault.
         return None
     windows = np.empty((count, 3), np.int64)
     windows[:, 0] = np.floor(geometry.corner(scaled[0] - height, draws[:, _VIEW.start]))
     windows[:, 1] = np.floor(geometry.corner(scaled[1] - width, draws[:, _VIEW.start + 1]))
     windows[:, 2] = mirrors
-    out = context.buffers.empty((count, height, width, channels), recipe.dtype)
-    images = np.ascontiguousarray(as_bytes(images) if recipe.dtype == np.uint8 else images)
-    finish_planes(images, windows, *recipe.tiles(channels, width), out.reshape(count, height, -1))
+    out = context.buffers.empty((count, height, width, channels), config.dtype)
+    images = np.ascontiguousarray(as_uint8(images) if config.dtype == np.uint8 else images)
+    write_batch(images, windows, *config.row_normalisation(channels, width), out.reshape(count, height, -1))
     return out
 
 
-def _parse_apart(recipe: Recipe, rows: Rows, context: Context) -> None:
-    """Images of several shapes, each as a batch of one. Draws go by a record's place, so they are the same."""
+def _parse_ragged(config: ImageConfig, rows: Rows, context: Context) -> None:
+    """Parses images of several shapes as batches of one. Random draws depend on the place, so do not change."""
     records: list[Record | str] = []
     for row, one in enumerate(rows.split([1] * rows.count)):
-        parse_pictures(recipe, one, dataclasses.replace(context, places=context.places[row : row + 1]))
+        parse_images(config, one, dataclasses.replace(context, places=context.places[row : row + 1]))
         records.append(one.bad[0] if one.bad else one.record(0))
     parsed = Rows.from_records(records)
-    written = (recipe.to, *recipe.masks, *recipe.targets)
+    written = (config.to, *config.masks, *config.targets)
     rows.fields |= {name: column for name, column in parsed.fields.items() if name in written}
     rows.bad |= parsed.bad
-    rows.uneven.update(written)
+    rows.ragged.update(written)
 
 
 def _open_each(
-    recipe: Recipe, column: Any, bad: dict[int, str], draws: np.ndarray, context: Context
-) -> dict[int, _Picture]:
+    config: ImageConfig, column: Any, bad: dict[int, str], draws: np.ndarray, context: Context
+) -> dict[int, _LazyImage]:
     cv2.setNumThreads(0)  # the workers are the parallelism
-    pictures = {}
+    images = {}
     for row, (value, own) in enumerate(zip(column, draws[:, _VIEW].tolist(), strict=True)):
         check_stopped()
         try:
             if row not in bad:
-                pictures[row] = _open(recipe, value, own, context)
+                images[row] = _open(config, value, own, context)
         except DataError as error:
             bad[row] = str(error)
-    return pictures
+    return images
 
 
 def _write_each(
-    recipe: Recipe, pictures: dict[int, _Picture], rows: Rows, draws: np.ndarray, mirrors: np.ndarray, context: Context
+    config: ImageConfig,
+    images: dict[int, _LazyImage],
+    rows: Rows,
+    draws: np.ndarray,
+    mirrors: np.ndarray,
+    context: Context,
 ) -> tuple[np.ndarray, dict[int, View]]:
-    shapes = Counter(picture.shape for picture in pictures.values())
+    shapes = Counter(image.shape for image in images.values())
     shape = shapes.most_common(1)[0][0] if shapes else (0, 0, 0)
-    out, views = context.buffers.empty((rows.count, *shape), recipe.dtype), {}
-    for row in list(pictures):
+    out, views = context.buffers.empty((rows.count, *shape), config.dtype), {}
+    for row in list(images):
         check_stopped()
-        picture = pictures.pop(row)
+        image = images.pop(row)
         try:
-            if picture.shape != shape:
-                fix = "a size=" if picture.shape[:2] != shape[:2] else "a color="
-                raise DataError(f"gives (H, W, C) = {picture.shape}, but its neighbours {shape}; give Image {fix}")
-            _write(recipe, picture, draws[row], bool(mirrors[row]), context, out[row])
-            views[row] = picture.view
+            if image.shape != shape:
+                fix = "a size=" if image.shape[:2] != shape[:2] else "a color="
+                raise DataError(f"gives (H, W, C) = {image.shape}, but its neighbours {shape}; give Image {fix}")
+            _write(config, image, draws[row], bool(mirrors[row]), context, out[row])
+            views[row] = image.view
         except DataError as error:
             rows.bad[row] = str(error)
     return out, views
 
 
 def _write(
-    recipe: Recipe, picture: _Picture, draws: np.ndarray, mirror: bool, context: Context, out: np.ndarray
+    config: ImageConfig, image: _LazyImage, draws: np.ndarray, mirror: bool, context: Context, out: np.ndarray
 ) -> None:
-    view, channels = picture.view, picture.channels
-    if view.scaled[0] * view.scaled[1] > recipe.max_pixels:
-        raise DataError(f"would be resized to {view.scaled}, which is over max_pixels={recipe.max_pixels}")
-    pixels = resample(picture.pixels(), view.scaled, recipe.antialias)
-    pixels = recolored(picture.convert(pixels) if picture.convert else pixels, channels)
-    if recipe.jitter:
-        pixels = jitter(pixels, recipe.jitter, draws[_JITTER].tolist())
-    if picture.reverse:
+    view, channels = image.view, image.channels
+    if view.scaled[0] * view.scaled[1] > config.max_pixels:
+        raise DataError(f"would be resized to {view.scaled}, which is over max_pixels={config.max_pixels}")
+    pixels = resample(image.pixels(), view.scaled, config.antialias)
+    pixels = recolored(image.convert(pixels) if image.convert else pixels, channels)
+    if config.jitter:
+        pixels = jitter(pixels, config.jitter, draws[_JITTER].tolist())
+    if image.reverse:
         pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-    if recipe.mean.ndim == 3:
-        pixels = pixels - recipe.mean_image((channels, *view.scaled), context.color_order).transpose(1, 2, 0)
-    pixels = np.ascontiguousarray(as_bytes(pixels) if recipe.dtype == np.uint8 else pixels).reshape(len(pixels), -1)
+    if config.mean.ndim == 3:
+        pixels = pixels - config.mean_image((channels, *view.scaled), context.color_order).transpose(1, 2, 0)
+    pixels = np.ascontiguousarray(as_uint8(pixels) if config.dtype == np.uint8 else pixels).reshape(len(pixels), -1)
     top, left, height, width = view.window
-    finish_pixels(pixels, channels, top, left, mirror, *recipe.tiles(channels, width), out.reshape(height, -1))
+    write_image(
+        pixels, channels, top, left, mirror, *config.row_normalisation(channels, width), out.reshape(height, -1)
+    )
 
 
-def _channels(recipe: Recipe, stored: int) -> int:
-    if recipe.color is not None and stored not in (1, 3):
-        raise DataError(f"has {stored} channels, but color={recipe.color!r} needs 1 or 3")
-    return stored if recipe.color is None else 1 if recipe.color == "grey" else 3
+def _channels(config: ImageConfig, stored: int) -> int:
+    if config.color is not None and stored not in (1, 3):
+        raise DataError(f"has {stored} channels, but color={config.color!r} needs 1 or 3")
+    return config.output_channels(stored)
 
 
-def _open(recipe: Recipe, value: Any, draws: Sequence[float], context: Context) -> _Picture:
-    bgr = recipe.color == "bgr"
+def _open(config: ImageConfig, value: Any, draws: Sequence[float], context: Context) -> _LazyImage:
+    bgr = config.color == "bgr"
     if not isinstance(value, bytes | bytearray | memoryview):
-        planes = as_planes(value, batched=False)
-        view = recipe.geometry.view(planes.shape[1:], draws)
+        planes = as_pixels(value, batched=False)
+        view = config.geometry.view(planes.shape[1:], draws)
 
         def raw() -> np.ndarray:
             return np.ascontiguousarray(view.box.of(planes.transpose(1, 2, 0)))
 
-        return _Picture(view, _channels(recipe, len(planes)), raw, bgr and context.color_order is not None)
+        return _LazyImage(view, _channels(config, len(planes)), raw, bgr and context.color_order is not None)
 
     data = bytes(value)
-    header = checked_header(data, recipe.max_pixels)
+    header = checked_header(data, config.max_pixels)
     if header.unread_pages:
-        recipe.warn_once(f"some TIFF files in the field {recipe.field!r} have several pages; only the first is read")
-    view = recipe.geometry.view(header.size, draws)
-    channels = header.channels if recipe.color is None else 1 if recipe.color == "grey" else 3
+        config.warn_once(f"some TIFF files in the field {config.field!r} have several pages; only the first is read")
+    view = config.geometry.view(header.size, draws)
+    channels = config.output_channels(header.channels)
     if not is_plain_jpeg(header):
-        return _Picture(view, channels, lambda: view.box.of(_whole(recipe, data, header, channels)), bgr)
+        return _LazyImage(view, channels, lambda: view.box.of(_decode_whole(config, data, header, channels)), bgr)
     convert = to_srgb(header.profile, header.components)
     grey = (header.components if convert else channels) == 1
-    return _Picture(view, channels, lambda: _jpeg_box(recipe, data, header, view, grey), bgr, convert)
+    return _LazyImage(view, channels, lambda: _jpeg_box(config, data, header, view, grey), bgr, convert)
 
 
-def _whole(recipe: Recipe, data: bytes, header: Header, channels: int) -> np.ndarray:
-    decode = functools.partial(decode_picture, data, header, channels, recipe.value_range)
-    cached = recipe.cache.get(data, 1, decode)
+def _decode_whole(config: ImageConfig, data: bytes, header: Header, channels: int) -> np.ndarray:
+    decode = functools.partial(decode_srgb, data, header, channels, config.value_range)
+    cached = config.cache.get(data, 1, decode)
     return decode() if cached is None else cached
 
 
-def _jpeg_box(recipe: Recipe, data: bytes, header: Header, view: View, grey: bool) -> np.ndarray:
-    """The view's box: from the cache, by decoding just that region, or the rows down to it. The pixels are the same."""
+def _jpeg_box(config: ImageConfig, data: bytes, header: Header, view: View, grey: bool) -> np.ndarray:
+    """Returns the view's box from the cache, or decodes as little of the file as it can. The pixels are the same."""
     reduction, box, size = 1, view.box, view.stored
-    if recipe.reduced_decoding:
+    if config.reduced_decoding:
         spare = min(box.height // view.scaled[0], box.width // view.scaled[1])
-        reduction = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+        reduction = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
     if reduction > 1:
-        size = _reduced(size, reduction)
+        size = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
         box = box.scaled(1 / reduction, 1 / reduction, size)
-    pixels = recipe.cache.get(data, reduction, lambda: decode_jpeg(data, header, grey, reduction))
+    pixels = config.cache.get(data, reduction, lambda: decode_jpeg(data, header, grey, reduction))
     if pixels is None:
         if header.components in (1, 3) and header.orientation == 1 and (library := turbojpeg.library()):
             region = library.decode(data, reduction, grey, box, size[1])
@@ -287,14 +304,10 @@ def _jpeg_box(recipe: Recipe, data: bytes, header: Header, view: View, grey: boo
     return box.of(pixels)
 
 
-def _reduced(size: Size, reduction: int) -> Size:
-    return -(-size[0] // reduction), -(-size[1] // reduction)
-
-
-def follow(
+def _transform_targets(
     rows: Rows, name: str, views: Mapping[int, View], mirrors: np.ndarray, fill: int | None, antialias: bool, limit: int
 ) -> None:
-    """Gives field `name` the `views` of its images. With a `fill` for padding it is a mask, and otherwise a target.
+    """Applies each image's crop and mirror to field `name`: a mask if `fill` is given, or else a target.
 
     It may have another resolution than its image; it then covers the same scene. `limit` caps its pixels.
     """

@@ -5,6 +5,7 @@ OpenCV decodes most formats. Pillow decodes GIF, AVIF, HEIC, CMYK JPEGs with a p
 
 import contextlib
 import io
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -25,12 +26,12 @@ _PNM_LEVELS = re.compile(rb"P[2356]" + _PNM_NUMBER * 3 + rb"(?:#[^\r\n]*+)?\s")
 
 
 def with_channels(pixels: np.ndarray) -> np.ndarray:
-    """(H, W, C), since OpenCV drops the axis of a single channel."""
+    """Restores the channel axis, which OpenCV drops for a single channel."""
     return pixels if pixels.ndim == 3 else pixels[..., None]
 
 
 def decode_with_opencv(data: bytes, format: str, flags: int) -> np.ndarray:
-    """What OpenCV gives under the `IMREAD` `flags`. `format` is for the message."""
+    """Decodes `data` with the given `IMREAD` flags. `format` is only for the error message."""
     try:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error:
@@ -41,7 +42,7 @@ def decode_with_opencv(data: bytes, format: str, flags: int) -> np.ndarray:
 
 
 def decode_unchanged(data: bytes, format: str) -> np.ndarray:
-    """The stored numbers in their own type, with colours as RGB or RGBA."""
+    """Returns the stored numbers in their own type, with colours as RGB or RGBA."""
     values = decode_with_opencv(data, format, cv2.IMREAD_UNCHANGED)
     if values.shape[2] < 3:
         return values
@@ -51,7 +52,7 @@ def decode_unchanged(data: bytes, format: str) -> np.ndarray:
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """`pixels` as an EXIF `orientation` says that they should be shown."""
+    """Rotates and flips `pixels` as an EXIF `orientation` says."""
     if orientation == 1:
         return pixels
     if pixels.dtype != np.uint8 or pixels.shape[2] > 4:  # OpenCV is faster, but does not take every type and depth
@@ -64,8 +65,8 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def blaming_the_file(format: str) -> Iterator[None]:
-    """Makes a bad record of whatever a decoding library raises, which on a damaged file can be any exception."""
+def decoder_errors_as_bad_record(format: str) -> Iterator[None]:
+    """Turns any exception from a decoding library into a `DataError`, as damage can cause any."""
     try:
         yield
     except Error:
@@ -76,8 +77,8 @@ def blaming_the_file(format: str) -> Iterator[None]:
 
 
 def describe_with_pillow(data: bytes, format: str) -> tuple[int, int, int, bytes]:
-    """The stored height and width, the orientation, and the ICC profile. No pixel is decoded."""
-    with blaming_the_file(format), _open_with_pillow(data, format) as image:
+    """Returns the stored height and width, the orientation, and the ICC profile. No pixel is decoded."""
+    with decoder_errors_as_bad_record(format), _open_with_pillow(data, format) as image:
         # libheif turns a HEIC upright itself, and Pillow states an AVIF's rotation as an EXIF orientation.
         orientation = image.getexif().get(ORIENTATION_TAG) if format == "avif" else 1
         profile = image.info.get("icc_profile") or b""
@@ -85,8 +86,8 @@ def describe_with_pillow(data: bytes, format: str) -> tuple[int, int, int, bytes
 
 
 def read_with_pillow(data: bytes, format: str) -> Samples:
-    """The first frame. Pillow turns a TIFF or a HEIC upright, and leaves the others as they are stored."""
-    with blaming_the_file(format), _open_with_pillow(data, format) as image:
+    """Returns the first frame. Pillow turns a TIFF or a HEIC upright, and leaves the others as they are stored."""
+    with decoder_errors_as_bad_record(format), _open_with_pillow(data, format) as image:
         image.load()
         if image.mode == "I;16":
             return Samples(np.atleast_3d(image), "grey")
@@ -113,23 +114,24 @@ def _open_with_pillow(data: bytes, format: str) -> Any:
 
 
 def describe_pnm(data: bytes) -> tuple[int, int]:
-    """The height and the width."""
+    """Returns the height and the width."""
     match = _pnm_header(data)
     return int(match[2]), int(match[1])
 
 
 def read_pnm(data: bytes) -> Samples:
-    """The stored numbers. A bitmap gives 0 for black and 255 for white."""
+    """Returns the stored numbers. A bitmap gives 0 for black and 255 for white."""
     match = _pnm_header(data)
     kind, width, height, body = data[:2], int(match[1]), int(match[2]), data[match.end() :]
     largest = 255 if match.re is _PNM_BITMAP else int(match[3])
     if not 0 < largest < 1 << 16:
         raise DataError(f"is a corrupt PNM file: its largest value must be from 1 to 65535, but is {largest}")
-    row = -(-width // 8) if kind == b"P4" else width * (3 if kind == b"P6" else 1) * (2 if largest > 255 else 1)
+    channels, sample_bytes = 3 if kind == b"P6" else 1, 2 if largest > 255 else 1
+    row = math.ceil(width / 8) if kind == b"P4" else width * channels * sample_bytes
     if match[0].endswith(b"\r") and body.startswith(b"\n") and len(body) > row * height:
         body = body[1:]  # the header was written with Windows line ends
     # OpenCV scales some kinds by their largest value and not others; it leaves all alone if that is the type's own.
-    full = b"" if match.re is _PNM_BITMAP else b"65535\n" if largest > 255 else b"255\n"
+    full = b"" if match.re is _PNM_BITMAP else b"%d\n" % (256**sample_bytes - 1)
     end = b"\n" if kind in (b"P1", b"P2", b"P3") else b""  # OpenCV needs something after the last number
     values = decode_unchanged(b"%b\n%d %d\n%b%b%b" % (kind, width, height, full, body, end), "pnm")
     return Samples(values, "rgb" if values.shape[2] == 3 else "grey", largest)

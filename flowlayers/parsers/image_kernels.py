@@ -16,7 +16,7 @@ def _normalise(row: np.ndarray, offset: np.ndarray, gain: np.ndarray, out: np.nd
 
 @njit(cache=True, inline="always")
 def _overlap(left: int, width: int, available: int, mirror: bool) -> tuple[int, int, int]:
-    """Of a window's columns that lie on the image: the first in the image, the first in the output, and their count."""
+    """Clips a window to the image. Returns its first column in the image, its first in the output, and the count."""
     first = min(max(left, 0), available)
     count = max(min(left + width, available) - first, 0)
     return first, (left + width - first - count if mirror else first - left) if count else 0, count
@@ -35,10 +35,8 @@ def _interleave_three(red: np.ndarray, green: np.ndarray, blue: np.ndarray, mirr
 
 
 @njit(cache=True, nogil=True)
-def finish_planes(
-    images: np.ndarray, windows: np.ndarray, offset: np.ndarray, gain: np.ndarray, out: np.ndarray
-) -> None:
-    """(N, C, H, W) `images` into (N, H', W' * C) `out`. A row of `windows` is top, left, and whether to mirror."""
+def write_batch(images: np.ndarray, windows: np.ndarray, offset: np.ndarray, gain: np.ndarray, out: np.ndarray) -> None:
+    """Writes (N, C, H, W) `images` to (N, H', W' * C) `out`. A row of `windows` is (top, left, mirror)."""
     count, channels, height, width = images.shape
     row, blank = np.zeros(out.shape[2], images.dtype), np.zeros(out.shape[2], images.dtype)
     for n in range(count):
@@ -66,7 +64,7 @@ def finish_planes(
 
 
 @njit(cache=True, nogil=True)
-def finish_pixels(
+def write_image(
     image: np.ndarray,
     channels: int,
     top: int,
@@ -76,7 +74,7 @@ def finish_pixels(
     gain: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """One (H, W * C) `image` into (H', W' * C) `out`."""
+    """Writes one (H, W * C) `image` to (H', W' * C) `out`."""
     first, start, length = _overlap(left, out.shape[1] // channels, image.shape[1] // channels, mirror)
     row, blank = np.zeros(out.shape[1], image.dtype), np.zeros(out.shape[1], image.dtype)
     target = row[start * channels : (start + length) * channels]

@@ -108,7 +108,7 @@ class Map(Parser):
         self._store(rows, dict(sorted(results.items())))
 
     def _calls(self, rows: Rows, context: Context) -> dict[int, tuple[Any, ...]]:
-        """The arguments of each call, by its first row."""
+        """Returns the arguments of each call, by its first row."""
         column = None if self.field is None else rows.column(self.field)
         inputs: dict[int, Any]
         if self.per == "record":

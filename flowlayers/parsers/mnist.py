@@ -19,10 +19,10 @@ _SLANTED_DIGITS = (1, 7)  # each looks like the other when sheared
 
 @dataclass(frozen=True)
 class Mnist(Parser):
-    """Grey images as float32 (N, 1, size, size), with the values `pixel / norm_a - norm_b`.
+    """Parses grey images to float32 (N, 1, size, size), with the values `pixel / norm_a - norm_b`.
 
     scaling: stretch each axis by up to this many percent (SINGA's gamma).
-    rotation: at the toss of a coin, rotate by up to this many degrees, or shear sideways by up to `rotation / 90`,
+    rotation: with equal chances, rotate by up to this many degrees, or shear sideways by up to `rotation / 90`,
         which is halved for the labels 1 and 7 (beta).
     elastic: move each pixel by this many times a field of U(-1, 1) noise, smoothed by a Gaussian of `sigma` pixels
         that is `kernel` wide (alpha).
@@ -49,26 +49,26 @@ class Mnist(Parser):
             raise SettingError("Mnist needs a norm_a that is not 0, a sigma above 0 and an odd kernel")
         if not 0 <= self.scaling < 100 or self.rotation < 0 or self.elastic < 0:
             raise SettingError("Mnist needs a scaling from 0 to below 100, and a rotation and elastic of 0 or more")
-        _ = self._plain
+        _ = self._undistorted
 
     def __transform__(self) -> Transform:
-        plain = transform_of(self._plain)
+        plain = transform_of(self._undistorted)
         return Transform(self._parse, self._signature, plain.fields, plain.preprocessing)
 
     def _parse(self, rows: Rows, context: Context) -> None:
         labels = rows.fields.get("label", [None] * rows.count)
-        transform_of(self._plain).parse(rows, context)
+        transform_of(self._undistorted).parse(rows, context)
         if not (self.scaling or self.rotation or self.elastic):
             return
         images = rows.fields[self.to or self.field]
         for row in set(range(rows.count)) - rows.bad.keys():
             check_stopped()
             image = images[row][0]
-            x, y = self._sources(image.shape, class_number(labels[row]), context.generator(row))
+            x, y = self._sampling_grid(image.shape, class_number(labels[row]), context.generator(row))
             image[...] = cv2.remap(image, x, y, cv2.INTER_LINEAR, borderValue=(-self.norm_b,))
 
-    def _sources(self, shape: tuple[int, int], label: int | None, random: np.random.Generator) -> np.ndarray:
-        """For each output pixel, the x and the y to read."""
+    def _sampling_grid(self, shape: tuple[int, int], label: int | None, random: np.random.Generator) -> np.ndarray:
+        """Returns (2, H, W) coordinates: the x and the y that each output pixel reads."""
         across, down, amount, coin = random.uniform(-1, 1, 4)
         if coin < 0:
             angle = math.radians(self.rotation * amount)
@@ -88,9 +88,9 @@ class Mnist(Parser):
 
     def _signature(self) -> object:
         distortions = self.scaling, self.rotation, self.elastic, self.sigma, self.kernel
-        return [transform_of(self._plain).signature(), *map(float, distortions)]
+        return [transform_of(self._undistorted).signature(), *map(float, distortions)]
 
     @functools.cached_property
-    def _plain(self) -> Image:
+    def _undistorted(self) -> Image:
         mean, scale = self.norm_a * self.norm_b, 1 / self.norm_a
         return Image(self.size, mean=mean, scale=scale, color="grey", field=self.field, to=self.to)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import DataError, ModelFileError
-from flowlayers.parsers.image import Image, unpacked
+from flowlayers.parsers.image import Image, decode_mean
 from flowlayers.stream.stream import PREPROCESSING_VERSION
-from flowlayers.wire.images import as_planes, reversed_colors
+from flowlayers.wire.images import as_pixels, reversed_colors
 
 Inputs = np.ndarray | Sequence[str | os.PathLike[str] | bytes | np.ndarray]
 _KEPT_SETTINGS = ("antialias", "reduced_decoding", "std", "scale", "value_range")
@@ -19,7 +19,7 @@ _KEPT_SETTINGS = ("antialias", "reduced_decoding", "std", "scale", "value_range"
 def prepare(
     description: Mapping[str, Any], inputs: Inputs, shape: Mapping[str, Sequence[int]] | Sequence[int]
 ) -> dict[str, np.ndarray]:
-    """For each image field, a float32 (N, C, H, W) batch of `inputs`, resized and recoloured to fit.
+    """Returns a float32 (N, C, H, W) batch of `inputs` for each image field, resized and recoloured to fit.
 
     description: what `Stream.preprocessing()` gave.
     inputs: paths or bytes of image files; or raw pixel values, (N, C, H, W) or (N, H, W), as the source stored them.
@@ -34,12 +34,12 @@ def prepare(
 
 
 def preparer(description: Mapping[str, Any], field: str, shape: Sequence[int]) -> Callable[[Any], np.ndarray]:
-    """The function that takes one image, as a file's bytes or raw pixels, to the (C, H, W) of `field`."""
+    """Returns the function that takes one image, as a file's bytes or raw pixels, to the (C, H, W) of `field`."""
     if description.get("version") != PREPROCESSING_VERSION:
         found = description.get("version")
         raise ModelFileError(f"the preprocessing has version {found}; this flowlayers reads {PREPROCESSING_VERSION}")
     settings, (channels, height, width) = description["fields"].get(field, {}), shape
-    mean = unpacked(settings.get("mean", 0))
+    mean = decode_mean(settings.get("mean", 0))
     crop, resize = settings.get("crop"), settings.get("resize")
     scaled = np.shape(mean)[1:] or resize or settings.get("stored_size")
     if crop and scaled and min(np.subtract(scaled, (height, width))) < 0:  # it was padded to size
@@ -51,7 +51,7 @@ def preparer(description: Mapping[str, Any], field: str, shape: Sequence[int]) -
 
     def apply(value: Any) -> np.ndarray:
         if not isinstance(value, bytes):
-            value = as_planes(value, batched=False)
+            value = as_pixels(value, batched=False)
             value = reversed_colors(value) if order == "bgr" else value
         image = parser.apply(value, order)
         if len(image) != channels:

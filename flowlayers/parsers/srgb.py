@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from flowlayers.errors import DataError
-from flowlayers.wire.images import as_bytes
+from flowlayers.wire.images import as_uint8
 
 ValueRange = tuple[float, float]
 Model = Literal["grey", "white_is_zero", "palette", "rgb", "cmyk"]
@@ -25,7 +25,7 @@ _SRGB_LEVELS = 2  # the sRGB profiles of different makers are this far apart
 
 @dataclass(frozen=True)
 class Samples:
-    """Upright (H, W, C) `values`. The first bands are the colours of `model`; any others are alpha or measurements.
+    """An upright image's (H, W, C) stored `values`. Bands after the colours of `model` are alpha or measurements.
 
     largest: the full intensity of unsigned values, where that is not the largest of their type.
     alpha: the index of the alpha band. With `premultiplied`, the colours have been multiplied by it.
@@ -40,16 +40,16 @@ class Samples:
     palette: np.ndarray | None = None
 
     def colored(self) -> "Samples":
-        """The same picture with the palette's colours in the place of their indices."""
+        """Returns the same picture with the palette's colours in the place of their indices."""
         if self.palette is None:
             return self
         colors = self.palette.take(self.values[..., 0], axis=0, mode="clip")
         if self.alpha is not None:
-            colors = np.dstack([colors[..., :3], as_bytes(self._scaled(self.values[..., self.alpha], None))])
+            colors = np.dstack([colors[..., :3], as_uint8(self._scaled(self.values[..., self.alpha], None))])
         return Samples(colors, "rgb", alpha=3 if colors.shape[2] == 4 else None)
 
     def pixels(self, profile: bytes, value_range: ValueRange | None) -> np.ndarray:
-        """Grey or sRGB over white, followed by any bands of measurements.
+        """Returns grey or sRGB values composited over white, followed by any bands of measurements.
 
         An ordinary picture is uint8. With further bands or a `value_range`, float32 keeps the fractions.
         """
@@ -68,17 +68,17 @@ class Samples:
         if self.model == "white_is_zero":
             colors = 255 - colors
         if value_range is None and (convert := to_srgb(profile, count)):
-            colors = convert(as_bytes(colors))
+            colors = convert(as_uint8(colors))
         elif self.model == "cmyk":
             colors = (255 - colors[..., :3]) * ((255 - colors[..., 3:]) / np.float32(255))
         if opacity is not None:
             colors = 255 - (255 - colors) * opacity
         if measured:
             colors = np.dstack([colors, self._scaled(self.values[..., measured], value_range)])
-        return colors if measured or value_range else as_bytes(colors)
+        return colors if measured or value_range else as_uint8(colors)
 
     def _scaled(self, values: np.ndarray, value_range: ValueRange | None) -> np.ndarray:
-        """From 0 to 255: as they are if they are bytes, and otherwise as float32."""
+        """Scales `values` to float32 of 0 to 255. Bytes that already span that range are returned as they are."""
         if value_range is None and values.dtype == np.uint8 and self.largest in (None, 255):
             return values
         low, high = value_range or (0, self._white(values))
@@ -87,7 +87,7 @@ class Samples:
         return np.nan_to_num(scaled, copy=False).clip(0, 255)
 
     def _white(self, values: np.ndarray) -> int:
-        """Only unsigned integers state their range. A guess from each file's values would brighten the dark files."""
+        """Returns the value of white. It is never guessed from the data, which would brighten dark files."""
         if values.dtype.kind == "u":
             return self.largest or np.iinfo(values.dtype).max
         least, most = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)  # these pass over NaN
@@ -100,7 +100,7 @@ class Samples:
 
 
 def to_srgb(profile: bytes, channels: int) -> Conversion | None:
-    """The function from uint8 (H, W, channels) under `profile` to grey or sRGB, or None if it would change nothing.
+    """Returns a function that converts uint8 (H, W, channels) from `profile` to sRGB, or None if none is needed.
 
     As in a browser, a profile for other channels than the picture's is ignored.
     """

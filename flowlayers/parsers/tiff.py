@@ -14,8 +14,8 @@ from flowlayers.errors import DataError
 from flowlayers.extras import extra
 from flowlayers.parsers.image_codecs import (
     ORIENTATION_TAG,
-    blaming_the_file,
     decode_unchanged,
+    decoder_errors_as_bad_record,
     read_with_pillow,
     upright,
 )
@@ -35,7 +35,7 @@ _LARGEST_TILE = 1 << 26
 
 
 def describe(data: bytes) -> tuple[int, int, int, bytes, int, bool]:
-    """The stored height and width, the orientation, the ICC profile, the channels, and whether pages go unread."""
+    """Returns the stored height and width, orientation, ICC profile, channels, and whether pages go unread."""
     with _opened(data) as file:
         page, pages = file.pages.first, _pages_of_bands(file)
         model, alpha = _meaning(page)
@@ -48,7 +48,7 @@ def describe(data: bytes) -> tuple[int, int, int, bytes, int, bool]:
 
 
 def read(data: bytes) -> Samples:
-    """The upright samples. The commonest compressed kinds go to Pillow and OpenCV, so that they need no extra."""
+    """Decodes the upright samples. Common compressions go to Pillow and OpenCV, so that they need no extra."""
     with _opened(data) as file:
         page, pages = file.pages.first, _pages_of_bands(file)
         segments = zip(page.dataoffsets, page.databytecounts, strict=True)
@@ -71,7 +71,7 @@ def read(data: bytes) -> Samples:
 def _opened(data: bytes) -> Iterator[Any]:
     import tifffile
 
-    with blaming_the_file("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
+    with decoder_errors_as_bad_record("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
         if page.dtype is None or page.dtype.kind not in "buif" or not isinstance(page.bitspersample, int):
             raise DataError(f"is a TIFF with samples of {page.bitspersample} bits, of a type that cannot be read")
@@ -83,7 +83,7 @@ def _opened(data: bytes) -> Iterator[Any]:
 
 
 def _meaning(page: Any) -> tuple[Model, int | None]:
-    """The colour model, and the index of the alpha band."""
+    """Returns the colour model, and the index of the alpha band."""
     if (model := _MODELS.get(page.photometric)) is None:
         kind = getattr(page.photometric, "name", page.photometric)
         raise DataError(f"is a TIFF whose photometric interpretation is {kind}, which cannot be read; save it as RGB")
@@ -96,7 +96,7 @@ def _meaning(page: Any) -> tuple[Model, int | None]:
 
 
 def _pages_of_bands(file: Any) -> int:
-    """How many pages make up the image: ImageJ and OME files give each channel a page of its own."""
+    """Returns how many pages make up the image: ImageJ and OME files give each channel a page of its own."""
     if not (file.is_shaped or file.is_imagej or file.is_ome) or not file.pages.is_multipage:
         return 1
     series, page = file.series[0], file.pages.first
@@ -118,13 +118,13 @@ def _orientation(page: Any) -> int:
 
 
 def _needs_codecs(page: Any) -> bool:
-    """Whether tifffile can decode it only with imagecodecs."""
+    """Returns whether tifffile can decode it only with imagecodecs."""
     packed = page.bitspersample not in (1, 8, 16, 32, 64)
     return packed or page.compression not in _PYTHON_CODECS or page.predictor not in (1, 2)
 
 
 def _suits_pillow(page: Any) -> bool:
-    """Pillow is exact for up to 8 bits of colour, with or without alpha that is not premultiplied."""
+    """Returns whether to use Pillow, which is exact for up to 8 bits unless alpha is premultiplied."""
     model, alpha = _meaning(page)
     if page.dtype.kind not in "bu" or page.bitspersample > 8 or _PREMULTIPLIED_ALPHA in page.extrasamples:
         return False
@@ -136,7 +136,7 @@ def _suits_pillow(page: Any) -> bool:
 
 
 def _suits_opencv(page: Any) -> bool:
-    """OpenCV is exact for interleaved grey, RGB and RGBA of 16 bits or more, and for strips of premultiplied bytes."""
+    """Returns whether to use OpenCV, which is exact for interleaved 16 bits or more, and premultiplied strips."""
     layout = (page.photometric, page.samplesperpixel) in ((_WHITE_IS_ZERO, 1), (_GREY, 1), (_RGB, 3), (_RGB, 4))
     interleaved = page.planarconfig == 1 or page.samplesperpixel == 1
     if page.dtype == np.uint8:
@@ -173,5 +173,5 @@ def _decode(file: Any, pages: int) -> np.ndarray:
 
 
 def _palette(colormap: np.ndarray) -> np.ndarray:
-    """A palette should have 16 bits, but some programs store 8. Taking the high byte suits both ways to widen those."""
+    """Converts a palette to uint8. It should have 16 bits, of which the high byte is taken, but some have 8."""
     return (colormap >> 8 if colormap.max() > 255 else colormap).T.astype(np.uint8)

@@ -36,17 +36,17 @@ class Library:
 
     def __init__(self, path: str) -> None:
         pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-        self._quick, self._slow = ctypes.PyDLL(path), ctypes.CDLL(path)
+        self._with_gil, self._without_gil = ctypes.PyDLL(path), ctypes.CDLL(path)
         for function, result, arguments in (
-            (self._quick.tj3Init, pointer, [number]),
-            (self._quick.tj3Destroy, None, [pointer]),
-            (self._quick.tj3Set, number, [pointer, number, number]),
-            (self._quick.tj3Get, number, [pointer, number]),
-            (self._quick.tj3GetErrorStr, ctypes.c_char_p, [pointer]),
-            (self._quick.tj3DecompressHeader, number, [pointer, ctypes.c_char_p, size]),
-            (self._quick.tj3SetScalingFactor, number, [pointer, _Fraction]),
-            (self._quick.tj3SetCroppingRegion, number, [pointer, _Region]),
-            (self._slow.tj3Decompress8, number, [pointer, ctypes.c_char_p, size, pointer, number, number]),
+            (self._with_gil.tj3Init, pointer, [number]),
+            (self._with_gil.tj3Destroy, None, [pointer]),
+            (self._with_gil.tj3Set, number, [pointer, number, number]),
+            (self._with_gil.tj3Get, number, [pointer, number]),
+            (self._with_gil.tj3GetErrorStr, ctypes.c_char_p, [pointer]),
+            (self._with_gil.tj3DecompressHeader, number, [pointer, ctypes.c_char_p, size]),
+            (self._with_gil.tj3SetScalingFactor, number, [pointer, _Fraction]),
+            (self._with_gil.tj3SetCroppingRegion, number, [pointer, _Region]),
+            (self._without_gil.tj3Decompress8, number, [pointer, ctypes.c_char_p, size, pointer, number, number]),
         ):
             function.restype, function.argtypes = result, arguments  # type: ignore[assignment]
         self._local = threading.local()
@@ -54,24 +54,26 @@ class Library:
     def decode(
         self, data: bytes, reduction: int, grey: bool, box: tuple[int, int, int, int], full_width: int
     ) -> np.ndarray | None:
-        """The (top, left, height, width) `box` of the image at 1/`reduction` of its size, which is `full_width` wide.
+        """Decodes the (top, left, height, width) `box` of the image at 1/`reduction` size, `full_width` wide.
 
         Returns None for a file that is unusual in any way, and raises `DataError` if pixels are missing from it.
         """
-        quick, handle = self._quick, self._handle()
+        library, handle = self._with_gil, self._handle()
         top, left, height, width = box
-        failed = quick.tj3DecompressHeader(handle, data, len(data))
-        if not failed and (block := _BLOCK_WIDTHS.get(quick.tj3Get(handle, _SUBSAMPLING))):
+        failed = library.tj3DecompressHeader(handle, data, len(data))
+        if not failed and (block := _BLOCK_WIDTHS.get(library.tj3Get(handle, _SUBSAMPLING))):
             block //= reduction
             first, last = max(left - _MARGIN, 0) // block * block, min(left + width + _MARGIN, full_width)
             out = np.empty((height, last - first, 1 if grey else 3), np.uint8)
             if not (
-                quick.tj3SetScalingFactor(handle, _Fraction(1, reduction))
-                or quick.tj3SetCroppingRegion(handle, _Region(first, top, last - first, height))
-                or self._slow.tj3Decompress8(handle, data, len(data), out.ctypes.data, 0, _GREY if grey else _RGB)
+                library.tj3SetScalingFactor(handle, _Fraction(1, reduction))
+                or library.tj3SetCroppingRegion(handle, _Region(first, top, last - first, height))
+                or self._without_gil.tj3Decompress8(
+                    handle, data, len(data), out.ctypes.data, 0, _GREY if grey else _RGB
+                )
             ):
                 return out[:, left - first : left - first + width]
-        message = quick.tj3GetErrorStr(handle)
+        message = library.tj3GetErrorStr(handle)
         del self._local.decompressor  # after a failure it may be in the middle of an image
         if any(sign in message for sign in _LOST_PIXELS):
             raise DataError(f"is a corrupt JPEG file ({message.decode()})")
@@ -79,14 +81,14 @@ class Library:
 
     def _handle(self) -> int:
         if not hasattr(self._local, "decompressor"):
-            self._local.decompressor = decompressor = ctypes.c_void_p(self._quick.tj3Init(_DECOMPRESS))
-            weakref.finalize(decompressor, self._quick.tj3Destroy, decompressor.value).atexit = False
-            self._quick.tj3Set(decompressor, _STOP_ON_WARNING, 1)
+            self._local.decompressor = decompressor = ctypes.c_void_p(self._with_gil.tj3Init(_DECOMPRESS))
+            weakref.finalize(decompressor, self._with_gil.tj3Destroy, decompressor.value).atexit = False
+            self._with_gil.tj3Set(decompressor, _STOP_ON_WARNING, 1)
         return int(self._local.decompressor.value)
 
 
 def library() -> Library | None:
-    """The library that $FLOWLAYERS_TURBOJPEG names, none if that is "off", or else the environment's or system's."""
+    """Returns the library that $FLOWLAYERS_TURBOJPEG names, or else an installed one. "off" gives None."""
     return _load(os.environ.get("FLOWLAYERS_TURBOJPEG", ""))
 
 

@@ -1,4 +1,4 @@
-"""The trio runtime: stages, channels, order, position, buffers, statistics, and the bridge to plain `for` loops."""
+"""Runs streams: concurrent trio stages that read, parse and prefetch batches in a repeatable order."""
 
 from flowlayers.stream.batch import Batch
 from flowlayers.stream.batches import AsyncBatches, Batches

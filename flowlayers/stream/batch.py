@@ -15,14 +15,14 @@ _SAMPLED_RECORDS, _SAMPLED_ROWS = 128, 16
 
 
 class _MissingFieldError(DataError, KeyError):
-    """A `KeyError` too, as a mapping's must be."""
+    """A missing field. It is also a `KeyError`, which `Mapping.get` relies on."""
 
     __str__ = DataError.__str__  # KeyError's would put the message in quotes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch(Mapping[str, np.ndarray]):
-    """Arrays by field name, each with one row a record. They stay valid for as long as anyone holds them.
+    """Maps field names to arrays with one row for each record. The arrays stay valid while anyone holds them.
 
     `step` counts batches from 0 within `epoch`, and `records` holds each row's index in the source.
     """
@@ -52,36 +52,37 @@ class Batch(Mapping[str, np.ndarray]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        # Reading a field through `Fields` checks its dtype, and printing a batch must not raise.
-        arrays = self._fields.arrays if isinstance(self._fields, Fields) else self._fields
+        # Reading a field through `CheckedFields` checks its dtype, and printing a batch must not raise.
+        arrays = self._fields.arrays if isinstance(self._fields, CheckedFields) else self._fields
         fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in arrays.items())
         return f"<Batch {self.step} of epoch {self.epoch}: {fields}>"
 
     def describe(self, row: int) -> str:
-        """The source and key of the record in `row`, for messages."""
+        """Returns the source and key of the record in `row`, for messages."""
         return self._describe(int(self.records[row]))
 
 
-class Fields(Mapping[str, np.ndarray]):
-    """A field's form is its type: one of numbers, or `object` where records differ in shape.
+class CheckedFields(Mapping[str, np.ndarray]):
+    """A batch's arrays. Reading one converts it to the dtype that the field had when the run first read it.
 
-    `forms` is shared by a run's batches. A form is settled and checked when the field is read. Batches are read in
-    order, so the outcome does not depend on the workers; and a field that nobody reads cannot end a run.
+    The dtype is numeric, or `object` if records differ in shape. All batches of a run share `dtypes`. Checking on
+    access keeps the outcome independent of the workers, since batches are read in order. It also means that a field
+    that nobody reads cannot end a run.
     """
 
     def __init__(
         self,
         arrays: dict[str, np.ndarray],
-        forms: dict[str, np.dtype],
+        dtypes: dict[str, np.dtype],
         records: np.ndarray,
         describe: Callable[[int], str],
     ) -> None:
-        self.arrays, self._forms, self._records, self._describe = arrays, forms, records, describe
+        self.arrays, self._dtypes, self._records, self._describe = arrays, dtypes, records, describe
 
     def __getitem__(self, name: str) -> np.ndarray:
         array = self.arrays[name]
-        if array.dtype.kind in "buifO" and (form := self._forms.setdefault(name, array.dtype)) != array.dtype:
-            array = self.arrays[name] = self._converted(name, array, form)
+        if array.dtype.kind in "buifO" and (dtype := self._dtypes.setdefault(name, array.dtype)) != array.dtype:
+            array = self.arrays[name] = self._converted(name, array, dtype)
         return array
 
     def __contains__(self, name: object) -> bool:
@@ -93,25 +94,25 @@ class Fields(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self.arrays)
 
-    def _converted(self, name: str, array: np.ndarray, form: np.dtype) -> np.ndarray:
-        """`array` in `form`, if that loses nothing."""
-        if form.hasobject:
+    def _converted(self, name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Converts `array` to `dtype`, or raises `DataError` if that would lose information."""
+        if dtype.hasobject:
             return as_objects(array)
         if array.dtype.hasobject:
             found = "its records differ in shape or kind, or lack it"
             fix = f"parsers.Array({name!r}, dtype=object), which keeps each record's own array"
         else:
             with np.errstate(invalid="ignore", over="ignore"):
-                converted = array.astype(form)
+                converted = array.astype(dtype)
             if np.array_equal(converted, array, equal_nan=True):
                 return converted
             found, fix = f"it holds {array.dtype} values that do not fit", f"parsers.Array({name!r}, dtype=...)"
         batch = f"the batch that starts with {self._describe(int(self._records[0]))}" if len(array) else "this batch"
-        raise DataError(f"the field {name!r} has been one array of {form}, but in {batch} {found}; add {fix}")
+        raise DataError(f"the field {name!r} has been one array of {dtype}, but in {batch} {found}; add {fix}")
 
 
-class SampledForms:
-    """Stacks columns. Numbers that no parser touches get the form that fits evenly spaced batches of the first epoch.
+class DtypeSampler:
+    """Stacks columns into arrays, choosing the dtype of each unparsed field from a sample of the first epoch.
 
     Whole batches are sampled, and not single records, so that batches of one, or of records that were sorted by size,
     stay plain arrays. Nothing is sampled if that would run the user's code or reach a server.
@@ -123,23 +124,25 @@ class SampledForms:
         self._written = {name for transform in transforms for name in transform.fields}
 
     def stack(self, name: str, column: Column) -> np.ndarray:
-        """The column of field `name` as one array."""
+        """Returns the column of field `name` as one array."""
         array = stack(column)
         if array is column or array.dtype.hasobject or not self._may_sample or name in self._written:
             return array
-        form = self._forms.get(name, array.dtype)
-        return as_objects(column) if form.hasobject else array.astype(np.result_type(form, array.dtype), copy=False)
+        dtype = self._dtypes.get(name, array.dtype)
+        return as_objects(column) if dtype.hasobject else array.astype(np.result_type(dtype, array.dtype), copy=False)
 
     @functools.cached_property
-    def _forms(self) -> dict[str, np.dtype]:
-        order, forms = self._order, dict[str, np.dtype]()
+    def _dtypes(self) -> dict[str, np.dtype]:
+        order, dtypes = self._order, dict[str, np.dtype]()
         count = min(order.steps, _SAMPLED_RECORDS // min(order.settings.batch_size, _SAMPLED_ROWS))
         for step in np.linspace(0, order.steps - 1, count).astype(int).tolist():
             if len(places := order.places(step)[:_SAMPLED_ROWS]) == 0:
                 continue
             rows = self._reader.read(order.records(0, places))
             good = [row for row in range(rows.count) if row not in rows.bad]
-            for name, column in rows.fields.items() if good else ():
-                form = stack([column[row] for row in good]).dtype
-                forms[name] = np.result_type(forms.get(name, form), form)
-        return forms
+            if not good:
+                continue
+            for name, column in rows.fields.items():
+                dtype = stack([column[row] for row in good]).dtype
+                dtypes[name] = np.result_type(dtypes.get(name, dtype), dtype)
+        return dtypes

@@ -1,4 +1,4 @@
-"""How one batch is made: read, parsed, and mended where records are bad."""
+"""Builds batches: reads their records, runs the parsers, and replaces bad records with good ones."""
 
 import functools
 import itertools
@@ -10,8 +10,8 @@ import numpy as np
 import trio
 
 from flowlayers.errors import DataError
-from flowlayers.stream.batch import Batch, Fields, SampledForms
-from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.batch import Batch, CheckedFields, DtypeSampler
+from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import Context, DataLayer, Parser, Transform, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.rows import Rows
@@ -21,8 +21,8 @@ _MOST_ATTEMPTS = 200
 
 
 @dataclass
-class Draft:
-    """A batch on its way. It carries its own error, which therefore arrives after the batches before it."""
+class PendingBatch:
+    """A batch under construction. An error is stored in it, so that it is raised after the earlier batches."""
 
     epoch: int
     step: int
@@ -34,187 +34,189 @@ class Draft:
     parsed: int = 0
     """How many parsers it has been through."""
     attempt: int = 0
-    """Above 0, it holds stand-ins for another draft's bad records."""
+    """If above 0, this is no batch of its own, and holds the replacements for another batch's bad records."""
     skipped: dict[int, str] = field(default_factory=dict)
-    """What is wrong with each bad record met, by index."""
+    """Maps the index of each bad record to what is wrong with it."""
     masked: set[int] = field(default_factory=set)
-    """Rows that hold stand-ins only so that parsers see whole batches."""
-    evened: bool = False
-    """Whether the images that did not fit its shape have been replaced."""
+    """The rows to drop at the end. They hold replacements only so that parsers never see a bad row."""
+    has_replaced_odd_shapes: bool = False
     error: BaseException | None = None
     batch: Batch | None = None
 
 
-def guarded(action: Callable[[Draft], None], drafts: Sequence[Draft]) -> None:
-    """Calls `action` on each draft that has no error yet, and keeps what it raises in the draft."""
-    for draft in drafts:
+def catch_errors(action: Callable[[PendingBatch], None], packet: Sequence[PendingBatch]) -> None:
+    """Calls `action` on each batch that has no error yet, and stores any exception in that batch."""
+    for pending in packet:
         check_stopped()
-        if draft.error is None:
+        if pending.error is None:
             try:
-                action(draft)
+                action(pending)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
-                draft.error = error
+                pending.error = error
 
 
-class Assembly:
-    """The steps that make batches for one run. A bad record is replaced at once, so no parser is given one."""
+class BatchBuilder:
+    """Builds the batches of one run. A bad record is replaced at once, so that no parser is ever given one."""
 
-    def __init__(self, source: DataLayer, parsers: Sequence[Parser], order: Order, buffers: Buffers) -> None:
+    def __init__(self, source: DataLayer, parsers: Sequence[Parser], order: Order, buffers: BufferPool) -> None:
         self._source, self._reader, self._order, self._buffers = source, reader_of(source), order, buffers
         self._transforms = transforms = [transform_of(parser) for parser in parsers]
         self._limiters: dict[int, trio.CapacityLimiter] = {}
         self._color_orders: list[str | None] = []
-        self._may_differ: list[bool] = []
+        self._may_be_ragged: list[bool] = []
         for number, transform in enumerate(transforms):
             if transform.concurrency is not None:
                 self._limiters[number] = trio.CapacityLimiter(transform.concurrency)
             main_input = next(iter(transform.fields.values()), None)
             self._color_orders.append(None if main_input is None else self._reader.color_order(main_input))
-            self._may_differ.append(_may_write_ragged(transform, transforms[number + 1 :]))
-        self._used_up = _consumed_fields(transforms)
-        self._sampled_forms = SampledForms(self._reader, transforms, order)
-        self._forms: dict[str, np.dtype] = {}
+            self._may_be_ragged.append(_may_write_ragged(transform, transforms[number + 1 :]))
+        self._consumed = _consumed_fields(transforms)
+        self._dtype_sampler = DtypeSampler(self._reader, transforms, order)
+        self._dtypes: dict[str, np.dtype] = {}
 
-    async def read(self, drafts: Sequence[Draft], worker: Worker) -> None:
-        """Reads the records of `drafts`."""
-        await worker.run(self._read_all, drafts)
-        await self._mend(drafts, worker)
+    async def read(self, packet: Sequence[PendingBatch], worker: Worker) -> None:
+        """Reads the records of `packet`."""
+        await worker.run(self._read_all, packet)
+        await self._replace_all_bad_rows(packet, worker)
 
-    async def parse(self, drafts: Sequence[Draft], stop: int, worker: Worker) -> None:
-        """Takes `drafts` through the parsers before number `stop`: in one thread hop, unless a record is bad."""
-        while waiting := [draft for draft in drafts if draft.error is None and draft.parsed < stop]:
-            number = min(draft.parsed for draft in waiting)
-            waiting = [draft for draft in waiting if draft.parsed == number]
+    async def parse(self, packet: Sequence[PendingBatch], stop: int, worker: Worker) -> None:
+        """Runs the parsers numbered below `stop`. That takes one call on the worker, unless a record is bad."""
+        while waiting := [pending for pending in packet if pending.error is None and pending.parsed < stop]:
+            number = min(pending.parsed for pending in waiting)
+            waiting = [pending for pending in waiting if pending.parsed == number]
             if self._transforms[number].parse_async:
-                for draft in waiting:
-                    await self._parse_async(draft)
+                for pending in waiting:
+                    await self._parse_async(pending)
             elif number in self._limiters:
                 async with self._limiters[number]:
-                    await worker.run(guarded, self._parser_of(number + 1), waiting)
+                    await worker.run(catch_errors, self._parse_up_to(number + 1), waiting)
             else:
                 end = min([stop, *(own for own in self._limiters if own > number)])
-                await worker.run(guarded, self._parser_of(end), waiting)
-            await self._mend(waiting, worker)
+                await worker.run(catch_errors, self._parse_up_to(end), waiting)
+            await self._replace_all_bad_rows(waiting, worker)
 
-    def _read_all(self, drafts: Sequence[Draft]) -> None:
-        """One call of the source serves them all, so they also fail together."""
+    def _read_all(self, packet: Sequence[PendingBatch]) -> None:
+        """Reads all the batches in one call of the source, so an error in that call fails them all."""
 
-        def read(first: Draft) -> None:
-            for draft in drafts:
-                self._locate(draft)
-            rows = self._reader.read(np.concatenate([draft.records for draft in drafts]))
-            for draft, part in zip(drafts, rows.split([len(draft.records) for draft in drafts]), strict=True):
-                draft.rows, draft.read_bytes = part, part.nbytes
-                self._finish(draft)
+        def read(first: PendingBatch) -> None:
+            for pending in packet:
+                self._locate(pending)
+            rows = self._reader.read(np.concatenate([pending.records for pending in packet]))
+            for pending, part in zip(packet, rows.split([len(pending.records) for pending in packet]), strict=True):
+                pending.rows, pending.read_bytes = part, part.nbytes
+                self._finish(pending)
 
-        guarded(read, drafts[:1])
-        for draft in drafts:
-            draft.error = drafts[0].error
+        catch_errors(read, packet[:1])
+        for pending in packet:
+            pending.error = packet[0].error
 
-    def _locate(self, draft: Draft) -> None:
-        if draft.attempt == 0:
-            draft.places = self._order.places(draft.step)
-            if len(draft.places) == 0:  # an empty share still needs its fields' shapes, so one record is parsed
-                draft.places, draft.masked = np.array([draft.step * self._order.settings.batch_size]), {0}
-            draft.records = self._order.records(draft.epoch, draft.places)
+    def _locate(self, pending: PendingBatch) -> None:
+        if pending.attempt == 0:
+            pending.places = self._order.places(pending.step)
+            if len(pending.places) == 0:  # An empty slice still needs its fields' shapes, so one record is parsed.
+                pending.places, pending.masked = np.array([pending.step * self._order.settings.batch_size]), {0}
+            pending.records = self._order.records(pending.epoch, pending.places)
         else:
-            draft.records = self._order.stand_ins(draft.epoch, draft.places, draft.attempt)
+            pending.records = self._order.replacements(pending.epoch, pending.places, pending.attempt)
 
-    def _parser_of(self, stop: int) -> Callable[[Draft], None]:
-        def parse(draft: Draft) -> None:
-            while draft.parsed < stop and not draft.rows.bad:
-                draft.rows.may_differ = self._may_differ[draft.parsed]
-                self._transforms[draft.parsed].parse(draft.rows, self._context(draft))
-                draft.parsed += 1
-            self._finish(draft)
+    def _parse_up_to(self, stop: int) -> Callable[[PendingBatch], None]:
+        def parse(pending: PendingBatch) -> None:
+            while pending.parsed < stop and not pending.rows.bad:
+                pending.rows.may_be_ragged = self._may_be_ragged[pending.parsed]
+                self._transforms[pending.parsed].parse(pending.rows, self._context(pending))
+                pending.parsed += 1
+            self._finish(pending)
 
         return parse
 
-    async def _parse_async(self, draft: Draft) -> None:
-        parse = self._transforms[draft.parsed].parse_async
+    async def _parse_async(self, pending: PendingBatch) -> None:
+        parse = self._transforms[pending.parsed].parse_async
         assert parse is not None
         try:
-            await parse(draft.rows, self._context(draft), self._limiters[draft.parsed])
+            await parse(pending.rows, self._context(pending), self._limiters[pending.parsed])
         except Exception as error:
-            draft.error = error
-        draft.parsed += 1
-        guarded(self._finish, [draft])
+            pending.error = error
+        pending.parsed += 1
+        catch_errors(self._finish, [pending])
 
-    def _context(self, draft: Draft) -> Context:
-        seed = self._order.settings.seed
-        return Context(seed, draft.epoch, draft.places, draft.parsed, self._buffers, self._color_orders[draft.parsed])
+    def _context(self, pending: PendingBatch) -> Context:
+        seed, number = self._order.settings.seed, pending.parsed
+        return Context(seed, pending.epoch, pending.places, number, self._buffers, self._color_orders[number])
 
-    async def _mend(self, drafts: Sequence[Draft], worker: Worker) -> None:
-        """Puts stand-ins, parsed as far as their neighbours, in the place of bad rows."""
-        for draft in drafts:
-            while draft.error is None and draft.rows.bad:  # finishing a mended batch may find images that do not fit
-                await self._replace_bad_rows(draft, worker)
+    async def _replace_all_bad_rows(self, packet: Sequence[PendingBatch], worker: Worker) -> None:
+        """Replaces each bad row with another record, which is first parsed as far as the rest of its batch."""
+        for pending in packet:
+            # This loops because finishing a repaired batch may find further images of the wrong shape.
+            while pending.error is None and pending.rows.bad:
+                await self._replace_bad_rows(pending, worker)
 
-    async def _replace_bad_rows(self, draft: Draft, worker: Worker) -> None:
-        holes = sorted(draft.rows.bad)
-        for row in holes:
-            index = int(draft.records[row])
-            draft.skipped.setdefault(index, f"{self._source.describe(index)}: {draft.rows.bad[row]}")
-        if len(draft.skipped) > self._order.settings.max_bad_records or draft.attempt == _MOST_ATTEMPTS:
-            draft.error = DataError(f"{next(iter(draft.skipped.values()))}; no good record could take its place")
+    async def _replace_bad_rows(self, pending: PendingBatch, worker: Worker) -> None:
+        bad_rows = sorted(pending.rows.bad)
+        for row in bad_rows:
+            index = int(pending.records[row])
+            pending.skipped.setdefault(index, f"{self._source.describe(index)}: {pending.rows.bad[row]}")
+        if len(pending.skipped) > self._order.settings.max_bad_records or pending.attempt == _MOST_ATTEMPTS:
+            pending.error = DataError(f"{next(iter(pending.skipped.values()))}; no good record could take its place")
             return
-        spare = Draft(draft.epoch, draft.step, attempt=draft.attempt + 1, skipped=draft.skipped)
-        spare.places = draft.places[holes]
-        await self.read([spare], worker)
-        await self.parse([spare], draft.parsed, worker)
-        draft.error = spare.error
-        if spare.error is None:
-            draft.records[holes] = spare.records
+        substitute = PendingBatch(pending.epoch, pending.step, attempt=pending.attempt + 1, skipped=pending.skipped)
+        substitute.places = pending.places[bad_rows]
+        await self.read([substitute], worker)
+        await self.parse([substitute], pending.parsed, worker)
+        pending.error = substitute.error
+        if substitute.error is None:
+            pending.records[bad_rows] = substitute.records
             if not self._order.refills:
-                draft.masked.update(holes)
-            await worker.run(guarded, functools.partial(self._fill, holes, spare.rows), [draft])
+                pending.masked.update(bad_rows)
+            await worker.run(catch_errors, functools.partial(self._fill, bad_rows, substitute.rows), [pending])
 
-    def _fill(self, holes: Sequence[int], stand_ins: Rows, draft: Draft) -> None:
-        done = zip(self._transforms[: draft.parsed], self._may_differ, strict=False)
-        for name, may_differ in {name: may for transform, may in done for name in transform.fields}.items():
-            old, new = draft.rows.fields.get(name, []), stand_ins.fields.get(name, [])
-            arrays = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
-            if arrays and len(holes) < draft.rows.count and (have := np.shape(new)[1:]) != (need := np.shape(old)[1:]):
-                if may_differ:
-                    draft.rows.uneven.add(name)
-                    continue
-                place = self._source.describe(int(draft.records[holes[0]]))
+    def _fill(self, bad_rows: Sequence[int], replacements: Rows, pending: PendingBatch) -> None:
+        """Copies the parsed replacements into the bad rows, after checking that their shapes fit."""
+        done = zip(self._transforms[: pending.parsed], self._may_be_ragged, strict=False)
+        for name, may_be_ragged in {name: may for transform, may in done for name in transform.fields}.items():
+            old, new = pending.rows.fields.get(name, []), replacements.fields.get(name, [])
+            if not (isinstance(old, np.ndarray) and isinstance(new, np.ndarray)):
+                continue
+            have, need = new.shape[1:], old.shape[1:]
+            if have == need or len(bad_rows) == pending.rows.count:
+                continue
+            if not may_be_ragged:
+                place = self._source.describe(int(pending.records[bad_rows[0]]))
                 raise DataError(f"{place}: its {name!r} has shape {have}, but its batch {need}; give the parser a size")
-        draft.rows.uneven |= stand_ins.uneven
-        draft.rows.put(holes, stand_ins)
-        self._finish(draft)
+            pending.rows.ragged.add(name)
+        pending.rows.ragged |= replacements.ragged
+        pending.rows.put(bad_rows, replacements)
+        self._finish(pending)
 
-    def _finish(self, draft: Draft) -> None:
-        """Makes the batch, if nothing is left to do."""
-        if draft.parsed < len(self._transforms) or draft.rows.bad or draft.attempt:
+    def _finish(self, pending: PendingBatch) -> None:
+        """Stacks the rows into `pending.batch`, if every parser has run and no row is bad."""
+        if pending.parsed < len(self._transforms) or pending.rows.bad or pending.attempt:
             return
-        if draft.rows.uneven and not self._is_even(draft):
+        if pending.rows.ragged and not self._check_shapes(pending):
             return
-        columns = draft.rows.fields.items()
-        fields = {
-            name: self._sampled_forms.stack(name, column) for name, column in columns if name not in self._used_up
-        }
-        records = draft.records
-        if draft.masked:
-            kept = [row for row in range(len(records)) if row not in draft.masked]
+        columns = {name: column for name, column in pending.rows.fields.items() if name not in self._consumed}
+        fields = {name: self._dtype_sampler.stack(name, column) for name, column in columns.items()}
+        records = pending.records
+        if pending.masked:
+            kept = [row for row in range(len(records)) if row not in pending.masked]
             fields, records = {name: array[kept] for name, array in fields.items()}, records[kept]
-        draft.batch_bytes = sum(array.nbytes for array in fields.values())
+        pending.batch_bytes = sum(array.nbytes for array in fields.values())
         describe = self._source.describe
-        draft.batch = Batch(Fields(fields, self._forms, records, describe), draft.epoch, draft.step, records, describe)
-        draft.rows = Rows(0)
+        checked = CheckedFields(fields, self._dtypes, records, describe)
+        pending.batch = Batch(checked, pending.epoch, pending.step, records, describe)
+        pending.rows = Rows(0)
 
-    def _is_even(self, draft: Draft) -> bool:
-        """Whether images of several shapes have been brought to one. If not, the odd ones are bad records."""
-        for name in sorted(draft.rows.uneven & draft.rows.fields.keys() - self._used_up):
-            shapes = [getattr(value, "shape", ()) for value in draft.rows.fields[name]]
+    def _check_shapes(self, pending: PendingBatch) -> bool:
+        """Returns whether each field's rows have one shape. If not, rows of the rarer shapes are marked bad."""
+        for name in sorted(pending.rows.ragged & pending.rows.fields.keys() - self._consumed):
+            shapes = [getattr(value, "shape", ()) for value in pending.rows.fields[name]]
             usual = Counter(shapes).most_common(1)[0][0]
             for row in (row for row, shape in enumerate(shapes) if shape != usual):
                 reason = f"its {name!r} has shape {shapes[row]}, but its batch {usual}; give Image a size="
-                if draft.evened:
-                    raise DataError(f"{self._source.describe(int(draft.records[row]))}: {reason}")
-                draft.rows.bad[row] = reason
-        draft.evened = True
-        return not draft.rows.bad
+                if pending.has_replaced_odd_shapes:
+                    raise DataError(f"{self._source.describe(int(pending.records[row]))}: {reason}")
+                pending.rows.bad[row] = reason
+        pending.has_replaced_odd_shapes = True
+        return not pending.rows.bad
 
 
 def _consumed_fields(transforms: Sequence[Transform]) -> set[str]:

@@ -14,34 +14,34 @@ import trio
 
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.batch import Batch
-from flowlayers.stream.batch_builder import Draft
-from flowlayers.stream.pipeline import Flow, Packet
+from flowlayers.stream.batch_builder import PendingBatch
+from flowlayers.stream.pipeline import Packet, Pipeline
 from flowlayers.stream.position import write_position
-from flowlayers.stream.statistics import Meter, StageTimes, diagnose
+from flowlayers.stream.statistics import StageTimer, StageTimes, diagnose
 
 _log = logging.getLogger("flowlayers")
 
 
 class _Consumer:
-    """What both kinds of loop share. Bad records are counted here, in order, so that timing changes nothing."""
+    """The state that both iterators share. It counts bad records in batch order, so timing changes nothing."""
 
-    def __init__(self, flow: Flow, identity: Callable[[], Mapping[str, Any]]) -> None:
-        self.flow, self.identity = flow, identity
+    def __init__(self, pipeline: Pipeline, identity: Callable[[], Mapping[str, Any]]) -> None:
+        self.pipeline, self.identity = pipeline, identity
         self.process = os.getpid()
-        self.next_number = flow.first
-        self.arrived: deque[Draft] = deque()
+        self.next_number = pipeline.first
+        self.arrived: deque[PendingBatch] = deque()
         self.bad_records: dict[object, str] = {}
         self.has_ended = False
-        self.meter = Meter("Compute", 1, "a faster stream would not help", flow.clock)
+        self.timer = StageTimer("Compute", 1, "a faster stream would not help", pipeline.clock)
         self._current_step: tuple[float, int, int] | None = None
-        for message in flow.source.damage:
+        for message in pipeline.source.damage:
             self._skip(message, message)
 
     def position(self) -> dict[str, Any]:
-        return write_position(self.next_number, self.flow.order.steps, self.identity())
+        return write_position(self.next_number, self.pipeline.order.steps, self.identity())
 
     def refuse_fork(self) -> None:
-        """A forked child has none of the run's threads, so it would wait for ever."""
+        """Raises in a forked child, which has none of the run's threads and so would wait for ever."""
         if os.getpid() != self.process:
             raise SettingError(
                 "this run was started before the process forked, and its threads stay in the parent; start a run in the"
@@ -49,37 +49,38 @@ class _Consumer:
             )
 
     def end_step(self) -> None:
+        """Records that the caller's loop has finished with the last batch."""
         if self._current_step:
             start, epoch, step = self._current_step
             self._current_step = None
-            self.meter.work(-1)
-            if self.flow.trace:
-                self.flow.trace.add(self.meter.name, 0, start, self.flow.clock(), epoch=epoch, step=step)
+            self.timer.work(-1)
+            if self.pipeline.trace:
+                self.pipeline.trace.add(self.timer.name, 0, start, self.pipeline.clock(), epoch=epoch, step=step)
 
     def next_batch(self) -> Batch | None:
-        """The next batch of those that have arrived, if any."""
+        """Returns the next batch that has arrived, or None. If the batch failed, this raises its error."""
         while self.arrived:
-            draft = self.arrived.popleft()
-            for index, message in draft.skipped.items():
+            pending = self.arrived.popleft()
+            for index, message in pending.skipped.items():
                 self._skip(index, message)
-            if isinstance(draft.error, StopIteration | StopAsyncIteration):  # it would look like the end of the data
-                raise RuntimeError(f"a stage raised {draft.error!r}") from draft.error
-            if draft.error is not None:
-                raise draft.error
+            if isinstance(pending.error, StopIteration | StopAsyncIteration):  # it would look like the end of the data
+                raise RuntimeError(f"a stage raised {pending.error!r}") from pending.error
+            if pending.error is not None:
+                raise pending.error
             self.next_number += 1
-            batch, draft.batch = draft.batch, None
+            batch, pending.batch = pending.batch, None
             assert batch is not None
-            if len(batch.records) or self.flow.order.settings.world_size > 1:
-                self.meter.wait("starved")
-                self.meter.work(+1)
-                self._current_step = self.flow.clock(), batch.epoch, batch.step
+            if len(batch.records) or self.pipeline.order.settings.world_size > 1:
+                self.timer.wait("starved")
+                self.timer.work(+1)
+                self._current_step = self.pipeline.clock(), batch.epoch, batch.step
                 return batch
         return None
 
     def _skip(self, key: object, message: str) -> None:
         if key in self.bad_records:
             return
-        allowed = self.flow.order.settings.max_bad_records
+        allowed = self.pipeline.order.settings.max_bad_records
         if len(self.bad_records) == allowed == 0:
             raise DataError(f"{message} (max_bad_records= on the source skips bad records)")
         if len(self.bad_records) == allowed:
@@ -91,7 +92,7 @@ class _Consumer:
         self.has_ended = True
         self.arrived.clear()
         self.end_step()
-        self.meter.wait(None)
+        self.timer.wait(None)
 
 
 class _Run:
@@ -101,7 +102,7 @@ class _Run:
 
     @property
     def position(self) -> dict[str, Any]:
-        """Where the run stands after the batches handed out: small, JSON-ready, and the same on every rank."""
+        """A small JSON-ready dict for `start=`, to resume after the batches so far. It is the same on every rank."""
         return self._consumer.position()
 
     @property
@@ -110,12 +111,12 @@ class _Run:
         return list(self._consumer.bad_records.values())
 
     def statistics(self) -> list[StageTimes]:
-        """Each stage's times so far. The last is the caller's own loop, from its first batch on."""
-        return [meter.times() for meter in (*self._consumer.flow.meters, self._consumer.meter)]
+        """Returns each stage's times so far. The last is the caller's own loop, from its first batch on."""
+        return [timer.times() for timer in (*self._consumer.pipeline.timers, self._consumer.timer)]
 
     def diagnosis(self) -> str:
-        """One sentence on which stage limits the run, and what to change."""
-        return diagnose([*self._consumer.flow.meters, self._consumer.meter])
+        """Returns one sentence on which stage limits the run, and what to change."""
+        return diagnose([*self._consumer.pipeline.timers, self._consumer.timer])
 
 
 class Batches(_Run):
@@ -124,10 +125,10 @@ class Batches(_Run):
     The stream also closes at its end, at an error, and when the last reference to it goes, as after a `break`.
     """
 
-    def __init__(self, flow: Flow, identity: Callable[[], Mapping[str, Any]]) -> None:
-        self._consumer = _Consumer(flow, identity)
-        self._bridge = Bridge(flow)
-        self._release = weakref.finalize(self, self._shut, self._bridge, flow, self._consumer.process)
+    def __init__(self, pipeline: Pipeline, identity: Callable[[], Mapping[str, Any]]) -> None:
+        self._consumer = _Consumer(pipeline, identity)
+        self._trio_thread = TrioThread(pipeline)
+        self._release = weakref.finalize(self, self._shut_down, self._trio_thread, pipeline, self._consumer.process)
 
     def __enter__(self) -> Self:
         return self
@@ -143,7 +144,7 @@ class Batches(_Run):
         self._consumer.end_step()
         try:
             while (batch := self._consumer.next_batch()) is None:
-                if self._consumer.has_ended or (packet := self._bridge.take()) is None:
+                if self._consumer.has_ended or (packet := self._trio_thread.take()) is None:
                     raise StopIteration
                 self._consumer.arrived.extend(packet)
         except BaseException:
@@ -152,7 +153,7 @@ class Batches(_Run):
         return batch
 
     def __length_hint__(self) -> int:
-        stop = self._consumer.flow.stop
+        stop = self._consumer.pipeline.stop
         return NotImplemented if stop is None else max(stop - self._consumer.next_number, 0)
 
     def close(self) -> None:
@@ -162,12 +163,12 @@ class Batches(_Run):
             self._release()
 
     @staticmethod
-    def _shut(bridge: "Bridge", flow: Flow, process: int) -> None:
+    def _shut_down(thread: "TrioThread", pipeline: Pipeline, process: int) -> None:
         if os.getpid() != process:  # the threads and the trace file are the parent's
             return
-        bridge.close()
-        if flow.trace:
-            flow.trace.close()
+        thread.close()
+        if pipeline.trace:
+            pipeline.trace.close()
 
 
 class AsyncBatches(_Run):
@@ -199,14 +200,14 @@ class AsyncBatches(_Run):
 
 
 @contextlib.asynccontextmanager
-async def run_in_trio(flow: Flow, identity: Callable[[], Mapping[str, Any]]) -> AsyncIterator[AsyncBatches]:
-    """Runs `flow` as tasks of the caller's trio loop, until the `async with` block ends."""
-    consumer, scope = _Consumer(flow, identity), trio.CancelScope()
-    sender, receiver = trio.open_memory_channel[Packet](flow.depth)
+async def run_in_trio(pipeline: Pipeline, identity: Callable[[], Mapping[str, Any]]) -> AsyncIterator[AsyncBatches]:
+    """Runs `pipeline` as tasks of the caller's trio loop, until the `async with` block ends."""
+    consumer, scope = _Consumer(pipeline, identity), trio.CancelScope()
+    sender, receiver = trio.open_memory_channel[Packet](pipeline.depth)
 
     async def produce() -> None:
         with scope, sender:
-            await flow.run(sender.send)
+            await pipeline.run(sender.send)
 
     failure = None
     try:
@@ -218,31 +219,34 @@ async def run_in_trio(flow: Flow, identity: Callable[[], Mapping[str, Any]]) -> 
                 failure = error
             scope.cancel()
     except BaseExceptionGroup as group:
-        failure = sole_error(group)
+        failure = unwrap_group(group)
     finally:
         consumer.end()
-        if flow.trace:
-            flow.trace.close()
+        if pipeline.trace:
+            pipeline.trace.close()
     if failure is not None:
         raise failure
 
 
-class Bridge:
-    """Starts `flow` at once, and keeps up to its depth of packets for `take`."""
+class TrioThread:
+    """Runs a pipeline in trio on a thread of its own, for callers that are not async or use another event loop.
 
-    def __init__(self, flow: Flow) -> None:
+    It starts at once, and keeps up to `pipeline.depth` packets waiting for `take`.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
         self._arrivals: queue.SimpleQueue[Packet | BaseException | None] = queue.SimpleQueue()
-        self._room = trio.Semaphore(flow.depth)
+        self._free_slots = trio.Semaphore(pipeline.depth)
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
         self._closed = False
-        self._thread = threading.Thread(target=self._conduct, args=(flow,), name="flowlayers trio", daemon=True)
+        self._thread = threading.Thread(target=self._run_trio, args=(pipeline,), name="flowlayers trio", daemon=True)
         self._thread.start()
 
     def take(self) -> Packet | None:
-        """The next packet, or None after the last. Ctrl-C interrupts the wait."""
+        """Returns the next packet, or None after the last. Ctrl-C interrupts the wait."""
         while True:
-            # A signal that lands on another thread does not wake this one, so it looks up now and then.
+            # A signal that lands on another thread does not wake this one, so the wait has a timeout.
             with contextlib.suppress(queue.Empty):
                 arrival = self._arrivals.get(timeout=0.2)
                 break
@@ -250,11 +254,11 @@ class Bridge:
             raise arrival
         if arrival is not None and self._token:
             with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self._room.release)
+                self._token.run_sync_soon(self._free_slots.release)
         return arrival
 
     def close(self) -> None:
-        """Cancels the flow, and waits for its threads."""
+        """Cancels the pipeline, and waits for its threads."""
         self._closed = True
         if self._token:
             with contextlib.suppress(trio.RunFinishedError):
@@ -265,26 +269,26 @@ class Bridge:
             self._arrivals.get()
         self._arrivals.put(None)
 
-    def _conduct(self, flow: Flow) -> None:
+    def _run_trio(self, pipeline: Pipeline) -> None:
         async def deliver(packet: Packet) -> None:
-            await self._room.acquire()
+            await self._free_slots.acquire()
             self._arrivals.put(packet)
 
         async def main() -> None:
             self._token = trio.lowlevel.current_trio_token()
             if not self._closed:
                 with self._scope:
-                    await flow.run(deliver)
+                    await pipeline.run(deliver)
 
         try:
             trio.run(main)
             self._arrivals.put(None)
         except BaseException as error:
-            self._arrivals.put(sole_error(error))
+            self._arrivals.put(unwrap_group(error))
 
 
-def sole_error(error: BaseException) -> BaseException:
-    """The error inside the groups that trio's nurseries wrap round it."""
+def unwrap_group(error: BaseException) -> BaseException:
+    """Returns the single error inside the exception groups that trio's nurseries wrap around it."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error

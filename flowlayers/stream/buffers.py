@@ -1,4 +1,4 @@
-"""Memory for batches, used again once nobody holds it. Fresh memory would cost a page fault every 4 KiB."""
+"""Reuses the memory of batches that nobody holds any more. Fresh memory would cost a page fault every 4 KiB."""
 
 import contextlib
 import math
@@ -12,8 +12,8 @@ _ALIGNMENT = 64  # a cache line, and what JAX needs to take an array without cop
 _SMALLEST = 1 << 16  # below this the allocator is as good as a pool
 
 
-class Buffers:
-    """A pool that allocates rather than waits. Any thread may use it.
+class BufferPool:
+    """A thread-safe pool of buffers. When none is free it allocates another, and never waits.
 
     It keeps up to `spare` free buffers; or more, if they are small, up to `spare_bytes`.
     """
@@ -23,27 +23,27 @@ class Buffers:
         self._free: deque[memoryview] = deque()
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
-        """A pickled pool is an empty one."""
+        """Pickles the pool without its buffers."""
         return type(self), (self.spare,)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """An uninitialised array. Its memory returns to the pool when it and every view or tensor of it are gone."""
+        """Returns an uninitialised array. Its memory is reused once it and all its views and tensors are gone."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _SMALLEST:
             return np.empty(shape, dtype)
-        memory = self._take(size)
-        # NumPy makes every view point at `owner`, because `owner` itself stands on something that is not an array.
+        memory = self._acquire(size)
+        # NumPy makes every view point at `owner`, because the base of `owner` is not an array.
         owner = np.frombuffer(memory, dtype)
-        weakref.finalize(owner, self._give_back, memory).atexit = False
+        weakref.finalize(owner, self._release, memory).atexit = False
         return owner.reshape(shape)
 
-    def _give_back(self, memory: memoryview) -> None:
+    def _release(self, memory: memoryview) -> None:
         self._free.append(memory)
         with contextlib.suppress(IndexError):  # another thread took the last one
             while len(self._free) > self.spare and sum(map(len, self._free.copy())) > self.spare_bytes:
                 self._free.popleft()
 
-    def _take(self, size: int) -> memoryview:
+    def _acquire(self, size: int) -> memoryview:
         for _ in range(len(self._free)):
             try:
                 memory = self._free.pop()

@@ -14,14 +14,14 @@ _ROUNDS = 8
 
 
 def make_key(*parts: int | str) -> int:
-    """A 63-bit key that depends on every part."""
+    """Returns a 63-bit key that depends on every part."""
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
 
 @njit(cache=True)
 def _draw(key: int, counter: int) -> np.uint64:
-    """Output `counter` of the SplitMix64 generator seeded with `key`."""
+    """Returns output number `counter` of the SplitMix64 generator seeded with `key`."""
     x = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -35,7 +35,7 @@ def _subkey(key: int, counter: int) -> int:
 
 @njit(cache=True)
 def uniform(key: int, places: np.ndarray, count: int) -> np.ndarray:
-    """(len(places), count) numbers in [0, 1). A row depends only on `key` and its place."""
+    """Returns (len(places), count) numbers in [0, 1). A row depends only on `key` and its place."""
     out = np.empty((len(places), count))
     for row in range(len(places)):
         own = _subkey(key, places[row])
@@ -46,7 +46,7 @@ def uniform(key: int, places: np.ndarray, count: int) -> np.ndarray:
 
 @njit(cache=True)
 def permute(key: int, variants: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """For each i, element `places[i]` of random permutation number `variants[i]` of `range(sizes[i])`.
+    """Returns, for each i, element `places[i]` of random permutation number `variants[i]` of `range(sizes[i])`.
 
     A Feistel network permutes the next power of four; applying it until the value is in range permutes `range(size)`.
     """

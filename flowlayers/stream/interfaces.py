@@ -1,4 +1,8 @@
-"""The three kinds of layer in a stream, as the runtime sees them."""
+"""The base classes of sources and parsers, and the internal interfaces through which a stream uses them.
+
+Every plain member of a source or a parser is public API. So each implements one protocol method, as `os.fspath` has
+paths do, which returns an internal object: a `Reader` or a `Transform`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -8,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import trio
 
-from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.counter_rng import make_key, uniform
 from flowlayers.stream.order import Groups
 from flowlayers.stream.rows import Record, Rows
@@ -40,28 +44,28 @@ class Reader:
 
 
 class DataLayer(ABC):
-    """Records that can be read in any order."""
+    """The start of a stream: a set of records that can be read in any order."""
 
     settings: Settings = Settings()
     color_order: str | None = None
     """How raw colour images are stored, if that is known. They are then handed on as RGB, and otherwise as stored."""
     damage: tuple[str, ...] = ()
-    """Losses found on opening, such as a torn tail. Each counts as one bad record."""
+    """The damage found on opening, such as a truncated end. Each counts as one bad record."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def describe(self, index: int) -> str:
-        """The source and key of a record, for messages."""
+        """Returns the source and key of a record, for messages."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Text that tells this data from other data, wherever it is stored."""
+        """Returns text that identifies the data, and is the same for a copy in another place."""
 
     @abstractmethod
     def with_settings(self, **changes: Any) -> Self:
-        """The same data under other settings."""
+        """Returns a source of the same data with other settings."""
 
     @abstractmethod
     def __reader__(self) -> Reader:
@@ -83,22 +87,25 @@ def first_record(source: DataLayer) -> Record:
 
 @dataclass(frozen=True)
 class Context:
-    """What a parser is given beside its rows. `number` is its position in the stream."""
+    """What a parser is given besides its rows.
+
+    `places` holds each row's index in the epoch's order, and `number` is the parser's index in the stream.
+    """
 
     seed: int
     epoch: int
     places: np.ndarray
     number: int
-    buffers: Buffers
+    buffers: BufferPool
     color_order: str | None
-    """That of the source of the field that the parser reads."""
+    """The colour order of the source that the parser's main field comes from."""
 
     def uniform(self, count: int) -> np.ndarray:
-        """`count` numbers in [0, 1) for each row, a function of the seed, the epoch, its place and the parser."""
+        """Returns `count` numbers in [0, 1) for each row, set by the seed, the epoch, its place and the parser."""
         return uniform(make_key(self.seed, "parser", self.epoch, self.number), self.places, count)
 
     def generator(self, row: int) -> np.random.Generator:
-        """A generator of the row's own, seeded by the same four things."""
+        """Returns a generator for one row, seeded by the seed, the epoch, the row's place and the parser."""
         return np.random.default_rng(make_key(self.seed, "parser", self.epoch, self.number, int(self.places[row])))
 
 

@@ -1,5 +1,9 @@
-"""Which record stands at which place of which epoch: a pure function, so that resuming is only a cursor."""
+"""Computes the order of the records. It is a pure function, so resuming needs only an epoch and a step.
 
+A "place" is an index into an epoch's order: place 0 holds the first record of the epoch's first batch.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +26,7 @@ class Groups:
 
 
 def apportion(total: int, weights: np.ndarray) -> np.ndarray:
-    """Whole numbers that sum to `total`, each within 1 of its share by `weights`."""
+    """Returns whole numbers that sum to `total`, each within 1 of its share by `weights`."""
     shares = weights * (total / weights.sum())
     counts = np.floor(shares).astype(np.int64)
     counts[np.argsort(counts - shares, kind="stable")[: total - counts.sum()]] += 1
@@ -30,8 +34,8 @@ def apportion(total: int, weights: np.ndarray) -> np.ndarray:
 
 
 def share_of(count: int, rank: int, ranks: int) -> range:
-    """The rows of a batch of `count` that go to `rank`. Shares differ by at most 1."""
-    return range(-(-count * rank // ranks), -(-count * (rank + 1) // ranks))
+    """Returns the rows of a batch of `count` that go to `rank`. The ranks' shares differ by at most one row."""
+    return range(math.ceil(count * rank / ranks), math.ceil(count * (rank + 1) / ranks))
 
 
 class Order:
@@ -42,7 +46,7 @@ class Order:
         self._count, self._groups = count, groups
         self._size = settings.epoch_size or count
         batch = settings.batch_size
-        self.steps = self._size // batch if settings.last_batch == "drop" else -(-self._size // batch)
+        self.steps = self._size // batch if settings.last_batch == "drop" else (self._size + batch - 1) // batch
         if self.steps == 0:
             raise SettingError(f"last_batch='drop' leaves nothing: {self._size} records fill no batch of {batch}")
         if groups is not None and settings.shuffle == "block":
@@ -54,7 +58,7 @@ class Order:
         self._skip = make_key(settings.seed, "skip") % settings.random_skip if settings.random_skip else 0
 
     def places(self, step: int) -> np.ndarray:
-        """This rank's slice of the places that make up batch `step`. A short last batch may leave it empty."""
+        """Returns this rank's slice of the places that make up batch `step`. A short last batch may leave it empty."""
         settings = self.settings
         first, count = step * settings.batch_size, settings.batch_size
         if settings.last_batch == "keep":
@@ -63,7 +67,7 @@ class Order:
         return np.arange(first + own.start, first + own.stop)
 
     def records(self, epoch: int, places: np.ndarray) -> np.ndarray:
-        """The indices of the records at `places` of `epoch`."""
+        """Returns the indices of the records at `places` of `epoch`."""
         if not self._random:
             stride = self.steps * self.settings.batch_size if self.settings.last_batch == "wrap" else self._size
             return (places + (epoch * stride + self._skip)) % self._count
@@ -75,8 +79,8 @@ class Order:
             return self._shuffle_blocks(passes, places)
         return permute(self._key, passes, places, np.full(len(places), self._count))
 
-    def stand_ins(self, epoch: int, places: np.ndarray, attempt: int) -> np.ndarray:
-        """Records to take the place of bad ones: the same whatever the worker, the rank or the time."""
+    def replacements(self, epoch: int, places: np.ndarray, attempt: int) -> np.ndarray:
+        """Returns the records that replace bad ones at `places`, the same for any worker, rank or timing."""
         draws = uniform(make_key(self.settings.seed, "refill", epoch, attempt), places, 1)[:, 0]
         return self.records(epoch, (draws * self._size).astype(np.int64))
 
@@ -89,20 +93,20 @@ class Order:
         blocks, within = np.divmod(places, size)
         full = blocks < count // size
         blocks[full] = permute(self._key ^ 1, passes[full], blocks[full], np.full(full.sum(), count // size))
-        # Turning the whole data moves the blocks' edges, and the short last block, from pass to pass.
-        turn = (uniform(self._key ^ 2, passes, 1)[:, 0] * count).astype(np.int64)
-        return (blocks * size + within + turn) % count
+        # Rotating the whole data set moves the blocks' edges, and the short last block, from pass to pass.
+        rotation = (uniform(self._key ^ 2, passes, 1)[:, 0] * count).astype(np.int64)
+        return (blocks * size + within + rotation) % count
 
     def _draw_from_groups(self, groups: Groups, epoch: int, places: np.ndarray) -> np.ndarray:
-        """Each group has a quota of the epoch's places, and deals out all its records before it repeats one."""
-        # Quotas are differences of running totals, so that a share below one record an epoch still gets its turns.
+        """Gives each group its share of the epoch. A group repeats no record until it has given them all."""
+        # Quotas are differences of running totals, so that a share below one record an epoch is still drawn.
         shares = np.cumsum(groups.weights)
         before, after = (np.rint(shares / shares[-1] * (self._size * e)).astype(np.int64) for e in (epoch, epoch + 1))
         ends = np.maximum.accumulate(np.minimum(after - before, self._size))
         slots = permute(self._key, np.full(len(places), epoch), places, np.full(len(places), self._size))
         group = np.searchsorted(ends, slots, side="right")
-        dealt = np.diff(before, prepend=0)[group] + slots - np.append(0, ends)[group]
+        drawn = np.diff(before, prepend=0)[group] + slots - np.append(0, ends)[group]
         sizes = np.diff(groups.starts)[group]
-        passes, within = np.divmod(dealt, sizes)
+        passes, within = np.divmod(drawn, sizes)
         chosen = groups.starts[group] + permute(self._key ^ 1, passes * len(ends) + group, within, sizes)
         return chosen if groups.members is None else groups.members[chosen].astype(np.int64)

@@ -1,4 +1,4 @@
-"""One run of a stream: its layers laid out as stages."""
+"""Lays out a stream's source, parsers and Prefetch as concurrent stages, for one run."""
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -8,17 +8,17 @@ from typing import Any
 from flowlayers.checks import whole
 from flowlayers.errors import SettingError
 from flowlayers.stream.batch import Batch
-from flowlayers.stream.batch_builder import Assembly, Draft, guarded
-from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.batch_builder import BatchBuilder, PendingBatch, catch_errors
+from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.stage import Stage, run_stages
-from flowlayers.stream.statistics import Meter, Trace
-from flowlayers.stream.worker import Crew, Worker
+from flowlayers.stream.statistics import StageTimer, Trace
+from flowlayers.stream.worker import Worker, WorkerPool
 from flowlayers.threads import cpus_per_rank
 
-Packet = list[Draft]
-"""What moves from stage to stage: one batch, or several small ones, whose main cost would be the thread hops."""
+Packet = list[PendingBatch]
+"""The unit that moves between stages. Small batches move in groups, since switching threads is their main cost."""
 _PACKET_BATCHES = 8
 _PACKET_BYTES = 8 << 20
 
@@ -45,7 +45,7 @@ class Prefetch:
             raise SettingError(f"Prefetch's upload must be a function, but is {self.upload!r}")
 
 
-class Flow:
+class Pipeline:
     """Makes the batches numbered `first` up to `stop`, counted over all epochs. With no `stop` it is endless."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Flow:
         parsers: Sequence[Parser],
         prefetch: Prefetch,
         order: Order,
-        buffers: Buffers,
+        buffers: BufferPool,
         first: int,
         stop: int | None,
         workers: int,
@@ -64,23 +64,23 @@ class Flow:
         self.source, self.order, self.first, self.stop = source, order, first, stop
         self.depth, self.clock, self.trace = prefetch.depth, clock, trace
         self._upload = prefetch.upload
-        self._crew = Crew()
+        self._pool = WorkerPool()
         reader = reader_of(source)
         runs_user_code = self._upload is not None or any(transform_of(parser).runs_user_code for parser in parsers)
         self._may_group = reader.is_local and not runs_user_code
         self._packet_size = 1
         buffers.spare = workers + prefetch.depth + 3
         buffers.spare_bytes = buffers.spare * _PACKET_BYTES
-        self._assembly = Assembly(source, parsers, order, buffers)
+        self._builder = BatchBuilder(source, parsers, order, buffers)
 
         self._stages: list[Stage[Packet]] = []
         readers = source.settings.readers or reader.threads
-        self._add_stage(type(source).__name__, readers, _READ_ADVICE, self._assembly.read)
+        self._add_stage(type(source).__name__, readers, _READ_ADVICE, self._builder.read)
         self._add_parser_stages(parsers, workers)
         if self._upload is not None:
             self._add_stage("Upload", 1, "upload less, such as images with dtype='uint8'", self._upload_packet)
-        self._outlet = Meter("Prefetch", 1, "raise Prefetch's depth", clock)
-        self.meters = [*(stage.meter for stage in self._stages), self._outlet]
+        self._prefetch_timer = StageTimer("Prefetch", 1, "raise Prefetch's depth", clock)
+        self.timers = [*(stage.timer for stage in self._stages), self._prefetch_timer]
 
     async def run(self, deliver: Callable[[Packet], Awaitable[None]]) -> None:
         """Delivers every packet in order. However it ends, its threads end with it."""
@@ -93,17 +93,17 @@ class Flow:
             await deliver(packet)
 
         try:
-            await run_stages(self._packets(), self._stages, measure_and_deliver, self._outlet)
+            await run_stages(self._packets(), self._stages, measure_and_deliver, self._prefetch_timer)
         finally:
-            await self._crew.dismiss()
+            await self._pool.close()
 
     def _packets(self) -> Iterator[Packet]:
         numbers = itertools.count(self.first) if self.stop is None else iter(range(self.first, self.stop))
         while some := list(itertools.islice(numbers, self._packet_size)):
-            yield [Draft(*divmod(number, self.order.steps)) for number in some]
+            yield [PendingBatch(*divmod(number, self.order.steps)) for number in some]
 
     def _add_parser_stages(self, parsers: Sequence[Parser], workers: int) -> None:
-        """Neighbouring parsers share one stage, unless one has a concurrency of its own."""
+        """Adds one stage for each run of neighbouring parsers. A parser with its own concurrency gets its own."""
         transforms = [transform_of(parser) for parser in parsers]
         start = 0
         for stop, transform in enumerate(transforms, 1):
@@ -111,7 +111,7 @@ class Flow:
                 continue
 
             async def parse(packet: Packet, worker: Worker, stop: int = stop) -> None:
-                await self._assembly.parse(packet, stop, worker)
+                await self._builder.parse(packet, stop, worker)
 
             name = " | ".join(type(parser).__name__ for parser in parsers[start:stop])
             if transform.concurrency is not None:
@@ -126,9 +126,9 @@ class Flow:
             start = stop
 
     def _add_stage(self, name: str, count: int, advice: str, work: Callable[[Packet, Worker], Awaitable[None]]) -> None:
-        if any(stage.meter.name == name for stage in self._stages):
+        if any(stage.timer.name == name for stage in self._stages):
             name = f"{name} (stage {len(self._stages) + 1})"
-        workers = [self._crew.hire(f"{name} {number}") for number in range(count)]
+        workers = [self._pool.add(f"{name} {number}") for number in range(count)]
 
         async def traced(packet: Packet, number: int) -> None:
             start = self.clock()
@@ -136,12 +136,12 @@ class Flow:
             if self.trace:
                 self.trace.add(name, number, start, self.clock(), epoch=packet[0].epoch, step=packet[0].step)
 
-        self._stages.append(Stage(traced, Meter(name, count, advice, self.clock)))
+        self._stages.append(Stage(traced, StageTimer(name, count, advice, self.clock)))
 
     async def _upload_packet(self, packet: Packet, worker: Worker) -> None:
-        def upload(draft: Draft) -> None:
-            batch = draft.batch
+        def upload(pending: PendingBatch) -> None:
+            batch = pending.batch
             assert batch is not None and self._upload is not None
-            draft.batch = Batch(self._upload(batch), batch.epoch, batch.step, batch.records, self.source.describe)
+            pending.batch = Batch(self._upload(batch), batch.epoch, batch.step, batch.records, self.source.describe)
 
-        await worker.run(guarded, upload, packet)
+        await worker.run(catch_errors, upload, packet)

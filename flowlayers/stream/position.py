@@ -1,4 +1,4 @@
-"""Positions: a cursor, and enough about the stream to refuse a cursor from another one."""
+"""Reads and writes positions. A position is an epoch and a step, with enough to recognise its stream."""
 
 import hashlib
 import json
@@ -14,12 +14,12 @@ _BLOCK_SETTINGS = ("block_size", "block_window")
 
 
 def digest(*parts: object) -> str:
-    """A short hash of JSON-ready values."""
+    """Returns a short hash of JSON-ready values."""
     return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
 def identify(source: DataLayer, parsers: Sequence[Parser]) -> dict[str, Any]:
-    """All that decides the global batches, and nothing that does not: no path, rank, worker count or depth."""
+    """Returns everything that decides the global batches. Paths, ranks, workers and depth do not, and are left out."""
     names = _SETTINGS + (_BLOCK_SETTINGS if source.settings.shuffle == "block" else ())
     return {
         "records": len(source),
@@ -30,13 +30,13 @@ def identify(source: DataLayer, parsers: Sequence[Parser]) -> dict[str, Any]:
 
 
 def write_position(number: int, steps: int, identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The position before batch `number`, counted over epochs of `steps` batches."""
+    """Returns the position before batch `number`, counted over epochs of `steps` batches."""
     epoch, step = divmod(number, steps)
     return {"version": VERSION, "epoch": epoch, "step": step, **identity}
 
 
 def read_position(position: object, steps: int, identity: Mapping[str, Any]) -> int:
-    """The number of the next batch, if `position` comes from a stream with this `identity`."""
+    """Returns the number of the next batch, if `position` comes from a stream with this `identity`."""
     if not isinstance(position, Mapping) or "version" not in position:
         raise SettingError(f"start= takes the `position` of an earlier run, not {position!r}")
     if position["version"] != VERSION:

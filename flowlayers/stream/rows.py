@@ -15,21 +15,22 @@ _WHOLE = re.compile(rb"\s*[+-]?\d{1,18}\s*")
 
 @dataclass
 class Rows:
-    """`count` records. A column is one array with a row for each record, or else a list, with None for a missing value.
+    """Holds `count` records by column. A column is an array with a row for each record, or else a list.
 
-    `bad` says why some rows cannot be used; their values mean nothing. `may_differ` tells a parser that a later one
-    takes its output a record at a time, so it need not have one shape; `uneven` names the fields where it has not.
+    None in a list is a missing value. `bad` maps each unusable row to the reason, and that row's values mean nothing.
+    `may_be_ragged` tells a parser that its output need not have one shape, because the next parser reads it one record
+    at a time. `ragged` names the fields whose rows do differ in shape.
     """
 
     count: int
     fields: dict[str, Column] = field(default_factory=dict)
     bad: dict[int, str] = field(default_factory=dict)
-    may_differ: bool = False
-    uneven: set[str] = field(default_factory=set)
+    may_be_ragged: bool = False
+    ragged: set[str] = field(default_factory=set)
 
     @classmethod
     def from_records(cls, records: Sequence[Mapping[str, Any] | str]) -> "Rows":
-        """Rows from records, where a string stands for a bad record and says what is wrong with it."""
+        """Builds rows from records. A string stands for a bad record, and says what is wrong with it."""
         rows = cls(len(records))
         for row, record in enumerate(records):
             if isinstance(record, str):
@@ -50,11 +51,11 @@ class Rows:
         return sum(len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 8) for value in values)
 
     def record(self, row: int) -> Record:
-        """The fields of one row."""
+        """Returns the fields of one row."""
         return {name: value for name, column in self.fields.items() if (value := column[row]) is not None}
 
     def column(self, name: str) -> Column:
-        """The column of field `name`. Rows that lack the field are marked bad."""
+        """Returns the column of field `name`. Rows that lack the field are marked bad."""
         column = self.fields[name] if name in self.fields else [None] * self.count
         if isinstance(column, list):
             for row, value in enumerate(column):
@@ -63,7 +64,7 @@ class Rows:
         return column
 
     def split(self, counts: Sequence[int]) -> Iterator["Rows"]:
-        """Consecutive parts of so many rows."""
+        """Splits the rows into consecutive parts of the given sizes."""
         start = 0
         for count in counts:
             fields = {name: column[start : start + count] for name, column in self.fields.items()}
@@ -71,7 +72,7 @@ class Rows:
             start += count
 
     def put(self, rows: Sequence[int], other: "Rows") -> None:
-        """Replaces the ascending `rows` by the rows of `other`, in new columns."""
+        """Replaces `rows`, which must ascend, with the rows of `other`. The old columns are not written to."""
         if len(rows) == self.count:
             self.fields, self.bad = dict(other.fields), dict(other.bad)
             return
@@ -95,7 +96,7 @@ def _alike(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def stack(column: Column) -> np.ndarray:
-    """The column as one array: numeric if its values are numbers or arrays of one shape, and of objects otherwise."""
+    """Stacks a column: into a numeric array if it holds numbers or arrays of one shape, and otherwise into objects."""
     if isinstance(column, np.ndarray):
         return column
     numeric = all(isinstance(value, np.ndarray | np.number | np.bool_ | int | float) for value in column)
@@ -105,12 +106,12 @@ def stack(column: Column) -> np.ndarray:
 
 
 def as_objects(column: Column) -> np.ndarray:
-    """The column as (N,) objects, also if its values have one shape."""
+    """Returns the column as (N,) objects, also if its values have one shape."""
     return np.fromiter(column, dtype=object, count=len(column))
 
 
 def class_number(value: object) -> int | None:
-    """`value` as an int, if it is one whole number: a number, an array of one element, or digits as text."""
+    """Returns `value` as an int, if it is one whole number: a number, an array of one element, or digits as text."""
     if isinstance(value, str):
         value = value.encode(errors="replace")
     if isinstance(value, bytes):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from flowlayers.checks import one_of, whole
 from flowlayers.errors import SettingError
 
-_LEAST = {
+_MINIMUM = {
     "batch_size": 1,
     "seed": 0,
     "block_size": 1,
@@ -58,7 +58,7 @@ class Settings:
     readers: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
+        for name, least in _MINIMUM.items():
             value = getattr(self, name)
             if value is not None or name not in ("epoch_size", "readers"):
                 object.__setattr__(self, name, whole(name, value, least))

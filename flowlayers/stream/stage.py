@@ -1,4 +1,4 @@
-"""Concurrent stages joined by bounded channels, with order kept. Nothing here knows what flows."""
+"""Runs items through concurrent stages that are joined by bounded channels, and keeps them in order."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,23 +6,23 @@ from typing import Generic, TypeVar
 
 import trio
 
-from flowlayers.stream.statistics import Meter
+from flowlayers.stream.statistics import StageTimer
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Stage(Generic[T]):
-    """`work(item, worker)` changes an item in place, on up to `meter.workers` items at once."""
+    """One stage. `work(item, worker)` changes an item in place, and runs on up to `timer.workers` items at once."""
 
     work: Callable[[T, int], Awaitable[None]]
-    meter: Meter
+    timer: StageTimer
 
 
 async def run_stages(
-    items: Iterator[T], stages: Sequence[Stage[T]], deliver: Callable[[T], Awaitable[None]], outlet: Meter
+    items: Iterator[T], stages: Sequence[Stage[T]], deliver: Callable[[T], Awaitable[None]], delivery_timer: StageTimer
 ) -> None:
-    """Takes `items` through `stages` and delivers them in their first order. `outlet` times the delivery.
+    """Runs `items` through `stages`, and delivers them in their original order.
 
     An item enters a stage's output channel when its work *starts*, with an event that tells when it is done. That keeps
     the order while workers overtake each other, and makes the channel's size a bound on work in progress too: while
@@ -37,20 +37,20 @@ async def run_stages(
     take: Callable[[], Awaitable[T]] = first
     async with trio.open_nursery() as nursery:
         for stage in stages:
-            channel: _Channel[T] = _Channel(stage.meter.workers)
-            nursery.start_soon(_dispatch, stage, take, channel, name=stage.meter.name)
+            channel: _Channel[T] = _Channel(stage.timer.workers)
+            nursery.start_soon(_dispatch, stage, take, channel, name=stage.timer.name)
             take = channel.take
         try:
             while True:
-                outlet.wait("starved")
+                delivery_timer.wait("starved")
                 item = await take()
-                outlet.wait("blocked")
+                delivery_timer.wait("blocked")
                 await deliver(item)
                 del item
         except trio.EndOfChannel:
             pass
         finally:
-            outlet.wait(None)
+            delivery_timer.wait(None)
 
 
 class _Channel(Generic[T]):
@@ -65,17 +65,17 @@ class _Channel(Generic[T]):
 
 
 async def _dispatch(stage: Stage[T], take: Callable[[], Awaitable[T]], output: _Channel[T]) -> None:
-    meter = stage.meter
-    release, idle = trio.open_memory_channel[int](meter.workers)
-    for worker in range(meter.workers):
+    timer = stage.timer
+    release, idle = trio.open_memory_channel[int](timer.workers)
+    for worker in range(timer.workers):
         release.send_nowait(worker)
 
     async def work(item: T, worker: int, done: trio.Event) -> None:
-        meter.work(+1)
+        timer.work(+1)
         try:
             await stage.work(item, worker)
         finally:
-            meter.work(-1)
+            timer.work(-1)
         done.set()
         release.send_nowait(worker)
 
@@ -83,13 +83,13 @@ async def _dispatch(stage: Stage[T], take: Callable[[], Awaitable[T]], output: _
         try:
             while True:
                 worker = await idle.receive()
-                meter.wait("starved")
+                timer.wait("starved")
                 item, done = await take(), trio.Event()
-                meter.wait("blocked")
+                timer.wait("blocked")
                 await output.sender.send((item, done))
                 nursery.start_soon(work, item, worker, done)
                 del item
         except trio.EndOfChannel:
             pass
         finally:
-            meter.wait(None)
+            timer.wait(None)

@@ -30,8 +30,8 @@ class StageTimes:
         return self.busy / total if total else 0.0
 
 
-class Meter:
-    """Keeps the times of one stage. Idle workers are charged to whatever the stage last waited for."""
+class StageTimer:
+    """Times one stage. An idle worker's time counts towards whatever the stage last waited for."""
 
     def __init__(self, name: str, workers: int, advice: str, clock: Callable[[], float]) -> None:
         self.name, self.workers, self.advice, self.clock = name, workers, advice, clock
@@ -42,26 +42,26 @@ class Meter:
         self._lock = threading.Lock()
 
     def wait(self, reason: Wait | None) -> None:
-        """From now on, idle workers wait for `reason`. None stops their clock."""
+        """Counts idle time as `reason` from now on. With None, idle time is not counted."""
         self._change(0, reason)
 
     def work(self, change: int) -> None:
-        """From now on, `change` more workers are busy."""
+        """Adds `change` to the number of busy workers."""
         self._change(change, self._wait)
 
     def times(self) -> StageTimes:
-        """The times up to now."""
+        """Returns the times up to now."""
         with self._lock:
-            self._settle()
+            self._accumulate()
             return StageTimes(self.name, self.workers, **self._seconds)
 
     def _change(self, change: int, wait: Wait | None) -> None:
         with self._lock:
-            self._settle()
+            self._accumulate()
             self._busy += change
             self._wait = wait
 
-    def _settle(self) -> None:
+    def _accumulate(self) -> None:
         now = self.clock()
         share = (now - self._since) / self.workers
         self._since = now
@@ -70,23 +70,26 @@ class Meter:
             self._seconds[self._wait] += share * (self.workers - self._busy)
 
 
-def diagnose(meters: Sequence[Meter]) -> str:
-    """One sentence on which stage limits the run, and what to change. The last meter is the consumer's."""
-    *stages, loop = (meter.times() for meter in meters)
+def diagnose(timers: Sequence[StageTimer]) -> str:
+    """Says in one sentence which stage limits the run, and what to change. The last timer is the caller's loop."""
+    *stages, loop = (timer.times() for timer in timers)
     if loop.busy + loop.starved == 0:
         return "No batch has been used yet, so nothing can be said about speed."
     waited = 1 - loop.busy_share
     if waited < _NEGLIGIBLE:
-        return f"Compute limits this run: it waited for data {waited:.0%} of the time, so {meters[-1].advice}."
-    slowest, meter = max(zip(stages, meters, strict=False), key=lambda pair: pair[0].busy_share)
+        return f"Compute limits this run: it waited for data {waited:.0%} of the time, so {timers[-1].advice}."
+    slowest, timer = max(zip(stages, timers, strict=False), key=lambda pair: pair[0].busy_share)
     return (
         f"{slowest.name} limits this run: it was busy {slowest.busy_share:.0%} of the time, and compute waited for"
-        f" data {waited:.0%} of the time; {meter.advice}."
+        f" data {waited:.0%} of the time; {timer.advice}."
     )
 
 
 class Trace:
-    """Writes each span as it ends, so that a long run holds none in memory. Any thread may add one."""
+    """Writes a timeline in the Chrome trace format, which Perfetto reads. Any thread may add a span.
+
+    Each span is written as it ends, so that a long run keeps none in memory.
+    """
 
     def __init__(self, path: str | os.PathLike[str], start: float) -> None:
         try:

@@ -1,4 +1,4 @@
-"""A stream: a source, its parsers and a Prefetch, described and ready to run any number of times."""
+"""The Stream class, which describes a source, its parsers and a Prefetch, and can be run any number of times."""
 
 import contextlib
 import dataclasses
@@ -14,10 +14,10 @@ import trio
 from flowlayers.checks import whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.batches import AsyncBatches, Batches, run_in_trio
-from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
-from flowlayers.stream.pipeline import Flow, Prefetch
+from flowlayers.stream.pipeline import Pipeline, Prefetch
 from flowlayers.stream.position import identify, read_position
 from flowlayers.stream.statistics import Trace
 from flowlayers.threads import cpus_per_rank
@@ -29,7 +29,7 @@ TracePath = str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """Made with `source | parser | ... | Prefetch()`. Between runs it holds only spare memory for batches.
+    """A data pipeline, made with `source | parser | ... | Prefetch()`. Between runs it holds only spare memory.
 
     Its batches depend on the data, the settings and the epoch, and never on timing or the number of workers.
     """
@@ -66,10 +66,10 @@ class Stream:
         return getattr(self.source, "classes", None)
 
     def epoch(self, number: int, *, workers: int | None = None) -> Batches:
-        """The batches of one epoch, for a plain `for` loop."""
+        """Returns the batches of one epoch, for a plain `for` loop."""
         first = whole("the epoch", number, 0) * self.steps_per_epoch
-        flow = self._flow(first, first + self.steps_per_epoch, workers, time.perf_counter, None)
-        return Batches(flow, lambda: self._identity)
+        pipeline = self._pipeline(first, first + self.steps_per_epoch, workers, time.perf_counter, None)
+        return Batches(pipeline, lambda: self._identity)
 
     def run(
         self,
@@ -86,8 +86,8 @@ class Stream:
         start: the `position` of an earlier run. The records before it are not read.
         trace: a file to write a timeline to, for Perfetto or chrome://tracing.
         """
-        flow = self._flow(*self._span(epochs, start), workers, time.perf_counter, trace)
-        return Batches(flow, lambda: self._identity)
+        pipeline = self._pipeline(*self._span(epochs, start), workers, time.perf_counter, trace)
+        return Batches(pipeline, lambda: self._identity)
 
     @contextlib.asynccontextmanager
     async def open(
@@ -98,25 +98,27 @@ class Stream:
         start: Position | None = None,
         trace: TracePath | None = None,
     ) -> AsyncIterator[AsyncBatches]:
-        """As `run`, inside trio: the stages are tasks of the caller's loop, and end with the `async with` block."""
-        flow = self._flow(*self._span(epochs, start), workers, trio.lowlevel.current_clock().current_time, trace)
-        async with run_in_trio(flow, lambda: self._identity) as batches:
+        """Starts the stream as `run` does, but as tasks of the caller's trio loop, which end with the block."""
+        pipeline = self._pipeline(
+            *self._span(epochs, start), workers, trio.lowlevel.current_clock().current_time, trace
+        )
+        async with run_in_trio(pipeline, lambda: self._identity) as batches:
             yield batches
 
     def with_settings(self, **changes: Any) -> "Stream":
-        """The same stream with other settings of its source, such as `rank=` and `world_size=`."""
+        """Returns the same stream with other settings of its source, such as `rank=` and `world_size=`."""
         return dataclasses.replace(self, source=self.source.with_settings(**changes))
 
     def reseeded(self, seed: int) -> "Stream":
-        """The same stream with another order and other random draws. A split keeps its records."""
+        """Returns the same stream with another order and other random draws. A split keeps its records."""
         return self.with_settings(seed=seed)
 
     def for_evaluation(self) -> "Stream":
-        """The same stream, but a skipped record makes its batch shorter, so that no other record counts twice."""
+        """Returns the same stream, but a skipped record shortens its batch, so that no other counts twice."""
         return self.with_settings(refill=False)
 
     def preprocessing(self) -> dict[str, Any]:
-        """What its image parsers do when nothing is random: versioned, JSON-ready, and read by `parsers.prepare`."""
+        """Describes what the image parsers do when nothing is random, as JSON values for `parsers.prepare`."""
         fields: dict[str, Any] = {}
         mapped: list[str] = []
         for transform in map(transform_of, self.parsers):
@@ -132,9 +134,9 @@ class Stream:
         return Order(len(self.source), self.source.settings, reader_of(self.source).groups())
 
     @cached_property
-    def _buffers(self) -> Buffers:
-        """Kept from run to run, so that a loop over `epoch` does not fault its memory in again each time."""
-        return Buffers()
+    def _buffers(self) -> BufferPool:
+        """The pool is kept between runs, so that a loop over `epoch` does not page its memory in each time."""
+        return BufferPool()
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -144,10 +146,10 @@ class Stream:
         first = 0 if start is None else read_position(start, self.steps_per_epoch, self._identity)
         return first, None if epochs is None else whole("epochs", epochs, 0) * self.steps_per_epoch
 
-    def _flow(
+    def _pipeline(
         self, first: int, stop: int | None, workers: int | None, clock: Callable[[], float], path: TracePath | None
-    ) -> Flow:
+    ) -> Pipeline:
         workers = cpus_per_rank() if workers is None else whole("workers", workers, 1)
         order, prefetch = self._order, self.prefetch or Prefetch()
         trace = None if path is None else Trace(path, clock())
-        return Flow(self.source, self.parsers, prefetch, order, self._buffers, first, stop, workers, clock, trace)
+        return Pipeline(self.source, self.parsers, prefetch, order, self._buffers, first, stop, workers, clock, trace)

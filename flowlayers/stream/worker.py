@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import trio
 
 T = TypeVar("T")
-_GRACE = 0.7
+_JOIN_SECONDS = 0.7
 """Seconds to wait for a thread. One that is stuck in a user's function or the compiler ends when that returns."""
 
 
 class Stopped(BaseException):
-    """Unwinds a worker whose stream was closed."""
+    """Raised on a worker's thread to abandon its work, once its stream has been closed."""
 
 
 class _Local(threading.local):
@@ -36,7 +36,7 @@ def check_stopped() -> None:
 
 
 def pause(seconds: float) -> None:
-    """Sleeps, but not past the closing of the stream."""
+    """Sleeps for `seconds`, or raises `Stopped` as soon as the stream is closed."""
     _local.stop.wait(seconds)
     check_stopped()
 
@@ -67,7 +67,7 @@ class Worker:
         await done.wait()
         return result.result()
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         """Lets the thread end after its present call."""
         self._calls.put(None)
 
@@ -78,24 +78,24 @@ class Worker:
             del call  # it holds a batch, whose memory should be free while this thread waits
 
 
-class Crew:
-    """All the workers of one run."""
+class WorkerPool:
+    """The worker threads of one run, which are stopped together."""
 
     def __init__(self) -> None:
         self._stop = threading.Event()
         self._workers: list[Worker] = []
 
-    def hire(self, name: str) -> Worker:
-        """A new worker."""
+    def add(self, name: str) -> Worker:
+        """Adds a worker and returns it."""
         self._workers.append(Worker(f"flowlayers {name}", self._stop))
         return self._workers[-1]
 
-    async def dismiss(self) -> None:
+    async def close(self) -> None:
         """Stops every worker and waits for the threads to end, even when cancelled."""
         self._stop.set()
         for worker in self._workers:
-            worker.dismiss()
-        deadline = time.monotonic() + _GRACE
+            worker.close()
+        deadline = time.monotonic() + _JOIN_SECONDS
         for worker in self._workers:
             # Real time, in short waits: trio's clock may be a mock, and the user's other tasks must keep running.
             while worker.thread.is_alive() and time.monotonic() < deadline:

@@ -12,7 +12,7 @@ import numpy as np
 
 from flowlayers.data import Folder, Source, train_test
 from flowlayers.data.detect import open_source
-from flowlayers.data.image_folder import names_decide
+from flowlayers.data.image_folder import without_order_warning
 from flowlayers.data.names import some_of
 from flowlayers.data.relabelling import relabelled
 from flowlayers.data.train_test import held_out_part, image_parts, is_packed
@@ -40,7 +40,7 @@ def open_test_data(path: str, root: str | None = None) -> Source:
         return train_test(path)[1]
     if parts := image_parts(folder):
         path = str(held_out_part(parts, ("test", "val")))
-    with names_decide():
+    with without_order_warning():
         return open_source([path], root)
 
 

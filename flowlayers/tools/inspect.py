@@ -12,7 +12,7 @@ import numpy as np
 
 from flowlayers.checks import whole
 from flowlayers.data import Folder, Lmdb, Source
-from flowlayers.data.source import PLAIN_ORDER, spread
+from flowlayers.data.source import PLAIN_ORDER, evenly_spaced
 from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
@@ -71,7 +71,7 @@ def samples_of(source: Source) -> Stream:
     from flowlayers.report.samples import SAMPLES  # It loads the layers, which reading data does not need.
 
     settings = PLAIN_ORDER | {"batch_size": 1, "max_bad_records": len(source) + len(source.damage)}
-    some = source.subset(spread(len(source), SAMPLES), **settings)
+    some = source.subset(evenly_spaced(len(source), SAMPLES), **settings)
     if isinstance(source, Lmdb) and has_unknown_colors(some):
         logging.getLogger("flowlayers").warning(f"{source!r} records no colour order; it is drawn as Caffe's, BGR")
         return some | Image(color="bgr")

@@ -13,7 +13,7 @@ import numpy as np
 
 from flowlayers.checks import one_of
 from flowlayers.data import Source, Tar, write_lmdb, write_shard, write_tar
-from flowlayers.data.source import PLAIN_ORDER, spread
+from flowlayers.data.source import PLAIN_ORDER, evenly_spaced
 from flowlayers.data.storage import PathLike
 from flowlayers.data.tar import in_packing_order
 from flowlayers.data.writing import Contents
@@ -112,7 +112,7 @@ def pack(
 
 def _has_labels(source: Source) -> bool:
     """Whether any of some evenly spaced records has a label."""
-    rows = source._read(np.array(spread(len(source), _SAMPLED)))
+    rows = source._read(np.array(evenly_spaced(len(source), _SAMPLED)))
     return any("label" in rows.record(row) for row in range(rows.count) if row not in rows.bad)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers import interop
-from flowlayers.data.names import is_image_name, is_litter
+from flowlayers.data.names import is_hidden, is_image_name
 from flowlayers.errors import DataError, SettingError
 from flowlayers.layers import BatchNorm, Reshape, SoftmaxLoss
 from flowlayers.model.model import Model
@@ -143,7 +143,7 @@ def _batches(model: Model, paths: Sequence[str]) -> Iterator[tuple[list[str], Ma
 
 
 def _images_in(folder: Path) -> list[Path]:
-    visible = (path for path in folder.rglob("*") if not any(map(is_litter, path.relative_to(folder).parts)))
+    visible = (path for path in folder.rglob("*") if not any(map(is_hidden, path.relative_to(folder).parts)))
     found = sorted(path for path in visible if is_image_name(path.name) and path.is_file())
     if not found:
         raise DataError(f"{folder} holds no images")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from flowlayers.console import tell
+from flowlayers.console import echo
 
 
 class _Bar(tqdm):
@@ -25,7 +25,7 @@ class Display:
 
     def say(self, text: str) -> None:
         if not self.quiet:
-            tell(text)
+            echo(text)
 
     def advance(self, step: int, waited: float) -> None:
         """`waited` is the seconds so far that training has waited for data."""

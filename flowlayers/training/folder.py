@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from flowlayers.errors import SettingError
-from flowlayers.files import remove_drafts, write_bytes
+from flowlayers.files import remove_partial_writes, write_bytes
 
 METRICS_FILE, MODEL_FILE, DETAILS_FILE, REPORT_FILE = "metrics.jsonl", "model.safetensors", "run.json", "report.html"
 CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
@@ -65,7 +65,7 @@ def claimed(folder: Path, *, resume: bool = False, overwrite: bool = False) -> I
                 "--overwrite"
             )
         for pattern in (METRICS_FILE, MODEL_FILE, DETAILS_FILE, f"{CHECKPOINTS}/*.safetensors"):
-            remove_drafts(folder / pattern)
+            remove_partial_writes(folder / pattern)
         yield
 
 

@@ -1,1 +1,1 @@
-"""The foreign formats: protobuf schemas written from their field tables, and the signatures of image files."""
+"""Reads and writes other programs' formats: Caffe's and SINGA's protobuf files, and the signatures of images."""

@@ -100,13 +100,13 @@ Checkpoint = _WEIGHTS["Checkpoint"]
 
 
 def shape_of(blob: Any) -> tuple[int, ...]:
-    """A blob's shape, which old files give as four named axes."""
+    """Returns a blob's shape, which old files give as four named axes."""
     is_old = any(map(blob.HasField, _OLD_AXES))
     return tuple(getattr(blob, axis) for axis in _OLD_AXES) if is_old else tuple(blob.shape.dim)
 
 
 def shaped(blob: Any, shape: tuple[int, ...], place: str) -> np.ndarray:
-    """The values of a blob of either kind, which came from `place`."""
+    """Returns the values of a Caffe or SINGA blob in `shape`. Errors name the file `place`."""
     try:
         values = floats(blob)
     except ValueError:
@@ -117,7 +117,7 @@ def shaped(blob: Any, shape: tuple[int, ...], place: str) -> np.ndarray:
 
 
 def floats(blob: Any) -> np.ndarray:
-    """The same, flat and unchecked."""
+    """Returns the values of a Caffe or SINGA blob, flat and unchecked."""
     if getattr(blob, "double_data", None):
         return np.array(blob.double_data, np.float32)
     if blob.data:
@@ -127,12 +127,12 @@ def floats(blob: Any) -> np.ndarray:
 
 
 def packed(values: np.ndarray) -> list[bytes]:
-    """What a blob's `data` is set to."""
+    """Returns `values` in the form that a blob's `data` field takes."""
     return [values.astype("<f4").tobytes()]
 
 
 def read_mean(path: str | os.PathLike[str]) -> np.ndarray:
-    """The float32 (C, H, W) mean in a file."""
+    """Returns the float32 (C, H, W) mean in a file."""
     try:
         return _parse_mean(Path(path).read_bytes())
     except (OSError, ValueError, MemoryError) as error:
@@ -162,7 +162,7 @@ def _parse_mean(data: bytes) -> np.ndarray:
 
 
 def mean_bytes(mean: np.ndarray) -> bytes:
-    """A (C, H, W) mean as Caffe's .binaryproto."""
+    """Returns a (C, H, W) mean as Caffe's .binaryproto."""
     channels, height, width = mean.shape
     blob = BlobProto(num=1, channels=channels, height=height, width=width, data=mean.ravel().tolist())
     return bytes(blob.SerializeToString())

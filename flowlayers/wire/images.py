@@ -21,18 +21,18 @@ _SIGNATURES = re.compile(
 
 
 def image_format(data: bytes) -> str | None:
-    """The usual suffix of the image format that `data` starts as, if any."""
+    """Returns the usual suffix of the image format that the first bytes of `data` show, or None."""
     match = _SIGNATURES.match(data)
     return match.lastgroup if match else None
 
 
 def from_pillow(image: Any) -> Any:
-    """A Pillow image as a raw (C, H, W) one. Anything else stays as it is."""
+    """Converts a Pillow image to a (C, H, W) array. Any other value is returned as it is."""
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) if hasattr(image, "getbands") else image
 
 
 def in_plain_colors(image: Any) -> Any:
-    """A Pillow image of palette indices, bits or another colour space, as RGB or grey. Anything else stays as it is."""
+    """Converts a Pillow image in any other mode to RGB or grey. Any other value is returned as it is."""
     mode = image.mode if hasattr(image, "getbands") else None
     if mode == "1":
         return image.convert("L")
@@ -40,14 +40,14 @@ def in_plain_colors(image: Any) -> Any:
 
 
 def reversed_colors(image: Any) -> Any:
-    """A raw (3, H, W) image with red and blue swapped. Anything else stays as it is."""
+    """Swaps red and blue in a (3, H, W) array. Any other value is returned as it is."""
     return image[::-1] if isinstance(image, np.ndarray) and image.ndim == 3 and len(image) == 3 else image
 
 
 def as_numbers(value: Any, batched: bool) -> np.ndarray:
-    """(C, H, W) numbers from (C, H, W), (H, W) or a Pillow image; each with one more axis in front if `batched`."""
+    """Converts (C, H, W), (H, W) or a Pillow image to (C, H, W). If `batched`, each has a batch axis in front."""
     array = np.asarray(from_pillow(value))
-    shape = array.shape[batched:]
+    shape = array.shape[1:] if batched else array.shape
     if array.dtype.kind not in "buif" or len(shape) not in (2, 3) or 0 in shape:
         found = f"{array.dtype} {shape}" if shape else repr(value)[:60]
         raise DataError(f"needs an image file's bytes, or numbers of shape (C, H, W) or (H, W), but has {found}")
@@ -56,12 +56,12 @@ def as_numbers(value: Any, batched: bool) -> np.ndarray:
     return array if len(shape) == 3 else array[..., None, :, :]
 
 
-def as_planes(value: Any, batched: bool) -> np.ndarray:
-    """As `as_numbers`, in uint8 or else float32, and with a palette's colours for its indices."""
+def as_pixels(value: Any, batched: bool) -> np.ndarray:
+    """Works as `as_numbers` does, but returns uint8 or float32, and replaces palette indices with colours."""
     array = as_numbers(in_plain_colors(value), batched)
     return array if array.dtype == np.uint8 else array.astype(np.float32, copy=False)
 
 
-def as_bytes(pixels: np.ndarray) -> np.ndarray:
-    """`pixels` rounded and clipped to uint8."""
+def as_uint8(pixels: np.ndarray) -> np.ndarray:
+    """Rounds and clips `pixels` to uint8."""
     return pixels if pixels.dtype == np.uint8 else np.rint(np.nan_to_num(pixels).clip(0, 255)).astype(np.uint8)

@@ -22,10 +22,10 @@ class Field(NamedTuple):
 def build_messages(
     package: str, tables: Mapping[str, Sequence[Field]], enums: Mapping[str, Mapping[str, int]] | None = None
 ) -> dict[str, Any]:
-    """Message classes by name. They live in a pool of their own, so they never clash with a user's `caffe_pb2`."""
+    """Builds message classes by name, in a pool of their own so that they never clash with a user's `caffe_pb2`."""
     file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package, syntax="proto2")
     for name, values in (enums or {}).items():
-        # Each has a message of its own around it, since the values of enums side by side must all differ.
+        # Each enum is wrapped in a message, because enums in one scope may not share the name of a value.
         enum = file.message_type.add(name=name).enum_type.add(name="Value")
         for value, number in values.items():
             enum.value.add(name=value, number=number)

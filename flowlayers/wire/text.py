@@ -1,4 +1,4 @@
-"""Protobuf's text format. The protobuf library parses it; this adds where each field is that a schema lacks."""
+"""Parses protobuf's text format, and reports the line and column of each field that the schema lacks."""
 
 import ast
 import collections
@@ -29,7 +29,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Stray:
+class UnknownField:
     """An entry for which the schema has no field, and the parsed messages that it stood in, outermost first."""
 
     entry: Entry
@@ -42,7 +42,7 @@ class Stray:
 
 @dataclass(frozen=True)
 class TextSchema:
-    """Messages that are only ever text, so that their fields need no numbers.
+    """A schema for messages that are only ever stored as text, so that their fields need no numbers.
 
     A table lists `name:type`, with `*` after a repeated field and `=value` for a default. An enum lists
     `NAME=number`, its default first; a value listed with no number can be written only by name. The enum `Word` also
@@ -52,35 +52,35 @@ class TextSchema:
     tables: Mapping[str, str]
     enums: Mapping[str, str]
 
-    def parse(self, text: str, root: str) -> tuple[Any, list[Stray]]:
-        """Raises `text_format.ParseError`, with a line and a column."""
+    def parse(self, text: str, root: str) -> tuple[Any, list[UnknownField]]:
+        """Returns the message of type `root` and its unknown fields, or raises `text_format.ParseError`."""
         entries = _block(text_format.Tokenizer(text.split("\n")), "", 0)
         enums = {name: _numbers(values.split()) for name, values in self.enums.items()}
         words = [str(entry.value) for entry in walk(entries) if entry.name == "type" and _is_word(entry.value)]
         enums["Word"] = _numbers(["_", *words]) | enums["Word"]
         message = build_messages("text", {name: _fields(table) for name, table in self.tables.items()}, enums)[root]()
         text_format.Parse(text, message, allow_unknown_field=True, allow_unknown_extension=True)
-        return message, list(_strays(entries, (message,)))
+        return message, list(_unknown_fields(entries, (message,)))
 
 
 def word(message: Any, field: str) -> str:
-    """The name of an enum field's value."""
+    """Returns the name of an enum field's value."""
     return words(message, field)[0]
 
 
 def words(message: Any, field: str) -> list[str]:
-    """The names of the values of an enum field, which may be repeated."""
+    """Returns the names of the values of an enum field, which may be repeated."""
     value, names = getattr(message, field), message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
     return [names[number].name for number in ([value] if isinstance(value, int) else value)]
 
 
 def given(message: Any) -> list[str]:
-    """The fields that were written."""
+    """Returns the fields that were written."""
     return [field.name for field, _ in message.ListFields()]
 
 
 def literal(token: str) -> Any:
-    """The number, truth value or text that a token stands for."""
+    """Returns the number, truth value or text that a token stands for."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(token, token))
     except (ValueError, SyntaxError):
@@ -119,13 +119,14 @@ def _block(tokens: Any, closer: str, depth: int) -> list[Entry]:
         if not tokens.TryConsume(":") and tokens.token not in _CLOSERS:
             raise tokens.ParseErrorPreviousToken(f'Expected ":" or "{{" after {name}.')
         entries += [Entry(name, place.GetLine(), place.GetColumn(), value) for value in _values(tokens, depth)]
-        _ = tokens.TryConsume(",") or tokens.TryConsume(";")
+        if not tokens.TryConsume(","):
+            tokens.TryConsume(";")
     tokens.NextToken()
     return entries
 
 
 def _name(tokens: Any) -> tuple[str, Any]:
-    """A field's name, and an error that is not raised: the tokenizer tells its position in no other way."""
+    """Returns a field's name, and an unraised error that holds its position, which the tokenizer has no getter for."""
     if not tokens.TryConsume("["):
         if not _is_word(tokens.token):
             raise tokens.ParseError(f"Expected the name of a field, but found {tokens.token[:40]!r}.")
@@ -161,13 +162,13 @@ def _value(tokens: Any, depth: int) -> str | list[Entry]:
     return token
 
 
-def _strays(entries: list[Entry], parents: tuple[Any, ...]) -> Iterator[Stray]:
+def _unknown_fields(entries: list[Entry], parents: tuple[Any, ...]) -> Iterator[UnknownField]:
     message, seen = parents[-1], collections.Counter[str]()
     for entry in entries:
         if entry.name not in message.DESCRIPTOR.fields_by_name:
-            yield Stray(entry, parents)
+            yield UnknownField(entry, parents)
         elif isinstance(entry.value, list):
             parsed = getattr(message, entry.name)
             block = parsed if hasattr(parsed, "ListFields") else parsed[seen[entry.name]]
-            yield from _strays(entry.value, (*parents, block))
+            yield from _unknown_fields(entry.value, (*parents, block))
             seen[entry.name] += 1

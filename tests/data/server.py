@@ -73,7 +73,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(folder, ranges=True, versions="ETag"):
-    """Its `faults` say how to spoil the next GET requests. `versions` is a header's name, "only for HEAD" or None."""
+    """Its `faults` say how to break the next GET requests. `versions` is a header's name, "only for HEAD" or None."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.ranges, server.versions = folder, ranges, versions
         server.faults, server.seen, server.requests, server.stalling = [], [], 0, threading.Event()

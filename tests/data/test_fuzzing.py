@@ -123,14 +123,14 @@ def test_the_tar_index(folder, keys, format, data):
     sound = tar_bytes(members, format, padded=data.draw(st.booleans()), mtime=data.draw(st.sampled_from([0, 0.5])))
     with tarfile.open(fileobj=io.BytesIO(sound)) as archive:
         listed = list(archive)
-    spoilt, changed = damaged(data.draw, sound, range(0, len(sound), 512))
-    records, told = read_all(lambda: fl.data.Tar(saved(folder / "a.tar", spoilt)))
+    corrupted, changed = damaged(data.draw, sound, range(0, len(sound), 512))
+    records, told = read_all(lambda: fl.data.Tar(saved(folder / "a.tar", corrupted)))
     # A last member that is all zeros cannot be told from padding, a long name has no checksum, and that of a header
     # is a plain sum, in which two changes can cancel.
-    is_blank = not any(spoilt[listed[-1].offset :]) and len(spoilt) > listed[-1].offset
+    is_blank = not any(corrupted[listed[-1].offset :]) and len(corrupted) > listed[-1].offset
     names_changed = any(changed[each.offset + 512 : each.offset_data - 512].any() for each in listed)
     headers = [slice(each.offset_data - 512, each.offset_data) for each in listed]
-    names_changed |= any(changed[at].any() and sum(spoilt[at]) == sum(sound[at]) for at in headers)
+    names_changed |= any(changed[at].any() and sum(corrupted[at]) == sum(sound[at]) for at in headers)
     assert not told or changed.any()
     for each in listed:
         key, _, field = each.name.partition(".")
@@ -166,8 +166,8 @@ def test_compressed_archives(folder, keys, suffix, data):
     members = {f"k{key}.x": key.encode() * 40 for key in keys}
     sound = zip_bytes(members) if suffix == "zip" else gzip.compress(tar_bytes(members), mtime=0)
     places = [at + step for at in range(len(sound)) if sound[at : at + 2] == b"PK" for step in range(0, 46, 2)]
-    spoilt, changed = damaged(data.draw, sound, [0, *places])
-    records, told = read_all(lambda: Archive(saved(folder / f"a.{suffix}", spoilt)))
+    corrupted, changed = damaged(data.draw, sound, [0, *places])
+    records, told = read_all(lambda: Archive(saved(folder / f"a.{suffix}", corrupted)))
     expected = {name[:-2]: [{"x": value}] for name, value in members.items()}
     assert (told and changed.any() and all(expected[key] == records[key] for key in records)) or records == expected
 
@@ -183,11 +183,11 @@ def test_shards(folder, keys, encode, alike, data):
         tuples.append(tuple_bytes(key.encode(), encode(written[-1])))
     starts = np.cumsum([0, *map(len, tuples)]).tolist()
     lengths = [at for start, key in zip(starts, keys, strict=False) for at in (start, start + 8 + len(key.encode()))]
-    spoilt, changed = damaged(data.draw, b"".join(tuples), lengths)
-    records, told = read_all(lambda: fl.data.Shard(saved(folder / "shard.dat", spoilt)))
+    corrupted, changed = damaged(data.draw, b"".join(tuples), lengths)
+    records, told = read_all(lambda: fl.data.Shard(saved(folder / "shard.dat", corrupted)))
     count = sum(map(len, records.values()))
     # A shard has no count, so it may end after any tuple, and zeros may follow.
-    ends_early = not any(spoilt[starts[min(count, len(keys))] :])
+    ends_early = not any(corrupted[starts[min(count, len(keys))] :])
     assert count == len(keys) or told or ends_early
     assert not told or changed.any()
     for number, key in enumerate(keys):
@@ -223,8 +223,8 @@ def test_lmdb_pages(folder, data):
     metas = [page + at for page in (0, 4096) for at in range(16, 168, 4)]
     nodes = [sound.rfind(key, 0, offset + 1) - 8 for key, offset in zip(items, offsets, strict=True)]
     places = [pages, metas, [at for at in nodes if at > 0]][data.draw(st.integers(0, 2))]
-    spoilt, changed = damaged(data.draw, sound, places)
-    path = saved(folder / "a.mdb", spoilt)
+    corrupted, changed = damaged(data.draw, sound, places)
+    path = saved(folder / "a.mdb", corrupted)
     records, told = read_all(lambda: fl.data.Lmdb(path, decoder=lambda value: {"value": value}))
     assert told or sum(map(len, records.values())) == len(items)
     assert not told or changed.any()
@@ -246,8 +246,8 @@ def test_idx_files(folder, kind, data):
     sound = header + np.arange(np.prod(shape)).astype(kind[1]).tobytes()
     packing = data.draw(st.sampled_from([None, "before", "after"]))
     before = gzip.compress(sound, mtime=0) if packing == "before" else sound
-    spoilt, changed = damaged(data.draw, before, range(len(header)))
-    path = saved(folder / "images", gzip.compress(spoilt) if packing == "after" else spoilt)
+    corrupted, changed = damaged(data.draw, before, range(len(header)))
+    path = saved(folder / "images", gzip.compress(corrupted) if packing == "after" else corrupted)
     with capped():
         try:
             array = np.array(read_idx(path))
@@ -255,6 +255,6 @@ def test_idx_files(folder, kind, data):
             event("refused")
             assert changed.any()
             return
-    stored = sound if packing == "before" else spoilt
+    stored = sound if packing == "before" else corrupted
     assert struct.pack(f">B{array.ndim}I", array.ndim, *array.shape) + array.tobytes() == stored[3:]
     assert changed[2] or array.dtype == kind[1]

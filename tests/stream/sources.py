@@ -23,7 +23,7 @@ class Numbers(fl.data.Source):
     def __getitem__(self, index):
         self.reads.append(index)
         if index in self.bad:
-            raise DataError("is spoilt")
+            raise DataError("is corrupt")
         return {"n": index}
 
 

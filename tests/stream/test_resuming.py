@@ -16,7 +16,7 @@ from tests.stream.sources import Numbers, digits, gather
 def augmented(**options):
     def noise(record, random):
         if record["label"] == 10:
-            raise DataError("is spoilt")
+            raise DataError("is corrupt")
         return record | {"noise": random.random()}
 
     source = digits(23, classes=11, max_bad_records=2, **options)
@@ -93,9 +93,9 @@ def test_an_empty_share_keeps_its_shapes():
 
 
 def test_a_bad_record_is_an_error_that_names_it():
-    with pytest.raises(DataError, match=r"Numbers, record 5: is spoilt.*max_bad_records"):
+    with pytest.raises(DataError, match=r"Numbers, record 5: is corrupt.*max_bad_records"):
         gather(Numbers(9, bad=[5], batch_size=2), "n")
-    with pytest.raises(DataError, match=r"is spoilt.*max_bad_records=2"):
+    with pytest.raises(DataError, match=r"is corrupt.*max_bad_records=2"):
         gather(Numbers(9, bad=[1, 5, 7], max_bad_records=2), "n")
 
 
@@ -105,7 +105,7 @@ def test_training_refills_and_counts_each_bad_record_once(caplog):
         for batch in batches:
             assert batch["n"].tolist() == batch.records.tolist()
             assert len(batch.records) == 4 and not {3, 4} & set(batch.records)
-    assert sorted(batches.bad_records) == ["Numbers, record 3: is spoilt", "Numbers, record 4: is spoilt"]
+    assert sorted(batches.bad_records) == ["Numbers, record 3: is corrupt", "Numbers, record 4: is corrupt"]
     assert len(caplog.records) == 2
 
 

@@ -13,7 +13,7 @@ import trio
 import flowlayers as fl
 from flowlayers import threads
 from flowlayers.errors import SettingError
-from flowlayers.stream.buffers import Buffers
+from flowlayers.stream.buffers import BufferPool
 from tests.stream.sources import Numbers, digits
 
 
@@ -134,7 +134,7 @@ def test_held_batches_stay_valid():
 
 
 def test_a_buffer_is_reused_only_when_its_last_view_is_gone():
-    buffers = Buffers(spare=2)
+    buffers = BufferPool(spare=2)
     first = buffers.empty((256, 256), np.float32)
     address, view = first.ctypes.data, np.from_dlpack(first.T[3:])
     del first

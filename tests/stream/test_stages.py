@@ -8,16 +8,16 @@ from trio.testing import MockClock
 
 import flowlayers as fl
 from flowlayers.stream.stage import Stage, run_stages
-from flowlayers.stream.statistics import Meter, diagnose
+from flowlayers.stream.statistics import StageTimer, diagnose
 from tests.stream.sources import Numbers
 
 
-def meter(name, workers=1):
-    return Meter(name, workers, f"speed up {name}", trio.current_time)
+def timer(name, workers=1):
+    return StageTimer(name, workers, f"speed up {name}", trio.current_time)
 
 
 def sleeper(name, seconds, workers=1):
-    return Stage(lambda item, worker: trio.sleep(seconds(item) if callable(seconds) else seconds), meter(name, workers))
+    return Stage(lambda item, worker: trio.sleep(seconds(item) if callable(seconds) else seconds), timer(name, workers))
 
 
 def simulate(main, threshold=0):
@@ -27,7 +27,7 @@ def simulate(main, threshold=0):
 def test_stages_overlap_so_only_the_slowest_counts():
     async def main():
         stages = [sleeper("read", 1), sleeper("parse", 6, workers=3)]
-        await run_stages(iter(range(100)), stages, lambda item: trio.sleep(3), meter("out"))
+        await run_stages(iter(range(100)), stages, lambda item: trio.sleep(3), timer("out"))
         return trio.current_time()
 
     assert simulate(main) == 1 + 6 + 100 * 3
@@ -36,7 +36,7 @@ def test_stages_overlap_so_only_the_slowest_counts():
 def test_order_is_kept_when_workers_overtake_each_other():
     async def main():
         sender, receiver = trio.open_memory_channel(50)
-        await run_stages(iter(range(50)), [sleeper("parse", lambda n: n * 7 % 5, 4)], sender.send, meter("out"))
+        await run_stages(iter(range(50)), [sleeper("parse", lambda n: n * 7 % 5, 4)], sender.send, timer("out"))
         return [receiver.receive_nowait() for _ in range(50)], trio.current_time()
 
     items, seconds = simulate(main)
@@ -48,8 +48,8 @@ def test_a_stalled_consumer_blocks_every_stage():
     async def main():
         items, stages = itertools.count(), [sleeper("read", 1), sleeper("parse", 1, workers=2)]
         with trio.move_on_after(1000):
-            await run_stages(items, stages, lambda item: trio.sleep_forever(), meter("out"))
-        return next(items), [stage.meter.times() for stage in stages]
+            await run_stages(items, stages, lambda item: trio.sleep_forever(), timer("out"))
+        return next(items), [stage.timer.times() for stage in stages]
 
     taken, times = simulate(main)
     assert taken <= 1 + (1 + 1) + (2 + 1)
@@ -92,7 +92,7 @@ def test_an_async_map_overlaps_its_calls_and_the_consumer():
 )
 def test_the_diagnosis_names_the_slowest_stage(read, parse, use, slowest):
     async def main():
-        stages, loop = [sleeper("read", read), sleeper("parse", parse, workers=2)], meter("Compute")
+        stages, loop = [sleeper("read", read), sleeper("parse", parse, workers=2)], timer("Compute")
 
         async def consume(item):
             loop.wait("starved")
@@ -100,8 +100,8 @@ def test_the_diagnosis_names_the_slowest_stage(read, parse, use, slowest):
             await trio.sleep(use)
             loop.work(-1)
 
-        await run_stages(iter(range(50)), stages, consume, meter("out"))
-        return diagnose([*(stage.meter for stage in stages), loop])
+        await run_stages(iter(range(50)), stages, consume, timer("out"))
+        return diagnose([*(stage.timer for stage in stages), loop])
 
     sentence = simulate(main)
     assert sentence.startswith(f"{slowest} limits this run") and f"speed up {slowest}" in sentence

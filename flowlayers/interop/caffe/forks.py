@@ -9,7 +9,7 @@ from typing import Any
 from flowlayers.errors import SettingError
 from flowlayers.interop.caffe.prototxt import is_active
 from flowlayers.interop.documents import Notices
-from flowlayers.wire.text import Stray, given, word
+from flowlayers.wire.text import UnknownField, given, word
 
 _HONOURED = {
     "convolution_param": ("hole", "hole_h", "hole_w"),
@@ -36,7 +36,7 @@ _CHANGES_TRAINING = re.compile(
 )
 
 
-def may_change_result(stray: Stray, states: Sequence[Any], training: bool, borrowed: Any = None) -> bool:
+def may_change_result(stray: UnknownField, states: Sequence[Any], training: bool, borrowed: Any = None) -> bool:
     """Whether to refuse a field that we do not know, in a net that is built for `states`.
 
     A fork changes what a layer computes through that layer's blocks of settings, so any field in one counts. Outside

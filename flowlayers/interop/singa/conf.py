@@ -12,7 +12,7 @@ from typing import Any
 from flowlayers.errors import NetError, SettingError
 from flowlayers.interop.documents import Document, read_document
 from flowlayers.wire.singa_text import SCHEMA
-from flowlayers.wire.text import Stray, given, word, words
+from flowlayers.wire.text import UnknownField, given, word, words
 
 _EXCLUSIONS = {"train": {"kTrain"}, "validation": {"kVal", "kValidation"}, "test": {"kTest"}}
 _EARLY_FIELDS = {"valid_freq", "valid_steps", "valid_after", "rbmhid_conf", "tanh_conf"}
@@ -50,7 +50,7 @@ class Conf:
             )
         )
 
-    def extensions(self, layer: Any) -> list[Stray]:
+    def extensions(self, layer: Any) -> list[UnknownField]:
         """The `[name] { ... }` blocks of a user's layer."""
         own = (stray for stray in self.document.strays if stray.owner is layer and layer.user_type)
         return [stray for stray in own if stray.entry.name.startswith("[") and isinstance(stray.entry.value, list)]

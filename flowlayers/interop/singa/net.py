@@ -11,7 +11,7 @@ from flowlayers.interop.singa.params import Params
 from flowlayers.interop.wiring import Step, Wiring, by_type, merged, refuse
 from flowlayers.model.net import Net
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.text import Stray
+from flowlayers.wire.text import UnknownField
 
 _COUNTS_OF_PARTS = {("slice_conf", "slice_num"), ("split_conf", "split_num")}
 """SINGA's own fields for what the layers that read a kSlice or a kSplit already say."""
@@ -27,7 +27,7 @@ def check_supported(conf: Conf, notices: Notices) -> None:
     conf.document.report_strays(notices, _may_change_result, taken)
 
 
-def _may_change_result(stray: Stray) -> bool:
+def _may_change_result(stray: UnknownField) -> bool:
     """Whether a field that we do not know lies among the settings of a layer, a param or the updater."""
     block, name = stray.owner.DESCRIPTOR.name, stray.entry.name
     if (block, name) in _COUNTS_OF_PARTS or (name == "bias_term" and stray.entry.value == "true"):
