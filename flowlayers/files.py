@@ -1,7 +1,5 @@
 """Reading and writing whole files."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

@@ -22,6 +22,7 @@ from flowlayers.data.names import (
     are_mostly_classes,
     is_hidden,
     is_part_name,
+    label_of_folder,
     labels_by_name,
     some_of,
     split_parts,
@@ -257,10 +258,10 @@ def _refuse_parts(root: Path, folders: Sequence[str]) -> None:
 
 
 def _labels_of(root: Path, folders: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
-    """Maps each folder to its label. A folder such as `007` also matches the class "7"."""
+    """Maps each folder to its label."""
     known, labels = labels_by_name(classes), {}
     for name in folders:
-        label = known.get(name, known.get(str(int(name))) if name.isdecimal() else None)
+        label = label_of_folder(name, known)
         if label is None:
             raise DataError(f"{root / name} is not one of the classes {list(known)}")
         labels[name] = label

@@ -48,9 +48,7 @@ class Metadata:
 
     def to_bytes(self) -> bytes:
         """Serialises the metadata as JSON."""
-        return json.dumps(
-            {"version": _METADATA_VERSION, "classes": self.classes, "color_order": self.color_order}
-        ).encode()
+        return json.dumps({"version": _METADATA_VERSION, **vars(self)}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes | str, place: object) -> "Metadata":
@@ -211,9 +209,8 @@ class IndexedSource(BulkSource):
     def _fetch(self, spans: np.ndarray) -> PackedBytes:
         offsets, lengths = spans[:, OFFSET].copy(), spans[:, LENGTH].copy()
         ends = np.cumsum(lengths)
-        scratch = self._buffers.empty(
-            (1 << int(ends[-1]).bit_length(),), np.uint8
-        )  # few sizes, so that they are reused
+        size = 1 << int(ends[-1]).bit_length()  # Powers of two are few, so that the pool can reuse them.
+        scratch = self._buffers.empty((size,), np.uint8)
         values = PackedBytes(scratch[: ends[-1]], ends - lengths, ends)
         if len(self._files) == 1:
             self._files[0].read_into(values.data, values.starts, offsets, lengths)

@@ -2,7 +2,7 @@
 
 import array
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -107,7 +107,12 @@ def some_of(names: Sequence[str], most: int = 12) -> str:
 def compressed_among(names: Collection[str]) -> list[str]:
     """Returns the compressed archives among `names`, except those whose unpacked tar is also there."""
     tars = {name[: -len(".tar")] for name in names if name.lower().endswith(".tar")}
-    stems = {
-        name: name[: -len(suffix)] for name in names for suffix in COMPRESSED_SUFFIXES if name.lower().endswith(suffix)
-    }
-    return sorted(name for name, stem in stems.items() if stem not in tars)
+    pairs = ((name, suffix) for name in names for suffix in COMPRESSED_SUFFIXES if name.lower().endswith(suffix))
+    return sorted({name for name, suffix in pairs if name[: -len(suffix)] not in tars})
+
+
+def label_of_folder(name: str, labels: Mapping[str, int]) -> int | None:
+    """Returns the label of a class folder, or None. A folder such as `007` also matches the class "7"."""
+    if name not in labels and name.isdecimal():
+        name = str(int(name))
+    return labels.get(name)

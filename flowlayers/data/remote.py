@@ -1,6 +1,7 @@
 """Files behind URLs, read in ranges. Every read is checked to come from the version of the file that was opened."""
 
 import errno
+import functools
 import hashlib
 import io
 import posixpath
@@ -40,7 +41,7 @@ def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str
             continue
         server = connect(path, options)
         inner = server.path
-        retry = _Retry(without_credentials(path), whole("retries", retries, 0))
+        retry = functools.partial(_retry, without_credentials(path), whole("retries", retries, 0))
         matches = sorted(retry(server.system.glob, inner)) if "*" in inner.partition("?")[0] else [inner]
         if not matches:
             raise DataError(f"nothing matches {without_credentials(path)}")
@@ -50,33 +51,30 @@ def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str
     return files
 
 
-class _Retry:
-    def __init__(self, name: str, retries: int) -> None:
-        self._name, self._retries = name, retries
-
-    def __call__(self, action: Callable[..., T], *arguments: Any) -> T:
-        attempt = 0
-        while True:
-            check_stopped()
-            try:
-                return action(*arguments)
-            except DataError:
-                raise
-            except Exception as error:  # each of fsspec's back ends has error types of its own
-                # A back end may report any failure to get a file's size as a missing file.
-                cause = error.__cause__ or error
-                status = getattr(cause, "status", None)
-                if isinstance(cause, FileNotFoundError) or status in (404, 410):
-                    raise _UnavailableError(f"{self._name} does not exist") from error
-                if isinstance(cause, PermissionError) or status in (401, 403):
-                    raise _UnavailableError(f"cannot read {self._name}: access is denied") from error
-                if attempt == self._retries:
-                    reason = f"status {status}" if status else f"{type(cause).__name__}: {cause}"
-                    if isinstance(error, TimeoutError):
-                        reason = "the server stalled, and the request timed out"
-                    raise DataError(f"cannot read {self._name} after {attempt + 1} tries: {reason}") from error
-            pause(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
-            attempt += 1
+def _retry(name: str, retries: int, action: Callable[..., T], *arguments: Any) -> T:
+    """Calls `action`, up to `retries` more times if it fails, with growing pauses. Errors name the file `name`."""
+    attempt = 0
+    while True:
+        check_stopped()
+        try:
+            return action(*arguments)
+        except DataError:
+            raise
+        except Exception as error:  # each of fsspec's back ends has error types of its own
+            # A back end may report any failure to get a file's size as a missing file.
+            cause = error.__cause__ or error
+            status = getattr(cause, "status", None)
+            if isinstance(cause, FileNotFoundError) or status in (404, 410):
+                raise _UnavailableError(f"{name} does not exist") from error
+            if isinstance(cause, PermissionError) or status in (401, 403):
+                raise _UnavailableError(f"cannot read {name}: access is denied") from error
+            if attempt == retries:
+                reason = f"status {status}" if status else f"{type(cause).__name__}: {cause}"
+                if isinstance(error, TimeoutError):
+                    reason = "the server stalled, and the request timed out"
+                raise DataError(f"cannot read {name} after {attempt + 1} tries: {reason}") from error
+        pause(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
+        attempt += 1
 
 
 class BlockCache:
@@ -111,7 +109,7 @@ class RemoteFile(File):
         self._server, self._path, self._retries, self._blocks = server, path, retries, blocks
         self.address = server.system.unstrip_protocol(path)
         self.name = without_credentials(self.address)
-        self._retry = _Retry(self.name, retries)
+        self._retry = functools.partial(_retry, self.name, retries)
         described = self._retry(server.describe, path)
         # A range that does not start at 0 reveals a server that ignores ranges, without fetching the whole file.
         stop = 1 + _HEAD if described.size is None else min(1 + _HEAD, described.size)
@@ -159,7 +157,7 @@ class RemoteFile(File):
             return out.getvalue()
 
         try:
-            return _Retry(without_credentials(self._server.system.unstrip_protocol(path)), self._retries)(fetch)
+            return _retry(without_credentials(self._server.system.unstrip_protocol(path)), self._retries, fetch)
         except _UnavailableError:
             return None
 
@@ -224,9 +222,8 @@ class RemoteFile(File):
         return version is not None and version.partition(" ")[0] == (self._version or "").partition(" ")[0]
 
     def _check_unchanged(self, reply: Reply) -> None:
-        if reply.size not in (None, self.size) or (
-            self._is_same_kind(reply.version) and reply.version != self._version
-        ):
+        is_other_version = self._is_same_kind(reply.version) and reply.version != self._version
+        if reply.size not in (None, self.size) or is_other_version:
             raise self._changed()
 
     def _changed(self) -> DataError:

@@ -51,17 +51,13 @@ class Gap(NamedTuple):
     blank: bool = False
 
 
-def read_tuples(file: IO[bytes], size: int) -> Iterator[Entry | Gap]:
-    """Returns the entries and gaps in file order. Together they cover all `size` bytes."""
-    return _ShardScanner(file, size).parts()
-
-
 class _ShardScanner:
     def __init__(self, file: IO[bytes], size: int) -> None:
         self._file, self._size = file, size
         self._key_length = self._value_length = 0  # those of the last valid pair
 
     def parts(self) -> Iterator[Entry | Gap]:
+        """Yields the entries and gaps in file order. Together they cover the whole file."""
         at, entry = 0, self._entry(0)
         while at < self._size:
             if entry is None:
@@ -77,7 +73,7 @@ class _ShardScanner:
 
     def _verify(self, entry: Entry) -> tuple[Entry | Gap, Entry | None]:
         """Returns the entry, or a gap if its lengths prove to be wrong, and then the next entry or None."""
-        if self._may_hide_tuples(entry) and (hidden := self._search(entry.start + 1, entry.end)):
+        if self._may_hide_pairs(entry) and (hidden := self._search(entry.start + 1, entry.end)):
             return Gap(entry.start, hidden.start), hidden
         following = self._entry(entry.end)
         is_usual = following is not None and (len(following.key) == len(entry.key) or _is_text(following.key))
@@ -89,7 +85,7 @@ class _ShardScanner:
         self._key_length, self._value_length = len(entry.key), entry.end - entry.offset
         return entry, following
 
-    def _may_hide_tuples(self, entry: Entry) -> bool:
+    def _may_hide_pairs(self, entry: Entry) -> bool:
         """Returns whether a corrupt length may have made `entry` swallow the pairs after it."""
         if len(entry.key) != self._key_length and bytes(4) in entry.key:
             return True
@@ -195,7 +191,7 @@ class Shard(KeyValueSource):
         for number, file in enumerate(self._files):
             last = None
             with file.open() as opened:
-                for part in read_tuples(opened, file.size):
+                for part in _ShardScanner(opened, file.size).parts():
                     if isinstance(part, Entry):
                         builder.add(part.key, [(number, part.offset, part.end - part.offset, 0)])
                         last = part
@@ -230,7 +226,7 @@ def write_shard(
     with new_data_file(path, _NAME, lambda: metadata, overwrite or append) as new, open(new, "wb") as out:
         if append and old.exists():
             metadata = _merged(Metadata.beside(LocalFile(old)), metadata, old)
-            first, gaps = _copy_whole_tuples(old, out)
+            first, gaps = _copy_valid_pairs(old, out)
         for key, value in contents.encoded(encode_record, metadata.color_order, first):
             out.write(len(key).to_bytes(8, "little") + key + len(value).to_bytes(8, "little") + value)
             count += 1
@@ -247,11 +243,11 @@ def _merged(old: Metadata, new: Metadata, path: Path) -> Metadata:
     return Metadata(old.classes or new.classes, old.color_order or ("bgr" if new.color_order == "bgr" else None))
 
 
-def _copy_whole_tuples(old: Path, out: IO[bytes]) -> tuple[int, list[Gap]]:
+def _copy_valid_pairs(old: Path, out: IO[bytes]) -> tuple[int, list[Gap]]:
     """Copies the valid pairs. Returns the next unused key number, and the gaps that were left out."""
-    following, gaps = 0, []
+    following, gaps, size = 0, [], old.stat().st_size
     with open(old, "rb") as file:
-        for part in read_tuples(file, size := old.stat().st_size):
+        for part in _ShardScanner(file, size).parts():
             if isinstance(part, Gap):
                 gaps.append(part)
                 continue

@@ -112,9 +112,8 @@ class Tar(IndexedSource):
         return [os.path.join(path, name) for name in sorted(chosen)]
 
     def _stored_metadata(self) -> list[Metadata]:
-        return [
-            Metadata.from_bytes(text, self._files[number].name) for number, text in self._index.notes.get("about", [])
-        ]
+        stored = self._index.notes.get("about", [])
+        return [Metadata.from_bytes(text, self._files[number].name) for number, text in stored]
 
     def _list(self, file: File) -> list[TarListing]:
         return list_tar(file)

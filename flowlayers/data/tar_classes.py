@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from flowlayers.data.names import are_mostly_classes, split_parts
+from flowlayers.data.names import are_mostly_classes, label_of_folder, split_parts
 from flowlayers.data.tar_samples import is_label_name
 from flowlayers.errors import DataError, SettingError
 from flowlayers.wire.images import SUFFIXES
@@ -79,16 +79,15 @@ class FolderLabels:
         classes = list(levels[-1] if stated is None else stated)
         known = {name: label for label, name in enumerate(classes)}
         for depth in reversed(range(len(levels))):
-            # A folder such as `007` is also the class "7".
-            names = {name: name if name in known or not name.isdecimal() else str(int(name)) for name in levels[depth]}
-            if known.keys().isdisjoint(names.values()):
+            labels = {name: label for name in levels[depth] if (label := label_of_folder(name, known)) is not None}
+            if not labels:
                 continue
             if len(known) < len(classes):
                 raise SettingError(f"classes must name each folder once, but is {classes}")
-            if unknown := [folder for folder, name in names.items() if name not in known]:
+            if unknown := [name for name in levels[depth] if name not in labels]:
                 raise DataError(f"{place}: its class folder {unknown[0]!r} is not one of the classes {classes}")
             parts = next(filter(are_parts, levels[:depth]), [])
-            return cls(classes, depth, {folder: known[name] for folder, name in names.items()}, parts)
+            return cls(classes, depth, labels, parts)
         return None
 
     def __call__(self, key: str) -> int | None:

@@ -101,10 +101,8 @@ class Geometry:
             if 0 < height <= stored[0] and 0 < width <= stored[1]:
                 top, left = int(draws[0] * (stored[0] - height + 1)), int(draws[1] * (stored[1] - width + 1))
                 return Box(top, left, height, width)
-        height, width = (
-            max(min(stored[0], round(stored[1] / narrow)), 1),
-            max(min(stored[1], round(stored[0] * wide)), 1),
-        )
+        height = max(min(stored[0], round(stored[1] / narrow)), 1)
+        width = max(min(stored[1], round(stored[0] * wide)), 1)
         return Box((stored[0] - height) // 2, (stored[1] - width) // 2, height, width)
 
 

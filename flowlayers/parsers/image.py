@@ -111,7 +111,7 @@ class Image(Parser):
     def __transform__(self) -> Transform:
         fields = {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}
         parse = functools.partial(parse_images, self._config)
-        return Transform(parse, self._signature, fields, self._describe_preprocessing, accepts_ragged=True)
+        return Transform(parse, self._signature, fields, self._describe_preprocessing, per_record=True)
 
     def apply(self, image: Any, color_order: str | None = None) -> np.ndarray:
         """Parses one file's bytes or one raw image to (C, H, W). Its random draws are the same on every call."""
@@ -123,11 +123,12 @@ class Image(Parser):
 
     def _signature(self) -> object:
         """Lists only settings that differ from their defaults, so that adding one keeps old positions valid."""
-        plain = {
-            f.name: np.asarray(getattr(self, f.name)).tolist() for f in dataclasses.fields(self) if f.name != "mean"
-        }
-        changed = {f.name for f in dataclasses.fields(self) if plain.get(f.name) != np.asarray(f.default).tolist()}
-        settings = {name: _as_floats(plain[name]) for name in changed.difference(_SPEED_ONLY, ["mean"])}
+        settings = {}
+        for field in dataclasses.fields(self):
+            if field.name not in ("mean", *_SPEED_ONLY):
+                value = np.asarray(getattr(self, field.name)).tolist()
+                if value != np.asarray(field.default).tolist():
+                    settings[field.name] = _as_floats(value)
         return settings | {"mean": zlib.crc32(self._config.mean.tobytes())}
 
     def _describe_preprocessing(self, source: DataLayer) -> dict[str, Any]:

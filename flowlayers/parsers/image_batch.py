@@ -13,18 +13,8 @@ import cv2
 import numpy as np
 
 from flowlayers.errors import DataError, SettingError
-from flowlayers.parsers import turbojpeg
+from flowlayers.parsers import decoding, turbojpeg
 from flowlayers.parsers.augmentation import DRAWS, Box, Geometry, View, jitter, resample, resample_nearest
-from flowlayers.parsers.decoding import (
-    DecodedCache,
-    checked_header,
-    decode_jpeg,
-    decode_srgb,
-    decode_top,
-    decode_values,
-    is_plain_jpeg,
-    recolored,
-)
 from flowlayers.parsers.headers import Header
 from flowlayers.parsers.image_kernels import cut_out, write_batch, write_image
 from flowlayers.parsers.srgb import Conversion, ValueRange, to_srgb
@@ -60,7 +50,7 @@ class ImageConfig:
     masks: Sequence[str]
     mask_fill: int
     targets: Sequence[str]
-    cache: DecodedCache
+    cache: decoding.DecodedCache
     max_pixels: int
     _normalisations: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
     _warned: set[str] = dataclasses.field(default_factory=set)
@@ -95,10 +85,8 @@ class ImageConfig:
             for name, values in (("mean", offset), ("std", self.gain)):
                 if len(values) not in (1, channels):
                     raise SettingError(f"Image's {name} has {len(values)} values, but the images {channels} channel(s)")
-            self._normalisations[channels, width] = (
-                np.resize(offset, channels * width),
-                np.resize(self.gain, channels * width),
-            )
+            length = channels * width
+            self._normalisations[channels, width] = np.resize(offset, length), np.resize(self.gain, length)
         return self._normalisations[channels, width]
 
 
@@ -233,7 +221,7 @@ def _write(
     if view.scaled[0] * view.scaled[1] > config.max_pixels:
         raise DataError(f"would be resized to {view.scaled}, which is over max_pixels={config.max_pixels}")
     pixels = resample(image.pixels(), view.scaled, config.antialias)
-    pixels = recolored(image.convert(pixels) if image.convert else pixels, channels)
+    pixels = decoding.recolored(image.convert(pixels) if image.convert else pixels, channels)
     if config.jitter:
         pixels = jitter(pixels, config.jitter, draws[_JITTER].tolist())
     if image.reverse:
@@ -242,9 +230,8 @@ def _write(
         pixels = pixels - config.mean_image((channels, *view.scaled), context.color_order).transpose(1, 2, 0)
     pixels = np.ascontiguousarray(as_uint8(pixels) if config.dtype == np.uint8 else pixels).reshape(len(pixels), -1)
     top, left, height, width = view.window
-    write_image(
-        pixels, channels, top, left, mirror, *config.row_normalisation(channels, width), out.reshape(height, -1)
-    )
+    offset, gain = config.row_normalisation(channels, width)
+    write_image(pixels, channels, top, left, mirror, offset, gain, out.reshape(height, -1))
 
 
 def _channels(config: ImageConfig, stored: int) -> int:
@@ -265,12 +252,12 @@ def _open(config: ImageConfig, value: Any, draws: Sequence[float], context: Cont
         return _LazyImage(view, _channels(config, len(planes)), raw, bgr and context.color_order is not None)
 
     data = bytes(value)
-    header = checked_header(data, config.max_pixels)
+    header = decoding.checked_header(data, config.max_pixels)
     if header.unread_pages:
         config.warn_once(f"some TIFF files in the field {config.field!r} have several pages; only the first is read")
     view = config.geometry.view(header.size, draws)
     channels = config.output_channels(header.channels)
-    if not is_plain_jpeg(header):
+    if not decoding.is_plain_jpeg(header):
         return _LazyImage(view, channels, lambda: view.box.of(_decode_whole(config, data, header, channels)), bgr)
     convert = to_srgb(header.profile, header.components)
     grey = (header.components if convert else channels) == 1
@@ -278,7 +265,7 @@ def _open(config: ImageConfig, value: Any, draws: Sequence[float], context: Cont
 
 
 def _decode_whole(config: ImageConfig, data: bytes, header: Header, channels: int) -> np.ndarray:
-    decode = functools.partial(decode_srgb, data, header, channels, config.value_range)
+    decode = functools.partial(decoding.decode_srgb, data, header, channels, config.value_range)
     cached = config.cache.get(data, 1, decode)
     return decode() if cached is None else cached
 
@@ -292,13 +279,13 @@ def _jpeg_box(config: ImageConfig, data: bytes, header: Header, view: View, grey
     if reduction > 1:
         size = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
         box = box.scaled(1 / reduction, 1 / reduction, size)
-    pixels = config.cache.get(data, reduction, lambda: decode_jpeg(data, header, grey, reduction))
+    pixels = config.cache.get(data, reduction, lambda: decoding.decode_jpeg(data, header, grey, reduction))
     if pixels is None:
         if header.components in (1, 3) and header.orientation == 1 and (library := turbojpeg.library()):
             region = library.decode(data, reduction, grey, box, size[1])
             if region is not None:
                 return region
-        pixels = decode_top(data, header, grey, reduction, box.top + box.height)
+        pixels = decoding.decode_top(data, header, grey, reduction, box.top + box.height)
     if pixels.shape[1] != size[1] or len(pixels) < box.top + box.height:
         raise DataError("is a corrupt JPG file: it is not the size that its header says")
     return box.of(pixels)
@@ -338,7 +325,7 @@ def _transform_targets(
 
 def _read_target(value: Any, is_mask: bool, limit: int) -> np.ndarray:
     if isinstance(value, bytes):
-        values = decode_values(value, checked_header(value, limit), indices=is_mask)
+        values = decoding.decode_values(value, decoding.checked_header(value, limit), indices=is_mask)
     else:
         values = as_numbers(value, batched=False).transpose(1, 2, 0)
     if not is_mask:

@@ -1,7 +1,6 @@
 """A user's function as a parser."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -50,29 +49,16 @@ class Map(Parser):
             raise SettingError("Map's to= goes with field=; without them, the function returns all the fields")
 
     def __transform__(self) -> Transform:
+        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
         return Transform(
             self._parse,
             signature=lambda: [self.per, self.field, self.to, self.seeded],
             fields={} if self.field is None else {self.to or self.field: self.field},
             runs_user_code=True,
-            accepts_ragged=self.per == "record",
-            concurrency=self._most_calls if self._is_async else self.concurrency,
-            batches_at_once=self._batches_at_once,
-            parse_async=self._parse_async if self._is_async else None,
+            per_record=self.per == "record",
+            concurrency=self.concurrency or (_ASYNC_CONCURRENCY if is_async else None),
+            parse_async=self._parse_async if is_async else None,
         )
-
-    @property
-    def _is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
-
-    @property
-    def _most_calls(self) -> int:
-        return self.concurrency or _ASYNC_CONCURRENCY
-
-    def _batches_at_once(self, batch_size: int) -> int:
-        if self._is_async and self.per == "record":  # The records of one batch are awaited together.
-            return min(self._most_calls, math.ceil(self._most_calls / batch_size) + 1)
-        return self._most_calls
 
     def _parse(self, rows: Rows, context: Context) -> None:
         results = {}

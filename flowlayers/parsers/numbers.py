@@ -28,9 +28,8 @@ class Label(Parser):
             labels = np.zeros(rows.count, np.int64)
             for row, value in enumerate(column):
                 if (number := class_number(value)) is None:
-                    rows.bad.setdefault(
-                        row, f"has the label {value!r:.60}, not a whole number; Array reads any numbers"
-                    )
+                    reason = f"has the label {value!r:.60}, not a whole number; Array reads any numbers"
+                    rows.bad.setdefault(row, reason)
                 else:
                     labels[row] = number
         rows.fields[self.to or self.field] = labels

@@ -12,13 +12,7 @@ import numpy as np
 
 from flowlayers.errors import DataError
 from flowlayers.extras import extra
-from flowlayers.parsers.image_codecs import (
-    ORIENTATION_TAG,
-    decode_unchanged,
-    decoder_errors_as_bad_record,
-    read_with_pillow,
-    upright,
-)
+from flowlayers.parsers import image_codecs
 from flowlayers.parsers.srgb import COLOR_BANDS, Model, Samples
 
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
@@ -55,10 +49,13 @@ def read(data: bytes) -> Samples:
         if len(page.dataoffsets) < math.prod(page.chunked) or any(start + size > len(data) for start, size in segments):
             raise DataError("is a truncated TIFF file")  # tifffile would fill what is missing with zeros
         if pages == 1 and _suits_pillow(page):
-            return _as_stored(read_with_pillow(data, "tiff"), page)
+            return _as_stored(image_codecs.read_with_pillow(data, "tiff"), page)
         if page.photometric == _LAB or (page.photometric == _YCBCR and page.compression != _JPEG):
             raise DataError(f"is a {page.photometric.name} TIFF of a kind that cannot be read; save it as RGB")
-        values = decode_unchanged(data, "tiff") if pages == 1 and _suits_opencv(page) else _decode(file, pages)
+        if pages == 1 and _suits_opencv(page):
+            values = image_codecs.decode_unchanged(data, "tiff")
+        else:
+            values = _decode(file, pages)
         model, alpha = _meaning(page)
         if model == "grey" and values.shape[2] - (alpha is not None) == 3 and alpha in (None, 3):
             model = "rgb"  # GDAL, for one, marks three bands of 16 bits as grey and two extras
@@ -71,7 +68,7 @@ def read(data: bytes) -> Samples:
 def _opened(data: bytes) -> Iterator[Any]:
     import tifffile
 
-    with decoder_errors_as_bad_record("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
+    with image_codecs.decoder_errors_as_bad_record("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
         if page.dtype is None or page.dtype.kind not in "buif" or not isinstance(page.bitspersample, int):
             raise DataError(f"is a TIFF with samples of {page.bitspersample} bits, of a type that cannot be read")
@@ -113,7 +110,7 @@ def _pages_of_bands(file: Any) -> int:
 
 
 def _orientation(page: Any) -> int:
-    orientation = page.tags.valueof(ORIENTATION_TAG)
+    orientation = page.tags.valueof(image_codecs.ORIENTATION_TAG)
     return int(orientation) if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
@@ -169,7 +166,7 @@ def _decode(file: Any, pages: int) -> np.ndarray:
     else:
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, H, W, samples in each)
         values = np.moveaxis(planes, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
-    return upright(values.astype(np.uint8) if values.dtype == bool else values, _orientation(page))
+    return image_codecs.upright(values.astype(np.uint8) if values.dtype == bool else values, _orientation(page))
 
 
 def _palette(colormap: np.ndarray) -> np.ndarray:

@@ -65,12 +65,11 @@ class Library:
             block //= reduction
             first, last = max(left - _MARGIN, 0) // block * block, min(left + width + _MARGIN, full_width)
             out = np.empty((height, last - first, 1 if grey else 3), np.uint8)
+            pixel_format = _GREY if grey else _RGB
             if not (
                 library.tj3SetScalingFactor(handle, _Fraction(1, reduction))
                 or library.tj3SetCroppingRegion(handle, _Region(first, top, last - first, height))
-                or self._without_gil.tj3Decompress8(
-                    handle, data, len(data), out.ctypes.data, 0, _GREY if grey else _RGB
-                )
+                or self._without_gil.tj3Decompress8(handle, data, len(data), out.ctypes.data, 0, pixel_format)
             ):
                 return out[:, left - first : left - first + width]
         message = library.tj3GetErrorStr(handle)

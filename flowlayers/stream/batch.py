@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,11 +28,14 @@ class Batch(Mapping[str, np.ndarray]):
     `step` counts batches from 0 within `epoch`, and `records` holds each row's index in the source.
     """
 
-    _fields: Mapping[str, np.ndarray]
+    _fields: Any
+    """A dict of arrays, or whichever mapping `Prefetch.upload` returned."""
     epoch: int
     step: int
     records: np.ndarray
     _describe: Callable[[int], str]
+    _dtypes: dict[str, np.dtype] | None = None
+    """The dtype that each field had when the run first read it, shared by the run's batches. None turns checks off."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._fields:
@@ -40,7 +44,14 @@ class Batch(Mapping[str, np.ndarray]):
                 f"the batch{start} has no field {name!r}; its fields are {list(self._fields)}. If only some records "
                 f"have it, use batch.get({name!r}), or give the others a value with a Map"
             )
-        return self._fields[name]
+        array = self._fields[name]
+        # Checking on access, which is in batch order, keeps the outcome independent of the workers. It also means that
+        # a field that nobody reads cannot end a run.
+        if self._dtypes is not None and array.dtype.kind in "buifO":
+            dtype = self._dtypes.setdefault(name, array.dtype)
+            if dtype != array.dtype:
+                array = self._fields[name] = self._converted(name, array, dtype)
+        return array
 
     def __contains__(self, name: object) -> bool:
         return name in self._fields
@@ -52,47 +63,12 @@ class Batch(Mapping[str, np.ndarray]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        # Reading a field through `CheckedFields` checks its dtype, and printing a batch must not raise.
-        arrays = self._fields.arrays if isinstance(self._fields, CheckedFields) else self._fields
-        fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in arrays.items())
+        fields = ", ".join(f"{name}: {array.dtype} {tuple(array.shape)}" for name, array in self._fields.items())
         return f"<Batch {self.step} of epoch {self.epoch}: {fields}>"
 
     def describe(self, row: int) -> str:
         """Returns the source and key of the record in `row`, for messages."""
         return self._describe(int(self.records[row]))
-
-
-class CheckedFields(Mapping[str, np.ndarray]):
-    """A batch's arrays. Reading one converts it to the dtype that the field had when the run first read it.
-
-    The dtype is numeric, or `object` if records differ in shape. All batches of a run share `dtypes`. Checking on
-    access keeps the outcome independent of the workers, since batches are read in order. It also means that a field
-    that nobody reads cannot end a run.
-    """
-
-    def __init__(
-        self,
-        arrays: dict[str, np.ndarray],
-        dtypes: dict[str, np.dtype],
-        records: np.ndarray,
-        describe: Callable[[int], str],
-    ) -> None:
-        self.arrays, self._dtypes, self._records, self._describe = arrays, dtypes, records, describe
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        array = self.arrays[name]
-        if array.dtype.kind in "buifO" and (dtype := self._dtypes.setdefault(name, array.dtype)) != array.dtype:
-            array = self.arrays[name] = self._converted(name, array, dtype)
-        return array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.arrays
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.arrays)
-
-    def __len__(self) -> int:
-        return len(self.arrays)
 
     def _converted(self, name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Converts `array` to `dtype`, or raises `DataError` if that would lose information."""
@@ -107,7 +83,7 @@ class CheckedFields(Mapping[str, np.ndarray]):
             if np.array_equal(converted, array, equal_nan=True):
                 return converted
             found, fix = f"it holds {array.dtype} values that do not fit", f"parsers.Array({name!r}, dtype=...)"
-        batch = f"the batch that starts with {self._describe(int(self._records[0]))}" if len(array) else "this batch"
+        batch = f"the batch that starts with {self.describe(0)}" if len(array) else "this batch"
         raise DataError(f"the field {name!r} has been one array of {dtype}, but in {batch} {found}; add {fix}")
 
 

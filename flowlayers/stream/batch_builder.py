@@ -10,7 +10,7 @@ import numpy as np
 import trio
 
 from flowlayers.errors import DataError
-from flowlayers.stream.batch import Batch, CheckedFields, DtypeSampler
+from flowlayers.stream.batch import Batch, DtypeSampler
 from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import Context, DataLayer, Parser, Transform, reader_of, transform_of
 from flowlayers.stream.order import Order
@@ -200,9 +200,7 @@ class BatchBuilder:
             kept = [row for row in range(len(records)) if row not in pending.masked]
             fields, records = {name: array[kept] for name, array in fields.items()}, records[kept]
         pending.batch_bytes = sum(array.nbytes for array in fields.values())
-        describe = self._source.describe
-        checked = CheckedFields(fields, self._dtypes, records, describe)
-        pending.batch = Batch(checked, pending.epoch, pending.step, records, describe)
+        pending.batch = Batch(fields, pending.epoch, pending.step, records, self._source.describe, self._dtypes)
         pending.rows = Rows(0)
 
     def _check_shapes(self, pending: PendingBatch) -> bool:
@@ -227,7 +225,7 @@ def _consumed_fields(transforms: Sequence[Transform]) -> set[str]:
 
 def _may_write_ragged(transform: Transform, later: Sequence[Transform]) -> bool:
     """Returns whether both `transform` and the next one to read its main field accept records of several shapes."""
-    if not transform.accepts_ragged or not (written := next(iter(transform.fields), None)):
+    if not transform.per_record or not (written := next(iter(transform.fields), None)):
         return False
     consumer = next((each for each in later if not each.fields or written in each.fields.values()), None)
-    return consumer is not None and consumer.accepts_ragged
+    return consumer is not None and consumer.per_record

@@ -33,6 +33,7 @@ class _Consumer:
         self.bad_records: dict[object, str] = {}
         self.has_ended = False
         self.timer = StageTimer("Compute", 1, "a faster stream would not help", pipeline.clock)
+        self.timers = [*pipeline.timers, self.timer]
         self._current_step: tuple[float, int, int] | None = None
         for message in pipeline.source.damage:
             self._skip(message, message)
@@ -112,11 +113,11 @@ class _Run:
 
     def statistics(self) -> list[StageTimes]:
         """Returns each stage's times so far. The last is the caller's own loop, from its first batch on."""
-        return [timer.times() for timer in (*self._consumer.pipeline.timers, self._consumer.timer)]
+        return [timer.times() for timer in self._consumer.timers]
 
     def diagnosis(self) -> str:
         """Returns one sentence on which stage limits the run, and what to change."""
-        return diagnose([*self._consumer.pipeline.timers, self._consumer.timer])
+        return diagnose(self._consumer.timers)
 
 
 class Batches(_Run):

@@ -122,12 +122,10 @@ class Transform:
     preprocessing: Callable[[DataLayer], dict[str, Any]] = lambda source: {}
     """Describes in JSON values, for each image field that it writes, what it does when nothing is random."""
     runs_user_code: bool = False
-    accepts_ragged: bool = False
+    per_record: bool = False
     """Whether it reads one record at a time, so that the records of a batch may differ in shape."""
     concurrency: int | None = None
     """The most calls at once, if it has a stage of its own. With None it runs on the stream's shared workers."""
-    batches_at_once: Callable[[int], int] = lambda batch_size: 1
-    """Returns how many batches a stage of its own needs in progress to reach that concurrency."""
     parse_async: Callable[[Rows, Context, trio.CapacityLimiter], Awaitable[None]] | None = None
     """If set, this is awaited instead of `parse`. Each call of the user's function holds a token of the limiter."""
 

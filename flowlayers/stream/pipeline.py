@@ -1,6 +1,7 @@
 """Lays out a stream's source, parsers and Prefetch as concurrent stages, for one run."""
 
 import itertools
+import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,10 +31,10 @@ _CPU_ADVICE = (
 
 @dataclass(frozen=True)
 class Prefetch:
-    """The end of a stream: keeps up to `depth` finished batches waiting, in order.
+    """The last layer of a stream, which keeps up to `depth` finished batches waiting, in order.
 
-    `upload`, if given, is called with each batch in turn, on a thread of its own, and returns the fields to hand out
-    instead: copies on a device, say.
+    `upload`, if given, is called with each batch in turn, on a thread of its own, and returns the fields to yield
+    instead, such as copies on a GPU.
     """
 
     depth: int = 2
@@ -115,7 +116,9 @@ class Pipeline:
 
             name = " | ".join(type(parser).__name__ for parser in parsers[start:stop])
             if transform.concurrency is not None:
-                count = transform.batches_at_once(self.order.settings.batch_size)
+                count = transform.concurrency
+                if transform.parse_async and transform.per_record:  # A batch's records are awaited together.
+                    count = min(count, math.ceil(count / self.order.settings.batch_size) + 1)
                 self._add_stage(name, count, f"raise its concurrency= above {transform.concurrency}", parse)
             elif workers < cpus_per_rank():
                 self._add_stage(name, workers, f"raise workers= from {workers} to {cpus_per_rank()}", parse)

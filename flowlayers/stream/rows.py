@@ -1,5 +1,6 @@
 """Records in memory: `Rows` holds several as one column for each field, and the functions convert their values."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,9 +46,8 @@ class Rows:
     @property
     def nbytes(self) -> int:
         """About how much memory the values take."""
-        values = (
-            value for column in self.fields.values() for value in (column if isinstance(column, list) else [column])
-        )
+        columns = (column if isinstance(column, list) else [column] for column in self.fields.values())
+        values = itertools.chain.from_iterable(columns)
         return sum(len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 8) for value in values)
 
     def record(self, row: int) -> Record:

@@ -99,9 +99,8 @@ class Stream:
         trace: TracePath | None = None,
     ) -> AsyncIterator[AsyncBatches]:
         """Starts the stream as `run` does, but as tasks of the caller's trio loop, which end with the block."""
-        pipeline = self._pipeline(
-            *self._span(epochs, start), workers, trio.lowlevel.current_clock().current_time, trace
-        )
+        clock = trio.lowlevel.current_clock().current_time
+        pipeline = self._pipeline(*self._span(epochs, start), workers, clock, trace)
         async with run_in_trio(pipeline, lambda: self._identity) as batches:
             yield batches
 
