@@ -124,8 +124,8 @@ def _backpropagate(
         if gradient is not None and is_wanted(node):
             totals[node] = totals[node] + gradient if node in totals else gradient
 
-    for pair in seeds:
-        add(*pair)
+    for end, seed in seeds:
+        add(end, seed)
     for node in reversed(nodes):
         op = node.op
         if isinstance(op, Item) and node in totals:
@@ -187,8 +187,8 @@ def _curvature(start: Node, nodes: Sequence[Node], seeds: Sequence[tuple[Node, T
             h = h if source is node else (h * slopes[node] ** 2).sum_to(source.shape)
             totals[source] = totals[source] + h if source in totals else h
 
-    for pair in seeds:
-        add(*pair)
+    for end, seed in seeds:
+        add(end, seed)
     for node in reversed(nodes):
         if node in totals and isinstance(node.op, Item):
             pairs = _step_back(node.inputs[0], None, {node.op.index: totals[node]}, "curvature", sources.__contains__)

@@ -117,7 +117,7 @@ def _simplified_formula(node: Node, name: str, simplest: Any) -> Node:
     if name == "negative" and inputs[0].op == node.op:
         return inputs[0].inputs[0]
     if name == "add" and all(isinstance(source.op, Pad) and source.shape == node.shape for source in inputs):
-        return _joined(*inputs, simplest) or _joined(*inputs[::-1], simplest) or node
+        return _joined(inputs[0], inputs[1], simplest) or _joined(inputs[1], inputs[0], simplest) or node
     return node
 
 

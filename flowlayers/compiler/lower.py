@@ -39,7 +39,7 @@ def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, is_who
         case ops.Contract():
             a, b, *bias = inputs
             relu = isinstance(op, FusedContract) and op.relu
-            program.product(f"{op.left},{op.right}->{op.result}", a, b, out, *bias, relu=relu)
+            program.product(f"{op.left},{op.right}->{op.result}", a, b, out, bias[0] if bias else None, relu)
         case Copy():
             program.copy(inputs[0], out)
         case ops.Pad():
@@ -60,14 +60,14 @@ def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, is_who
             program.zero(out)
             windows = windows_over(out, op.windows)
             for i, j, *_ in op.windows.taps(windows.shape[1:3]):
-                tap = [*[slice(None)] * 4, i, j]
+                tap: list[Any] = [*[slice(None)] * 4, i, j]
                 program.add(inputs[0].select(tap), windows.select(tap))
         case images.Convolution():
             winograd.convolve(program, out, *inputs)
         case images.WeightGradient():
             winograd.weight_gradient(program, out, *inputs)
         case images.TransposedConvolution(winograd=True):
-            winograd.input_gradient(program, out, *inputs, pad=op.windows.pad)
+            winograd.input_gradient(program, out, inputs[0], inputs[1], op.windows.pad)
         case images.TransposedConvolution():
             _scatter(program, op.windows, inputs[0], inputs[1], out)
         case ops.Input():
@@ -99,9 +99,9 @@ def _pad(program: Program, op: ops.Pad, x: View, out: View) -> None:
 
 def _scatter(program: Program, windows: images.Windows, dy: View, weight: View, out: View) -> None:
     """Windows are taken down the columns, so that those in one register tile do not overlap."""
-    images, _, height, width = dy.shape
+    count, _, height, width = dy.shape
     by_column = dy.transpose((0, 3, 2, 1)).reshaped(
-        (images, width, height, windows.groups, dy.shape[1] // windows.groups)
+        (count, width, height, windows.groups, dy.shape[1] // windows.groups)
     )
     by_group = weight.reshaped((windows.groups, weight.shape[0] // windows.groups, *weight.shape[1:]))
     program.zero(out)

@@ -149,9 +149,9 @@ class Program:
         """All views are dense images that lie channels-last."""
         order = np.argsort(matrix.targets, kind="stable")
         starts = np.searchsorted(matrix.targets[order], np.arange(math.prod(matrix.target_size) + 1)).astype(np.int32)
-        views = (_by_pixel(view) for view in (x, out, choices or x))
+        x, out, choices = (_by_pixel(view) for view in (x, out, choices or x))
         self.operations.append(
-            Gather(rule, *views, starts, matrix.sources[order], matrix.weights[order].astype(np.float32))
+            Gather(rule, x, out, choices, starts, matrix.sources[order], matrix.weights[order].astype(np.float32))
         )
 
     def __str__(self) -> str:

@@ -12,14 +12,14 @@ from numpy.typing import ArrayLike
 
 from flowlayers.checks import finite, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.layers import DataLayer, Parser, Prefetch
+from flowlayers.stream.counter_rng import make_key, uniform
+from flowlayers.stream.interfaces import DataLayer, Parser, Reader, reader_of
 from flowlayers.stream.order import Groups, apportion
+from flowlayers.stream.pipeline import Prefetch
 from flowlayers.stream.position import digest
-from flowlayers.stream.randomness import make_key, uniform
-from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.rows import Record, Rows, class_number
 from flowlayers.stream.stream import Stream
 from flowlayers.stream.worker import check_stopped
-from flowlayers.wire.labels import class_number
 
 MAX_RECORD_BYTES = 256 << 20
 NO_LABEL = np.iinfo(np.int64).min
@@ -35,16 +35,20 @@ PLAIN_ORDER: dict[str, Any] = {
 
 
 class Source(DataLayer):
-    """Records, each a dict of fields. The keyword arguments are those of `flowlayers.stream.settings.Settings`.
+    """The base class of data sets. Each record is a dict of fields.
 
-    A source of one's own defines `__len__` and `__getitem__`, and raises `DataError` for a bad record. It may also set
-    `classes`, and define `key`, `labels` and `fingerprint`. One thread reads it, unless `readers=` says more.
+    The keyword arguments are those of `flowlayers.stream.settings.Settings`.
+
+    To write a source, define `__len__` and `__getitem__`, and raise `DataError` for a bad record. You may also set
+    `classes`, and define `key`, `labels` and `fingerprint`. One thread reads it, unless `readers=` asks for more.
     """
 
     classes: Sequence[str] | None = None
     """The name of each label, if known."""
     _name: str | None = None
     _labels: np.ndarray | None = None
+    _local = False
+    _readers = 1
 
     def __init__(self, **settings: Any) -> None:
         self.settings = self.settings.changed(**settings)
@@ -61,24 +65,28 @@ class Source(DataLayer):
     def __repr__(self) -> str:
         return self._name or type(self).__name__
 
+    def __reader__(self) -> Reader:
+        """Subclasses override the members that are named here. `Reader` documents each."""
+        return Reader(self._read, self._color_order_of, self._groups, self._local, self._readers)
+
     def key(self, index: int) -> str:
-        """The record's name within the source."""
+        """Returns the record's name within the source."""
         return str(index)
 
     def describe(self, index: int) -> str:
         return f"{self!r}, record {self.key(index)}"
 
     def fingerprint(self) -> str:
-        """By default the length, the classes and a few keys. No record is read."""
-        return digest(len(self), list(self.classes or ()), [self.key(index) for index in spread(len(self))])
+        """Hashes, by default, the length, the classes and a few keys. No record is read."""
+        return digest(len(self), list(self.classes or ()), [self.key(index) for index in evenly_spaced(len(self))])
 
     def with_settings(self, **changes: Any) -> Self:
-        twin = copy.copy(self)
-        twin.settings = self.settings.changed(**changes)
-        return twin
+        changed = copy.copy(self)
+        changed.settings = self.settings.changed(**changes)
+        return changed
 
     def labels(self) -> np.ndarray:
-        """Every record's label, or the least int64 where it has none. By default this reads all the data, once."""
+        """Returns every record's label, or the least int64 for none. By default this reads all the data, once."""
         if self._labels is None:
             labels = np.full(len(self), NO_LABEL)
             for first in range(0, len(self), _SCAN):
@@ -90,11 +98,11 @@ class Source(DataLayer):
         return self._labels
 
     def subset(self, indices: ArrayLike, **settings: Any) -> "Source":
-        """The records at `indices`, in that order, under this source's settings and any others given."""
+        """Returns the records at `indices`, in that order, under this source's settings and any others given."""
         return Subset(self, indices, **settings)
 
     def split(self, fraction: float, *, seed: int = 0, stratified: bool = True) -> tuple["Source", "Source"]:
-        """(training, validation), with `fraction` of the records in the second, and of each class if `stratified`.
+        """Returns (training, validation), with `fraction` of the records (of each class if `stratified`) held out.
 
         The split depends only on the labels and `seed`. Training keeps this source's settings; validation is read in
         plain order, each record once.
@@ -127,6 +135,9 @@ class Source(DataLayer):
             records.append(record)
         return Rows.from_records(records)
 
+    def _color_order_of(self, field: str) -> str | None:
+        return self.color_order
+
     def _groups(self) -> Groups | None:
         if not self.settings.balanced:
             return None
@@ -154,7 +165,19 @@ class BulkSource(Source):
     def _read(self, indices: np.ndarray) -> Rows: ...
 
 
-class Subset(BulkSource):
+class DerivedSource(BulkSource):
+    """A source whose records come from `parent`, and which starts with the parent's name, classes and settings."""
+
+    def __init__(self, parent: Source, **settings: Any) -> None:
+        self.parent, self._name, self.settings = parent, repr(parent), parent.settings.changed(**settings)
+        self.classes, self.color_order, self.damage = parent.classes, parent.color_order, parent.damage
+        self._local, self._readers = reader_of(parent).is_local, reader_of(parent).threads
+
+    def _color_order_of(self, field: str) -> str | None:
+        return reader_of(self.parent).color_order(field)
+
+
+class Subset(DerivedSource):
     """Some records of another source."""
 
     def __init__(self, source: Source, indices: ArrayLike, **settings: Any) -> None:
@@ -165,40 +188,35 @@ class Subset(BulkSource):
             raise SettingError(f"{source!r}: a subset needs a list of one or more record numbers, not {chosen!r}")
         if chosen.min() < 0 or chosen.max() >= len(source):
             raise SettingError(f"{source!r} has records 0 to {len(source) - 1}, not {chosen.min()} to {chosen.max()}")
-        self._source, self._indices = source, chosen.astype(np.min_scalar_type(len(source)))
-        self.settings, self.classes, self._name = source.settings.changed(**settings), source.classes, repr(source)
-        self.color_order, self.damage = source.color_order, source.damage
-        self._local, self._readers = source._local, source._readers
+        super().__init__(source, **settings)
+        self._indices = chosen.astype(np.min_scalar_type(len(source)))
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def key(self, index: int) -> str:
-        return self._source.key(int(self._indices[index]))
+        return self.parent.key(int(self._indices[index]))
 
     def describe(self, index: int) -> str:
-        return self._source.describe(int(self._indices[index]))
+        return self.parent.describe(int(self._indices[index]))
 
     def fingerprint(self) -> str:
-        return digest(self._source.fingerprint(), zlib.crc32(self._indices.data))
+        return digest(self.parent.fingerprint(), zlib.crc32(self._indices.data))
 
     def labels(self) -> np.ndarray:
-        return self._source.labels()[self._indices]
-
-    def _color_order_of(self, field: str) -> str | None:
-        return self._source._color_order_of(field)
+        return self.parent.labels()[self._indices]
 
     def _read(self, indices: np.ndarray) -> Rows:
-        return self._source._read(self._indices[indices].astype(np.int64))
+        return reader_of(self.parent).read(self._indices[indices].astype(np.int64))
 
 
 def class_names(classes: Any) -> list[str] | None:
-    """`classes`, which may be any sequence or array, as a list of strings."""
+    """Converts `classes`, which may be any sequence or array, to a list of strings."""
     if isinstance(classes, str) or not isinstance(classes, Iterable | None):
         raise SettingError(f"classes must be a list of names, one for each label, but is {classes!r}")
     return None if classes is None else [str(name) for name in classes]
 
 
-def spread(count: int, most: int = 64) -> list[int]:
-    """Up to `most` evenly spaced indices below `count`: the sample that a fingerprint looks at."""
+def evenly_spaced(count: int, most: int = 64) -> list[int]:
+    """Returns up to `most` evenly spaced indices below `count`."""
     return [step * (count - 1) // max(min(count, most) - 1, 1) for step in range(min(count, most))]

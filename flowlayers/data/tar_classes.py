@@ -1,11 +1,11 @@
-"""Class folders in a tar: images that have no label member, and lie in a folder for each class."""
+"""Finds the classes of a tar whose images have no label members, and lie in one folder for each class."""
 
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from flowlayers.data.names import are_mostly_classes, split_parts
+from flowlayers.data.names import are_mostly_classes, label_of_folder, split_parts
 from flowlayers.data.tar_samples import is_label_name
 from flowlayers.errors import DataError, SettingError
 from flowlayers.wire.images import SUFFIXES
@@ -15,7 +15,7 @@ Levels = list[list[str]]
 """For each depth from the top of the archive down to the classes, the sorted names of the folders there."""
 
 
-class FolderSurvey:
+class FolderCounts:
     """Counts, folder by folder, the samples that are one image and those that are anything else."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class FolderSurvey:
         self._has_labels = False
 
     def add(self, samples: Mapping[str, Collection[str]]) -> None:
-        """Takes the endings of each sample's members, by its key."""
+        """Counts `samples`, which maps each key to the endings of its members' names."""
         for key, endings in samples.items():
             if self._has_labels or any(map(is_label_name, endings)):
                 self._has_labels = True
@@ -33,7 +33,7 @@ class FolderSurvey:
             (self._images if is_image else self._others)[posixpath.dirname(key)] += 1
 
     def levels(self) -> Levels | None:
-        """The folders that lead to the images; or None, if the samples are not plain images for the most part.
+        """Returns the folder names at each depth, or None unless most samples are single images.
 
         The list ends at the first depth with several folders, unless those are parts such as `train` and `val`.
         """
@@ -53,18 +53,18 @@ class FolderSurvey:
 
 
 def are_parts(names: Sequence[str]) -> bool:
-    """Whether folders are the parts of a data set, such as `train` and `val`."""
+    """Returns whether folders are the parts of a data set, such as `train` and `val`."""
     return bool(split_parts(names))
 
 
 def has_classes(levels: Levels) -> bool:
-    """Whether the deepest folders are classes."""
+    """Returns whether the deepest folders are classes."""
     return bool(levels) and len(levels[-1]) > 1 and (are_mostly_classes(levels[-1]) or not are_parts(levels[-1]))
 
 
 @dataclass(frozen=True)
 class FolderLabels:
-    """Gives a key the label of its folder at `depth`. `parts` are the folders such as `train` above the classes."""
+    """Labels a key by its folder at `depth`. `parts` names any splits, such as `train`, above the classes."""
 
     classes: list[str]
     depth: int
@@ -73,22 +73,21 @@ class FolderLabels:
 
     @classmethod
     def of(cls, levels: Levels, stated: Sequence[str] | None, place: str) -> "FolderLabels | None":
-        """The labels of an archive with these folders, if it has any. Stated classes decide which depth is meant."""
+        """Returns the labels for these folders, or None. If classes are `stated`, they choose the depth."""
         if stated is None and not has_classes(levels):
             return None
         classes = list(levels[-1] if stated is None else stated)
         known = {name: label for label, name in enumerate(classes)}
         for depth in reversed(range(len(levels))):
-            # A folder such as `007` is also the class "7".
-            names = {name: name if name in known or not name.isdecimal() else str(int(name)) for name in levels[depth]}
-            if known.keys().isdisjoint(names.values()):
+            labels = {name: label for name in levels[depth] if (label := label_of_folder(name, known)) is not None}
+            if not labels:
                 continue
             if len(known) < len(classes):
                 raise SettingError(f"classes must name each folder once, but is {classes}")
-            if unknown := [folder for folder, name in names.items() if name not in known]:
+            if unknown := [name for name in levels[depth] if name not in labels]:
                 raise DataError(f"{place}: its class folder {unknown[0]!r} is not one of the classes {classes}")
             parts = next(filter(are_parts, levels[:depth]), [])
-            return cls(classes, depth, {folder: known[name] for folder, name in names.items()}, parts)
+            return cls(classes, depth, labels, parts)
         return None
 
     def __call__(self, key: str) -> int | None:
@@ -97,7 +96,7 @@ class FolderLabels:
 
 
 def folder_warnings(levels: Levels, labels: FolderLabels | None, stated: bool, is_filtered: bool) -> Iterator[str]:
-    """What a user may not expect of the labels that come from these folders."""
+    """Yields a warning for each way in which the labels from these folders may surprise the user."""
     if labels is None:
         if has_classes(levels):
             yield f"has no labels: its class folders, such as {levels[-1][0]!r}, are not among the classes given"

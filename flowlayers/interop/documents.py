@@ -14,7 +14,7 @@ from google.protobuf.text_format import ParseError
 
 from flowlayers.errors import Error, SettingError
 from flowlayers.interop.data_paths import relative_path_hint
-from flowlayers.wire.text import Stray, TextSchema, given, walk
+from flowlayers.wire.text import TextSchema, UnknownField, given, walk
 
 MOST_CHARACTERS = 2**23
 """The longest text that is read. That of a net with a thousand convolutions has about a million."""
@@ -71,14 +71,14 @@ class Document:
 
     path: Path
     message: Any
-    unknown_fields: list[Stray]
+    unknown_fields: list[UnknownField]
 
     def has_unknown_field(self, *names: str) -> bool:
         """Returns whether the top level has one of these fields, which shows that the file is of another kind."""
         return any(stray.owner is self.message and stray.entry.name in names for stray in self.unknown_fields)
 
     def check_unknown(
-        self, notices: Notices, may_change_result: Callable[[Stray], bool], taken: Collection[Stray] = ()
+        self, notices: Notices, may_change_result: Callable[[UnknownField], bool], taken: Collection[UnknownField] = ()
     ) -> None:
         """Raises for unknown fields that look like typos or `may_change_result`, and warns of the rest.
 

@@ -30,7 +30,7 @@ class FeatureSum(Layer):
         checks.channels(x)
         return x
 
-    def forward(self, call: Call, x: Tensor) -> Tensor:
+    def forward(self, call: Call, x: Tensor) -> Any:
         count, parts = x.shape[1], []
         group = max(2, int(count * self.split))
         whole = count - count % group

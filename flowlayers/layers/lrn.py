@@ -59,7 +59,7 @@ class LRN(Layer):
     def _gain(self) -> float:
         return self.alpha / (self.size if self.region == "across" else self.size**2)
 
-    def _around(self, x: Tensor) -> Tensor:
+    def _around(self, x: Any) -> Any:
         margin, count = self.size // 2, x.shape[1]
         if self.region == "within":
             rows, columns = (

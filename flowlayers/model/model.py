@@ -16,6 +16,7 @@ import numpy as np
 from flowlayers.backends.opening import open_device
 from flowlayers.checks import whole
 from flowlayers.compiler.device import Device
+from flowlayers.compiler.differentiate import Method
 from flowlayers.compiler.views import View
 from flowlayers.errors import DataError, DivergedError, NetError, SettingError
 from flowlayers.model import model_file
@@ -336,7 +337,7 @@ class Model:
             raise DivergedError(f"the {fault.phase} loss is not finite after {self.step} updates: {place}")
 
     @_locked
-    def _inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
+    def _inspect(self, batch: Fields, phase: str, reverse: Method | None, gradients: Fields) -> Dump:
         request = Request(phase, (), reverse=reverse, seeds=tuple(sorted(gradients)), inspect=True)
         with self._store.preserved():
             plan = self._runner.forward(request, batch, self._clock)

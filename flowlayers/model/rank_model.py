@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.compiler.differentiate import Method
 from flowlayers.distributed.placement import Placement
 from flowlayers.distributed.rank_plan import PartPlan
 from flowlayers.errors import DataError
@@ -48,7 +49,7 @@ class ModelPart(TrainingModel):
         self._copy.copy_from(self, self._passes)
         return self._copy
 
-    def _inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
+    def _inspect(self, batch: Fields, phase: str, reverse: Method | None, gradients: Fields) -> Dump:
         shares = self._ranks.gather(dict(batch))
         whole = {name: np.concatenate([share[name] for share in shares]) for name in batch}
         return self._gathered().inspect(whole, phase, reverse, gradients)

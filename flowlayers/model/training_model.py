@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from flowlayers.compiler.differentiate import Method
 from flowlayers.layers.call import RANDOM_KEY
 from flowlayers.model.model import Dump, Fields, Model
 from flowlayers.model.review import Review
@@ -103,7 +104,7 @@ class TrainingModel(Model):
         for name, gradient in part.gradients.items():
             self.gradients[name] = gradient
 
-    def inspect(self, batch: Fields, phase: str, reverse: str | None, gradients: Fields) -> Dump:
+    def inspect(self, batch: Fields, phase: str, reverse: Method | None, gradients: Fields) -> Dump:
         return self._inspect(batch, phase, reverse, gradients)
 
     def _gather_memories(self) -> dict[Any, tuple[float, np.ndarray]]:

@@ -128,7 +128,7 @@ def check_names(net: Topology, names: Iterable[str]) -> None:
 
 def input_types(net: Topology) -> dict[str, np.dtype]:
     """Each input's type: as declared, or else whole numbers if it is read only as labels, and otherwise floats."""
-    types = dict.fromkeys(net.inputs, INT)
+    types: dict[str, np.dtype] = dict.fromkeys(net.inputs, INT)
     for node in net.nodes:
         layer = node.layer
         takes_labels = isinstance(layer, Classifier) and not (overrides(layer, "forward") or overrides(layer, "value"))

@@ -1,6 +1,5 @@
 """A user's function as a parser."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -11,7 +10,7 @@ import trio
 
 from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.layers import Context, Parser
+from flowlayers.stream.interfaces import Context, Parser, Transform
 from flowlayers.stream.rows import Rows, stack
 from flowlayers.stream.worker import check_stopped
 
@@ -40,8 +39,6 @@ class Map(Parser):
     seeded: bool = False
     concurrency: int | None = None
 
-    _built_in = False
-
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise SettingError(f"Map needs a function, not {self.function!r}")
@@ -51,25 +48,17 @@ class Map(Parser):
         if self.to is not None and self.field is None:
             raise SettingError("Map's to= goes with field=; without them, the function returns all the fields")
 
-    @functools.cached_property
-    def _is_async(self) -> bool:  # type: ignore[override]
-        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
-
-    @property
-    def _takes_any_shapes(self) -> bool:
-        return self.per == "record"
-
-    def _own_stage(self, batch_size: int) -> tuple[int, int] | None:
-        if not self._is_async:
-            return None if self.concurrency is None else (self.concurrency, self.concurrency)
-        calls = self.concurrency or _ASYNC_CONCURRENCY
-        return (calls if self.per == "batch" else min(calls, -(-calls // batch_size) + 1)), calls
-
-    def _signature(self) -> object:
-        return [self.per, self.field, self.to, self.seeded]
-
-    def _renames(self) -> Mapping[str, str]:
-        return {} if self.field is None else {self.to or self.field: self.field}
+    def __transform__(self) -> Transform:
+        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        return Transform(
+            self._parse,
+            signature=lambda: [self.per, self.field, self.to, self.seeded],
+            fields={} if self.field is None else {self.to or self.field: self.field},
+            runs_user_code=True,
+            per_record=self.per == "record",
+            concurrency=self.concurrency or (_ASYNC_CONCURRENCY if is_async else None),
+            parse_async=self._parse_async if is_async else None,
+        )
 
     def _parse(self, rows: Rows, context: Context) -> None:
         results = {}
@@ -105,7 +94,7 @@ class Map(Parser):
         self._store(rows, dict(sorted(results.items())))
 
     def _calls(self, rows: Rows, context: Context) -> dict[int, tuple[Any, ...]]:
-        """The arguments of each call, by its first row."""
+        """Returns the arguments of each call, by its first row."""
         column = None if self.field is None else rows.column(self.field)
         inputs: dict[int, Any]
         if self.per == "record":

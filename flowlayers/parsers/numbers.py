@@ -1,7 +1,6 @@
 """Parsers for labels and other numeric fields."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -9,9 +8,8 @@ from numpy.typing import DTypeLike
 
 from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
-from flowlayers.stream.layers import Context, Parser
-from flowlayers.stream.rows import Rows, as_objects
-from flowlayers.wire.labels import class_number
+from flowlayers.stream.interfaces import Context, Parser, Transform
+from flowlayers.stream.rows import Rows, as_objects, class_number
 
 
 @dataclass(frozen=True)
@@ -30,18 +28,15 @@ class Label(Parser):
             labels = np.zeros(rows.count, np.int64)
             for row, value in enumerate(column):
                 if (number := class_number(value)) is None:
-                    rows.bad.setdefault(
-                        row, f"has the label {value!r:.60}, not a whole number; Array reads any numbers"
-                    )
+                    reason = f"has the label {value!r:.60}, not a whole number; Array reads any numbers"
+                    rows.bad.setdefault(row, reason)
                 else:
                     labels[row] = number
         rows.fields[self.to or self.field] = labels
 
-    def _signature(self) -> object:
-        return dict(self._renames())
-
-    def _renames(self) -> Mapping[str, str]:
-        return {self.to or self.field: self.field}
+    def __transform__(self) -> Transform:
+        fields = {self.to or self.field: self.field}
+        return Transform(self._parse, lambda: fields, fields)
 
 
 @dataclass(frozen=True)
@@ -115,8 +110,7 @@ class Array(Parser):
             raise ValueError(f"its values do not fit {converted.dtype}")
         return converted
 
-    def _signature(self) -> object:
-        return [dict(self._renames()), np.dtype(self.dtype).name, self.shape, float(self.scale)]
-
-    def _renames(self) -> Mapping[str, str]:
-        return {self.to or self.field: self.field}
+    def __transform__(self) -> Transform:
+        fields = {self.to or self.field: self.field}
+        signature = [fields, np.dtype(self.dtype).name, self.shape, float(self.scale)]
+        return Transform(self._parse, lambda: signature, fields)

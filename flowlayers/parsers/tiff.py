@@ -12,9 +12,8 @@ import numpy as np
 
 from flowlayers.errors import DataError
 from flowlayers.extras import extra
-from flowlayers.parsers import pillow_files
-from flowlayers.parsers.opencv import decode_unchanged, upright
-from flowlayers.parsers.samples import COLOR_BANDS, Model, Samples
+from flowlayers.parsers import image_codecs
+from flowlayers.parsers.srgb import COLOR_BANDS, Model, Samples
 
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _MODELS: dict[int, Model] = {_WHITE_IS_ZERO: "white_is_zero", _GREY: "grey", _PALETTE: "palette", _CMYK: "cmyk"}
@@ -30,7 +29,7 @@ _LARGEST_TILE = 1 << 26
 
 
 def describe(data: bytes) -> tuple[int, int, int, bytes, int, bool]:
-    """The stored height and width, the orientation, the ICC profile, the channels, and whether pages go unread."""
+    """Returns the stored height and width, orientation, ICC profile, channels, and whether pages go unread."""
     with _opened(data) as file:
         page, pages = file.pages.first, _pages_of_bands(file)
         model, alpha = _meaning(page)
@@ -43,17 +42,20 @@ def describe(data: bytes) -> tuple[int, int, int, bytes, int, bool]:
 
 
 def read(data: bytes) -> Samples:
-    """The upright samples. The commonest compressed kinds go to Pillow and OpenCV, so that they need no extra."""
+    """Decodes the upright samples. Common compressions go to Pillow and OpenCV, so that they need no extra."""
     with _opened(data) as file:
         page, pages = file.pages.first, _pages_of_bands(file)
         segments = zip(page.dataoffsets, page.databytecounts, strict=True)
         if len(page.dataoffsets) < math.prod(page.chunked) or any(start + size > len(data) for start, size in segments):
             raise DataError("is a truncated TIFF file")  # tifffile would fill what is missing with zeros
         if pages == 1 and _suits_pillow(page):
-            return _as_stored(pillow_files.read(data, "tiff"), page)
+            return _as_stored(image_codecs.read_with_pillow(data, "tiff"), page)
         if page.photometric == _LAB or (page.photometric == _YCBCR and page.compression != _JPEG):
             raise DataError(f"is a {page.photometric.name} TIFF of a kind that cannot be read; save it as RGB")
-        values = decode_unchanged(data, "tiff") if pages == 1 and _suits_opencv(page) else _decode(file, pages)
+        if pages == 1 and _suits_opencv(page):
+            values = image_codecs.decode_unchanged(data, "tiff")
+        else:
+            values = _decode(file, pages)
         model, alpha = _meaning(page)
         if model == "grey" and values.shape[2] - (alpha is not None) == 3 and alpha in (None, 3):
             model = "rgb"  # GDAL, for one, marks three bands of 16 bits as grey and two extras
@@ -66,7 +68,7 @@ def read(data: bytes) -> Samples:
 def _opened(data: bytes) -> Iterator[Any]:
     import tifffile
 
-    with pillow_files.blaming_the_file("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
+    with image_codecs.decoder_errors_as_bad_record("tiff"), tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
         if page.dtype is None or page.dtype.kind not in "buif" or not isinstance(page.bitspersample, int):
             raise DataError(f"is a TIFF with samples of {page.bitspersample} bits, of a type that cannot be read")
@@ -78,7 +80,7 @@ def _opened(data: bytes) -> Iterator[Any]:
 
 
 def _meaning(page: Any) -> tuple[Model, int | None]:
-    """The colour model, and the index of the alpha band."""
+    """Returns the colour model, and the index of the alpha band."""
     if (model := _MODELS.get(page.photometric)) is None:
         kind = getattr(page.photometric, "name", page.photometric)
         raise DataError(f"is a TIFF whose photometric interpretation is {kind}, which cannot be read; save it as RGB")
@@ -91,7 +93,7 @@ def _meaning(page: Any) -> tuple[Model, int | None]:
 
 
 def _pages_of_bands(file: Any) -> int:
-    """How many pages make up the image: ImageJ and OME files give each channel a page of its own."""
+    """Returns how many pages make up the image: ImageJ and OME files give each channel a page of its own."""
     if not (file.is_shaped or file.is_imagej or file.is_ome) or not file.pages.is_multipage:
         return 1
     series, page = file.series[0], file.pages.first
@@ -108,18 +110,18 @@ def _pages_of_bands(file: Any) -> int:
 
 
 def _orientation(page: Any) -> int:
-    orientation = page.tags.valueof(pillow_files.ORIENTATION_TAG)
+    orientation = page.tags.valueof(image_codecs.ORIENTATION_TAG)
     return int(orientation) if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
 def _needs_codecs(page: Any) -> bool:
-    """Whether tifffile can decode it only with imagecodecs."""
+    """Returns whether tifffile can decode it only with imagecodecs."""
     packed = page.bitspersample not in (1, 8, 16, 32, 64)
     return packed or page.compression not in _PYTHON_CODECS or page.predictor not in (1, 2)
 
 
 def _suits_pillow(page: Any) -> bool:
-    """Pillow is exact for up to 8 bits of colour, with or without alpha that is not premultiplied."""
+    """Returns whether to use Pillow, which is exact for up to 8 bits unless alpha is premultiplied."""
     model, alpha = _meaning(page)
     if page.dtype.kind not in "bu" or page.bitspersample > 8 or _PREMULTIPLIED_ALPHA in page.extrasamples:
         return False
@@ -131,7 +133,7 @@ def _suits_pillow(page: Any) -> bool:
 
 
 def _suits_opencv(page: Any) -> bool:
-    """OpenCV is exact for interleaved grey, RGB and RGBA of 16 bits or more, and for strips of premultiplied bytes."""
+    """Returns whether to use OpenCV, which is exact for interleaved 16 bits or more, and premultiplied strips."""
     layout = (page.photometric, page.samplesperpixel) in ((_WHITE_IS_ZERO, 1), (_GREY, 1), (_RGB, 3), (_RGB, 4))
     interleaved = page.planarconfig == 1 or page.samplesperpixel == 1
     if page.dtype == np.uint8:
@@ -164,9 +166,9 @@ def _decode(file: Any, pages: int) -> np.ndarray:
     else:
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, H, W, samples in each)
         values = np.moveaxis(planes, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
-    return upright(values.astype(np.uint8) if values.dtype == bool else values, _orientation(page))
+    return image_codecs.upright(values.astype(np.uint8) if values.dtype == bool else values, _orientation(page))
 
 
 def _palette(colormap: np.ndarray) -> np.ndarray:
-    """A palette should have 16 bits, but some programs store 8. Taking the high byte suits both ways to widen those."""
+    """Converts a palette to uint8. It should have 16 bits, of which the high byte is taken, but some have 8."""
     return (colormap >> 8 if colormap.max() > 255 else colormap).T.astype(np.uint8)

@@ -18,7 +18,8 @@ from flowlayers.errors import DataError, SettingError
 from flowlayers.files import write_bytes
 from flowlayers.model.previews import as_pixels, as_png, is_image_shape, shrink_to_fit
 from flowlayers.stream import Stream
-from flowlayers.wire.labels import class_number
+from flowlayers.stream.interfaces import transform_of
+from flowlayers.stream.rows import class_number
 
 SAMPLES = 48
 SIDE, GAP, _LINE, _ACROSS = 140, 8, 18, 8
@@ -56,7 +57,7 @@ def check_sheet_path(path: Path) -> None:
 
 def _cell(stream: Stream, described: Mapping[str, Any], sample: Mapping[str, Any]) -> np.ndarray:
     """Draws one sample: its images in a row, and under them a line of text for each of its small fields."""
-    labels = {to for parser in stream.parsers for to, field in parser._renames().items() if field == "label"}
+    labels = {to for parser in stream.parsers for to, field in transform_of(parser).fields.items() if field == "label"}
     pictures, masks, lines = [], [], list[str]()
     for name, value in sample.items():
         array = np.asarray(value)

@@ -152,7 +152,7 @@ def _reduced(combine: Any, x: Tensor, axis: Any, keepdims: bool) -> Any:
 
 @_implements
 def _sum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return _reduced("add", *_promoted(x if dtype is None else x.astype(dtype)), axis, keepdims)
+    return _reduced("add", _promoted(x if dtype is None else x.astype(dtype))[0], axis, keepdims)
 
 
 @_implements
@@ -164,7 +164,7 @@ def _cumsum(x: Any, axis: int) -> Any:
 
 @_implements
 def _max(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _reduced("maximum", *_promoted(x), axis, keepdims)
+    return _reduced("maximum", _promoted(x)[0], axis, keepdims)
 
 
 @_implements

@@ -146,7 +146,7 @@ class Slice(Op):
         if dy.size and all(chosen.step == 1 for chosen in self.ranges):
             widths = tuple((r.start, size - r.start - len(r)) for r, size in zip(self.ranges, x.shape, strict=True))
             return [dy.apply(Pad(widths))]
-        return [np.zeros_like(x).apply(Assign(self.ranges), dy)]  # type: ignore[attr-defined]
+        return [np.zeros_like(x).apply(Assign(self.ranges), dy)]
 
 
 @dataclass(frozen=True)

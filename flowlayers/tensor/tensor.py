@@ -122,10 +122,10 @@ class Tensor(NDArrayOperatorsMixin):
         return self.elementwise("to_float" if wanted == FLOAT else "to_int")
 
     def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[call-overload]
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[call-overload]
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self) -> Any:
         return self.reshape(-1).copy()
@@ -236,7 +236,7 @@ def placeholder(name: str, shape: Shape, dtype: np.dtype = FLOAT, array: Any = N
     return Tensor(record(ops.Input(shape, dtype, name, array)))
 
 
-def stop_gradient(x: Tensor) -> Any:
+def stop_gradient(x: Any) -> Any:
     return x.apply(ops.StopGradient())
 
 
@@ -248,5 +248,5 @@ def write_back(*pairs: tuple[Tensor, Any]) -> None:
     """Writes each value to the array behind its placeholder, in one pass. The placeholders have one shape."""
     values = [as_tensor(value, target.dtype) for target, value in pairs]
     shape = pairs[0][0].shape
-    nodes = [(value if value.shape == shape else np.broadcast_to(value, shape)).node for value in values]
+    nodes = [(x if x.shape == shape else x.apply(ops.Broadcast(shape))).node for x in values]
     record(effects.WriteBack(), *(target.node for target, _ in pairs), *nodes)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from flowlayers.data import Folder, Source, train_test
-from flowlayers.data.class_folders import names_decide
 from flowlayers.data.detect import open_source
+from flowlayers.data.image_folder import without_order_warning
 from flowlayers.data.names import some_of
 from flowlayers.data.relabelling import relabelled
 from flowlayers.data.train_test import held_out_part, image_parts, is_packed
@@ -36,7 +36,7 @@ from flowlayers.parsers.prepare import preparer
 from flowlayers.report.confusion import ClassMetrics, class_metrics
 from flowlayers.report.run import algorithm_for
 from flowlayers.stream import Batch, Prefetch, Stream
-from flowlayers.stream.layers import Parser
+from flowlayers.stream.interfaces import Parser
 from flowlayers.stream.rows import Record
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tools.inspect import has_unknown_colors
@@ -112,7 +112,7 @@ def open_test_data(path: str, root: str | None = None) -> Source:
         return train_test(path)[1]
     if parts := image_parts(folder):
         path = str(held_out_part(parts, ("test", "val")))
-    with names_decide():
+    with without_order_warning():
         return open_source([path], root)
 
 

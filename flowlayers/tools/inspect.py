@@ -12,14 +12,14 @@ import numpy as np
 
 from flowlayers.checks import whole
 from flowlayers.data import Folder, Lmdb, Source
-from flowlayers.data.source import PLAIN_ORDER, spread
+from flowlayers.data.source import PLAIN_ORDER, evenly_spaced
 from flowlayers.errors import DataError
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
 from flowlayers.stream import Stream
-from flowlayers.stream.rows import Record
+from flowlayers.stream.interfaces import reader_of, transform_of
+from flowlayers.stream.rows import Record, class_number
 from flowlayers.wire.images import image_format
-from flowlayers.wire.labels import class_number
 
 
 @dataclass
@@ -42,7 +42,7 @@ def inspect(source: Source, limit: int | None = None, progress: Callable[[int], 
     """Decodes every record, or `limit` evenly spaced ones."""
     count = len(source) if limit is None else min(whole("limit", limit, 1), len(source))
     result = Inspection(type(source).__name__, len(source), count, source.color_order, bad_records=list(source.damage))
-    result.passed_over = list(source._passed_over) if isinstance(source, Folder) else []
+    result.passed_over = list(reader_of(source).passed_over) if isinstance(source, Folder) else []
     labels: Counter[int] = Counter(dict.fromkeys(range(len(source.classes or ())), 0))
     with (_TryRead(source, count) | Map(functools.partial(_summarise, len(source.classes or ())))).run() as batches:
         for batch in batches:
@@ -71,7 +71,7 @@ def samples_of(source: Source) -> Stream:
     from flowlayers.report.sample_sheet import SAMPLES  # It loads the layers, which reading data does not need.
 
     settings = PLAIN_ORDER | {"batch_size": 1, "max_bad_records": len(source) + len(source.damage)}
-    some = source.subset(spread(len(source), SAMPLES), **settings)
+    some = source.subset(evenly_spaced(len(source), SAMPLES), **settings)
     if isinstance(source, Lmdb) and has_unknown_colors(some):
         logging.getLogger("flowlayers").warning(f"{source!r} records no colour order; it is drawn as Caffe's, BGR")
         return some | Image(color="bgr")
@@ -80,7 +80,7 @@ def samples_of(source: Source) -> Stream:
 
 def has_unknown_colors(source: Source) -> bool:
     """Returns whether the source holds raw colour images without saying if they are RGB or BGR."""
-    described = Image()._preprocessing(source)["image"]
+    described = transform_of(Image()).preprocessing(source)["image"]
     return described["channels"] == 3 and described["color"] is None
 
 
@@ -88,14 +88,14 @@ class _TryRead(Source):
     """Evenly spaced records of a source. A bad record is replaced by its error message, so the stream goes on."""
 
     def __init__(self, source: Source, count: int) -> None:
-        super().__init__(batch_size=32, readers=source._readers)
+        super().__init__(batch_size=32, readers=reader_of(source).threads)
         self._source, self._count = source.with_settings(**PLAIN_ORDER), count
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Record:
-        rows = self._source._read(np.array([index * len(self._source) // self._count]))
+        rows = reader_of(self._source).read(np.array([index * len(self._source) // self._count]))
         return {"attempt": rows.bad.get(0) or rows.record(0)}
 
 

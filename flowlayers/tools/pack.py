@@ -13,15 +13,17 @@ import numpy as np
 
 from flowlayers.checks import one_of
 from flowlayers.data import Source, Tar, write_lmdb, write_shard, write_tar
-from flowlayers.data.contents import Contents
-from flowlayers.data.files import PathLike
-from flowlayers.data.source import PLAIN_ORDER, spread
+from flowlayers.data.source import PLAIN_ORDER, evenly_spaced
+from flowlayers.data.storage import PathLike
+from flowlayers.data.tar import in_packing_order
+from flowlayers.data.writing import Contents
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import refuse_existing, replacing
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
+from flowlayers.stream.interfaces import first_record
+from flowlayers.wire.binary import mean_bytes
 from flowlayers.wire.images import image_format
-from flowlayers.wire.means import mean_bytes
 
 FORMATS = ("lmdb", "shard", "tar")
 ENCODINGS = ("keep", "raw", "jpg", "png")
@@ -77,7 +79,7 @@ def pack(
     if isinstance(source, Tar):
         if format != "tar" and not needs_label:
             _log.warning(f"{source!r} has neither label members nor class folders, so every record gets label 0")
-        source = source._for_packing()
+        source = in_packing_order(source)
     parser = Image(resize=resize, antialias=True, color="grey" if color == "grey" else None)
     to_bytes = dataclasses.replace(parser, dtype="uint8")
     convert = _Converter(parser, to_bytes, encoding, mean_file is not None, needs_label)
@@ -93,7 +95,7 @@ def pack(
                     yield source.key(int(batch.records[row])), record
                 progress(len(batch.records))
 
-        first = source._first_record().get("image")
+        first = first_record(source).get("image")
         contents = Contents(named_records(), source.classes, source.color_order is not None or isinstance(first, bytes))
         order = "bgr" if color == "bgr" else None
         if order and not contents.rgb:
@@ -111,7 +113,7 @@ def pack(
 
 def _has_labels(source: Source) -> bool:
     """Whether any of some evenly spaced records has a label."""
-    rows = source._read(np.array(spread(len(source), _SAMPLED)))
+    rows = source._read(np.array(evenly_spaced(len(source), _SAMPLED)))
     return any("label" in rows.record(row) for row in range(rows.count) if row not in rows.bad)
 
 

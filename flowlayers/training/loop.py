@@ -10,7 +10,7 @@ from typing import Any
 
 from flowlayers.errors import DataError
 from flowlayers.model.review import Review
-from flowlayers.optim.optimizers import Optimizer
+from flowlayers.optim.optimizers import Optimizer, rate_at
 from flowlayers.optim.schedules import with_total_steps
 from flowlayers.stream import Batch, Batches
 from flowlayers.training.checkpoints import Saver

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from flowlayers.console import echo
 from flowlayers.model.model import Model
 from flowlayers.model.training_model import TrainingModel
-from flowlayers.telling import tell
 
 
 class _Requests:
@@ -99,7 +99,7 @@ class Display:
 
     def say(self, text: str) -> None:
         if not self.quiet:
-            tell(text)
+            echo(text)
 
     def advance(self, step: int, waited: float) -> None:
         """Counts a step. `waited` is the seconds that training has waited for data so far."""

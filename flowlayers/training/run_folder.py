@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.extras import extra
-from flowlayers.files import remove_drafts, write_bytes
+from flowlayers.files import remove_partial_writes, write_bytes
 from flowlayers.model.model_file import CHECKPOINTS, MODEL_FILE, checkpoints_in
 
 METRICS_FILE, DETAILS_FILE, REPORT_FILE = "metrics.jsonl", "run.json", "report.html"
@@ -59,7 +59,7 @@ def locked_folder(folder: Path, *, resume: bool = False, overwrite: bool = False
                 "--overwrite"
             )
         for pattern in (METRICS_FILE, MODEL_FILE, DETAILS_FILE, f"{CHECKPOINTS}/*.safetensors"):
-            remove_drafts(folder / pattern)
+            remove_partial_writes(folder / pattern)
         yield
 
 

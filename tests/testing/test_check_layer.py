@@ -212,8 +212,16 @@ def test_a_loss_may_give_its_one_gradient_without_a_list():
     assert "gradients" in check_layer(Bare(), X, X[::-1], constant=[1]).passed
 
 
-def test_a_failure_that_rounding_could_explain_says_so(cpu_only):
-    with pytest.raises(AssertionError, match=r"the gradient of input0: .*saturate"):
-        check_layer(fl.layers.Sigmoid(), abs(X) + 20, reference=lambda x: 1 / (1 + np.exp(-x)))
-    with pytest.raises(AssertionError, match=r"expected [-.\d]+$"):
-        check_layer(Cube(2), X)
+def softmax(x):
+    return np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True))
+
+
+def test_what_float32_cannot_hold_of_a_result_is_no_fault(cpu_only):
+    check_layer(fl.layers.Sigmoid(), abs(X) + 12, reference=lambda x: 1 / (1 + np.exp(-x)))
+    check_layer(fl.layers.Softmax(), 50 * X, reference=softmax)
+    assert "curvature" in check_layer(fl.layers.BatchNorm(), X[:, :, 0, 0]).passed
+
+
+def test_a_small_fault_is_caught_with_no_reference_too(cpu_only):
+    with pytest.raises(AssertionError, match="the gradient"):
+        check_layer(Cube(3.002), X)

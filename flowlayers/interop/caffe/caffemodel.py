@@ -16,8 +16,7 @@ from flowlayers.interop.net_builder import foreign_name
 from flowlayers.model.net import Net
 from flowlayers.net.node import LayerNode
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.caffe import shape_of
-from flowlayers.wire.weights import CaffeModel, packed, shaped
+from flowlayers.wire.binary import CaffeModel, packed, shape_of, shaped
 
 Blobs = Mapping[str, Mapping[int, np.ndarray]]
 """Arrays by layer name and blob number. Caffe's HDF5 files omit blobs that a layer shares with an earlier one."""

@@ -18,7 +18,7 @@ from flowlayers.interop.weight_files import read_caffe_blobs
 from flowlayers.model.net import Net
 from flowlayers.parsers import Label
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.means import read_mean
+from flowlayers.wire.binary import read_mean
 
 
 def read_deploy(path: Path, weights: Sequence[Path], example: Shape | None) -> tuple[Net, dict[str, Any]]:

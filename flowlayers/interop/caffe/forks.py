@@ -9,7 +9,7 @@ from typing import Any
 from flowlayers.errors import SettingError
 from flowlayers.interop.caffe.prototxt import is_active
 from flowlayers.interop.documents import Notices
-from flowlayers.wire.text import Stray, given, word
+from flowlayers.wire.text import UnknownField, given, word
 
 _HONOURED = {
     "convolution_param": ("hole", "hole_h", "hole_w"),
@@ -36,7 +36,7 @@ _CHANGES_TRAINING = re.compile(
 )
 
 
-def may_change_result(stray: Stray, states: Sequence[Any], training: bool, borrowed: Any = None) -> bool:
+def may_change_result(stray: UnknownField, states: Sequence[Any], training: bool, borrowed: Any = None) -> bool:
     """Returns whether an unknown field must be refused, in a net that is built for the NetStates `states`.
 
     A fork changes what a layer computes through that layer's `_param` blocks, so any unknown field in one is refused.

@@ -88,7 +88,7 @@ class _Writer:
 def _windowed(to: _Writer, layer: Any) -> None:
     windows = windows_of(layer)
     sizes = {"kernel_size": windows.kernel, "stride": windows.stride, "pad": windows.pad, "dilation": windows.dilation}
-    settings = {field: pair[:1] if pair[0] == pair[1] else pair for field, pair in sizes.items()}
+    settings: dict[str, Any] = {field: pair[:1] if pair[0] == pair[1] else pair for field, pair in sizes.items()}
     more = {"num_output": layer.filters, "group": layer.groups, "bias_term": bool(layer.bias)}
     to.add(type(layer).__name__, "convolution_param", **settings, **more)
 

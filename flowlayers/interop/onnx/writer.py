@@ -19,7 +19,11 @@ from flowlayers.files import write_bytes
 from flowlayers.interop.inference_graph import InferenceGraph, NotExportable, masked_parameters
 from flowlayers.interop.onnx.symbols import Graph, Symbol
 from flowlayers.layers import checks
+from flowlayers.layers.arithmetic import coefficients_of
+from flowlayers.layers.convolution import windows_of
 from flowlayers.layers.layer import as_list
+from flowlayers.layers.pooling import pooling_windows
+from flowlayers.layers.resampling import pad_widths
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
 from flowlayers.net.node import LayerNode
@@ -182,7 +186,7 @@ def _pad(node: NodeContext, layer: layers.Pad, x: Any) -> Any:
         before = [-start for start in _corner(node, layer)]
         return node("Pad", x, [0, 0, *before, 0, 0, *(node.y[2 + k] - node.x[2 + k] - before[k] for k in (0, 1))])
     for k in (0, 1):  # ONNX's "reflect" does not repeat the edge pixel.
-        x = node("Gather", x, [source for (source,) in layer._line(k, node.x[2 + k])], axis=2 + k)
+        x = node("Gather", x, np.pad(np.arange(node.x[2 + k]), pad_widths(layer, k), "symmetric").tolist(), axis=2 + k)
     return x
 
 
@@ -197,7 +201,9 @@ def _corner(node: NodeContext, layer: layers.Layer) -> Sequence[int]:
 
 
 def _weighted_sum(node: NodeContext, layer: Any, *inputs: Any) -> Any:
-    terms = (x if slope == 1 else x * slope for x, slope in zip(inputs, layer._slopes(*inputs), strict=True))
+    terms = (
+        x if slope == 1 else x * slope for x, slope in zip(inputs, coefficients_of(layer, len(inputs)), strict=True)
+    )
     return functools.reduce(operator.add, terms)
 
 

@@ -12,7 +12,7 @@ from flowlayers.interop.feeds import Feed, checked_stand_in
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, type_of, warn_of_other_blocks
 from flowlayers.parsers import Image, Label, Mnist
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.means import read_mean
+from flowlayers.wire.binary import read_mean
 
 
 def feeds_of(conf: Conf, phase: str, paths: DataPaths, notices: Notices) -> list[Feed]:

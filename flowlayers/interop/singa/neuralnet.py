@@ -21,7 +21,7 @@ from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.text import Stray, literal, word
+from flowlayers.wire.text import UnknownField, literal, word
 
 _NEWLY_HONOURED = "is honoured, though SINGA 0.1 ignored it"
 _COUNTS_OF_PARTS = {("slice_conf", "slice_num"), ("split_conf", "split_num")}
@@ -269,7 +269,7 @@ def check_supported(conf: Conf, notices: Notices) -> None:
     conf.document.check_unknown(notices, _may_change_result, taken)
 
 
-def _may_change_result(stray: Stray) -> bool:
+def _may_change_result(stray: UnknownField) -> bool:
     """Returns whether an unknown field lies among the settings of a layer, a param or the updater."""
     block, name = stray.owner.DESCRIPTOR.name, stray.entry.name
     if (block, name) in _COUNTS_OF_PARTS or (name == "bias_term" and stray.entry.value == "true"):

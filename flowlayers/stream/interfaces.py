@@ -1,0 +1,143 @@
+"""The base classes of sources and parsers, and the internal interfaces through which a stream uses them.
+
+Every plain member of a source or a parser is public API. So each implements one protocol method, as `os.fspath` has
+paths do, which returns an internal object: a `Reader` or a `Transform`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import trio
+
+from flowlayers.stream.buffers import BufferPool
+from flowlayers.stream.counter_rng import make_key, uniform
+from flowlayers.stream.order import Groups
+from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.settings import Settings
+
+_EXTRA_TRIES = 8
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The interface through which flowlayers itself reads a source. `reader_of` returns it."""
+
+    read: Callable[[np.ndarray], Rows]
+    """Reads the records at some indices. It marks bad records, and raises only if nothing more can be read."""
+    color_order: Callable[[str], str | None]
+    """Returns the `color_order` of the source that a field comes from."""
+    groups: Callable[[], Groups | None]
+    """Returns the weighted groups to sample from, or None if all records are equally likely."""
+    is_local: bool
+    """Whether reading neither runs the user's code nor reaches a server, so that reading ahead is harmless."""
+    threads: int
+    """The default for the `readers` setting."""
+    is_directory: bool = False
+    """Whether the records are a directory's files, so that their order is only that of their sorted names."""
+    passed_over: Sequence[str] = ()
+    """The image files that were found but are not records, because of their suffix."""
+    packing_order: Callable[[], list[int]] | None = None
+    """Returns the indices in the order in which to pack them, if that differs from the stored order."""
+
+
+class DataLayer(ABC):
+    """The start of a stream: a set of records that can be read in any order."""
+
+    settings: Settings = Settings()
+    color_order: str | None = None
+    """How raw colour images are stored, if that is known. They are then handed on as RGB, and otherwise as stored."""
+    damage: tuple[str, ...] = ()
+    """The damage found on opening, such as a truncated end. Each counts as one bad record."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def describe(self, index: int) -> str:
+        """Returns the source and key of a record, for messages."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Returns text that identifies the data, and is the same for a copy in another place."""
+
+    @abstractmethod
+    def with_settings(self, **changes: Any) -> Self:
+        """Returns a source of the same data with other settings."""
+
+    @abstractmethod
+    def __reader__(self) -> Reader:
+        """Implements `reader_of`."""
+
+
+def reader_of(source: DataLayer) -> Reader:
+    """Returns the internal interface of `source`."""
+    return source.__reader__()
+
+
+def first_record(source: DataLayer) -> Record:
+    """Returns the first good record, as an example of what the fields hold, or {} if the first few are all bad."""
+    for index in range(min(len(source), source.settings.max_bad_records + _EXTRA_TRIES)):
+        if not (rows := reader_of(source).read(np.array([index]))).bad:
+            return rows.record(0)
+    return {}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a parser is given besides its rows.
+
+    `places` holds each row's index in the epoch's order, and `number` is the parser's index in the stream.
+    """
+
+    seed: int
+    epoch: int
+    places: np.ndarray
+    number: int
+    buffers: BufferPool
+    color_order: str | None
+    """The colour order of the source that the parser's main field comes from."""
+
+    def uniform(self, count: int) -> np.ndarray:
+        """Returns `count` numbers in [0, 1) for each row, set by the seed, the epoch, its place and the parser."""
+        return uniform(make_key(self.seed, "parser", self.epoch, self.number), self.places, count)
+
+    def generator(self, row: int) -> np.random.Generator:
+        """Returns a generator for one row, seeded by the seed, the epoch, the row's place and the parser."""
+        return np.random.default_rng(make_key(self.seed, "parser", self.epoch, self.number, int(self.places[row])))
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The interface through which a stream runs a parser. `transform_of` returns it."""
+
+    parse: Callable[[Rows, Context], None]
+    """Replaces columns of the rows, and marks the rows that it cannot use. It is never given a bad row."""
+    signature: Callable[[], object]
+    """Returns the settings that decide the output, as JSON values. A position saved under others is refused."""
+    fields: Mapping[str, str]
+    """Maps each field that it writes to the field that it reads, the main one first. Empty if it replaces them all."""
+    preprocessing: Callable[[DataLayer], dict[str, Any]] = lambda source: {}
+    """Describes in JSON values, for each image field that it writes, what it does when nothing is random."""
+    runs_user_code: bool = False
+    per_record: bool = False
+    """Whether it reads one record at a time, so that the records of a batch may differ in shape."""
+    concurrency: int | None = None
+    """The most calls at once, if it has a stage of its own. With None it runs on the stream's shared workers."""
+    parse_async: Callable[[Rows, Context, trio.CapacityLimiter], Awaitable[None]] | None = None
+    """If set, this is awaited instead of `parse`. Each call of the user's function holds a token of the limiter."""
+
+
+class Parser(ABC):
+    """A layer that turns the fields of a batch's records into arrays. Several threads call one parser at once."""
+
+    @abstractmethod
+    def __transform__(self) -> Transform:
+        """Implements `transform_of`."""
+
+
+def transform_of(parser: Parser) -> Transform:
+    """Returns the internal interface of `parser`."""
+    return parser.__transform__()
