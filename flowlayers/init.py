@@ -1,5 +1,5 @@
 """Initializers, for `fl.Parameter`."""
 
-from flowlayers.layers.initializers import Constant, Gaussian, Msra, Uniform, Xavier
+from flowlayers.layers.parameter import Constant, Gaussian, Msra, Uniform, Xavier
 
 __all__ = ["Constant", "Gaussian", "Msra", "Uniform", "Xavier"]

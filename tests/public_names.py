@@ -12,15 +12,26 @@ from flowlayers.layers.call import Call
 from flowlayers.model.model import Dump
 from flowlayers.model.profile import LayerTime, Profile
 from flowlayers.model.weights import LoadReport
+from flowlayers.net.algorithms import ForwardPass
 from flowlayers.stream import AsyncBatches, Batches
 from flowlayers.stream.settings import Settings
 from flowlayers.stream.statistics import StageTimes
 from flowlayers.testing.check import Report
 
-HANDED_OUT = (AsyncBatches, Batches, Dump, LayerTime, LoadReport, Profile, Report, StageTimes)
+HANDED_OUT = (AsyncBatches, Batches, Dump, ForwardPass, LayerTime, LoadReport, Profile, Report, StageTimes)
 """Users get these from us, and do not make them."""
 NOT_MADE_BY_USERS = (fl.Batch, fl.Progress, Call, *HANDED_OUT)
-PRIVATE_TO_CALL = ("name", "needs_input_gradient", "owns_input", "portion", "reports", "shares_batch", "state", "wire")
+PRIVATE_TO_CALL = (
+    "arguments",
+    "layer",
+    "learned",
+    "messenger",
+    "name",
+    "rank_slice",
+    "reports",
+    "shares_batch",
+    "state",
+)
 
 
 def signature(function):

@@ -85,7 +85,7 @@ class Emitter:
         return self.to_word(self.maximum(self.bits(a), self.bits(b)))
 
     def floor_divide(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        """For whole numbers. A divisor of 0 gives 0, as in NumPy. The processor would trap on that, and on -2³¹ / -1."""
+        """For whole numbers. A divisor of 0 gives 0, as in NumPy. A processor would trap on that and on -2³¹ / -1."""
         step, builder = self.primitive, self.builder
         by_zero, by_minus_one = step("equal", b, 0), step("equal", b, -1)
         divisor = self.where(builder.or_(by_zero, by_minus_one), 1, b)

@@ -15,7 +15,7 @@ from flowlayers.compiler import winograd
 from flowlayers.compiler.device import Device
 from flowlayers.tensor.elementwise import FUNCTIONS, Elementwise
 from flowlayers.tensor.graph import Graph, Node
-from flowlayers.tensor.images import (
+from flowlayers.tensor.image_ops import (
     Convolution,
     PixelMatrix,
     Resample,

@@ -19,7 +19,7 @@ from flowlayers.compiler.fuse import Fused
 from flowlayers.compiler.views import Buffer, View, channels_last
 from flowlayers.tensor.effects import CallHost, Effect, Output, Pack, Pause, WriteBack
 from flowlayers.tensor.graph import Graph, Node, Tape, record
-from flowlayers.tensor.images import MaxPool, MaxUnpool, Resample, Unfold, WeightGradient, Windows
+from flowlayers.tensor.image_ops import MaxPool, MaxUnpool, Resample, Unfold, WeightGradient, Windows
 from flowlayers.tensor.ops import (
     VIEWS,
     Alias,

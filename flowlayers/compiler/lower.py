@@ -14,7 +14,7 @@ from flowlayers.compiler.kernels import HostCall
 from flowlayers.compiler.layouts import windows_over
 from flowlayers.compiler.program import Program
 from flowlayers.compiler.views import View
-from flowlayers.tensor import effects, images, ops
+from flowlayers.tensor import effects, image_ops, ops
 from flowlayers.tensor.graph import Graph, Node
 from flowlayers.tensor.shapes import INT
 
@@ -50,25 +50,25 @@ def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, is_who
         case ops.Assign():
             program.copy(inputs[0], out)
             program.copy(inputs[1], out.select(op.ranges))
-        case images.Resample():
+        case image_ops.Resample():
             program.gather("sum", op.matrix, inputs[0], out)
-        case images.MaxPool():
+        case image_ops.MaxPool():
             program.gather("maximum", op.matrix, inputs[0], *out)
-        case images.MaxUnpool():
+        case image_ops.MaxUnpool():
             program.gather("chosen", op.matrix, inputs[0], out, inputs[1])
-        case images.Fold():
+        case image_ops.Fold():
             program.zero(out)
             windows = windows_over(out, op.windows)
             for i, j, *_ in op.windows.taps(windows.shape[1:3]):
                 tap: list[Any] = [*[slice(None)] * 4, i, j]
                 program.add(inputs[0].select(tap), windows.select(tap))
-        case images.Convolution():
+        case image_ops.Convolution():
             winograd.convolve(program, out, *inputs)
-        case images.WeightGradient():
+        case image_ops.WeightGradient():
             winograd.weight_gradient(program, out, *inputs)
-        case images.TransposedConvolution(winograd=True):
+        case image_ops.TransposedConvolution(winograd=True):
             winograd.input_gradient(program, out, inputs[0], inputs[1], op.windows.pad)
-        case images.TransposedConvolution():
+        case image_ops.TransposedConvolution():
             _scatter(program, op.windows, inputs[0], inputs[1], out)
         case ops.Input():
             program.inputs.append(out)
@@ -97,7 +97,7 @@ def _pad(program: Program, op: ops.Pad, x: View, out: View) -> None:
     program.copy(x, out)
 
 
-def _scatter(program: Program, windows: images.Windows, dy: View, weight: View, out: View) -> None:
+def _scatter(program: Program, windows: image_ops.Windows, dy: View, weight: View, out: View) -> None:
     """Windows are taken down the columns, so that those in one register tile do not overlap."""
     count, _, height, width = dy.shape
     by_column = dy.transpose((0, 3, 2, 1)).reshaped(

@@ -15,7 +15,7 @@ from flowlayers.compiler.formula import ADD, COPY, FILL, RELU, Formula
 from flowlayers.compiler.kernels import Gather, Map, Matrices, Product, Reduce, Step
 from flowlayers.compiler.views import Buffer, View, merge_axes
 from flowlayers.tensor.graph import Origin
-from flowlayers.tensor.images import PixelMatrix
+from flowlayers.tensor.image_ops import PixelMatrix
 from flowlayers.tensor.shapes import Shape
 
 LONGEST_PRODUCT = 2**15

@@ -21,7 +21,7 @@ from flowlayers.compiler.program import Program
 from flowlayers.compiler.views import View, channels_last
 from flowlayers.tensor.elementwise import Elementwise
 from flowlayers.tensor.graph import Tape
-from flowlayers.tensor.images import PixelMatrix
+from flowlayers.tensor.image_ops import PixelMatrix
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import full, placeholder
 

@@ -1,24 +1,25 @@
-"""One rank's plan of a partitioned net."""
+"""One rank's plan of a partitioned net, and what crosses between the ranks as it runs."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from flowlayers.compiler.device import MetaDevice
-from flowlayers.distributed.buckets import Buckets
 from flowlayers.distributed.placement import Placement
-from flowlayers.distributed.rank_recording import RankRecording
-from flowlayers.distributed.rewiring import Rewiring, piece_name
+from flowlayers.distributed.rank_recording import Buckets, RankRecording, fill_buckets
+from flowlayers.distributed.rewiring import BridgeSrc, Rewiring, piece_name
 from flowlayers.layers.loss import Loss
 from flowlayers.net.algorithms import Algorithm, ForwardPass
 from flowlayers.net.messages import Messages
 from flowlayers.net.plan import Metrics, Plan, Request, metric_sources
 from flowlayers.net.store import Store
-from flowlayers.net.topology import check_names
+from flowlayers.net.topology import Topology, check_names
+from flowlayers.stream.order import share_of
 from flowlayers.tensor.tensor import Tensor, as_tensor, full, output
 
 
@@ -117,3 +118,28 @@ class PartPlan(Plan):
             value, count = next(totals), next(totals) if each[1:] else None
             metrics[key] = (value if count is None else np.where(count > 0, value / count, 0), count)
         return metrics
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """In one training step: the bytes of each bucket of gradients, and those that cross bridges going forward."""
+
+    buckets: list[int]
+    bridged: int
+
+
+def rewired(net: Topology, size: int, ranks: int) -> tuple[Rewiring, Traffic]:
+    """For training on batches of `size`, shared as a stream shares them."""
+    shapes = tuple((name, (size, *source.shape)) for name, source in net.inputs.items())
+    shares = (tuple(len(share_of(size, rank, ranks)) for rank in range(ranks)),) * len(shapes)
+    placement = Placement(net, ranks)
+    whole, rewiring = uncut_and_rewired(
+        placement, Request("train", shapes, reverse="backward", shares=shares), Algorithm()
+    )
+    buckets = fill_buckets(
+        net, whole.nodes, [name for name in whole.gradient_names if name not in placement.parameters]
+    )
+    return rewiring, Traffic(
+        [sum(4 * math.prod(net.variables[name].slot.shape) for name in names) for _, names in buckets],
+        sum(4 * math.prod(rewiring.shapes[p.name]) for p in rewiring.parts if isinstance(p.layer, BridgeSrc)),
+    )

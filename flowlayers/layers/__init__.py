@@ -8,12 +8,12 @@ from flowlayers.layers.classification import Accuracy, SoftmaxLoss
 from flowlayers.layers.convolution import Convolution, Deconvolution, LocallyConnected
 from flowlayers.layers.elementwise import Elementwise
 from flowlayers.layers.features import FeatureMemory, FeatureSum
-from flowlayers.layers.initializers import Slot
 from flowlayers.layers.layer import Layer, register
 from flowlayers.layers.linear import InnerProduct
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.losses import ContrastiveLoss, EuclideanLoss, SigmoidCrossEntropyLoss, SumLoss
 from flowlayers.layers.lrn import LRN
+from flowlayers.layers.parameter import Slot
 from flowlayers.layers.passing import Identity, Probe, Split, StopGradient
 from flowlayers.layers.pooling import Pooling
 from flowlayers.layers.rbm import RBM

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.elementwise import Elementwise
 from flowlayers.layers.layer import Layer, register
@@ -41,7 +41,7 @@ class Tanh(Elementwise):
     inner: float = 1.0
 
     def shape(self, x: Shape) -> Shape:
-        checks.require(self.outer != 0, "outer must not be 0")
+        validation.require(self.outer != 0, "outer must not be 0")
         return x
 
     def value(self, x: Any) -> Any:
@@ -92,9 +92,9 @@ class RangeLookup(Elementwise):
 
     def shape(self, x: Shape) -> Shape:
         pairs = all(np.shape(row) == (2,) for row in self.rows)
-        checks.require(pairs and 0 < len(self.rows) <= 256, "rows must be 1 to 256 (bound, value) pairs")
+        validation.require(pairs and 0 < len(self.rows) <= 256, "rows must be 1 to 256 (bound, value) pairs")
         for entry in (entry for row in self.rows for entry in row):
-            checks.number("each bound and value", entry)
+            validation.number("each bound and value", entry)
         return x
 
     def value(self, x: Any) -> Any:
@@ -113,7 +113,7 @@ class Softmax(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        checks.axis_of(x, self.axis)
+        validation.axis_of(x, self.axis)
         return x
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class Dropout(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        checks.require(0 <= self.ratio < 1, f"ratio must be at least 0 and under 1, but is {self.ratio}")
+        validation.require(0 <= self.ratio < 1, f"ratio must be at least 0 and under 1, but is {self.ratio}")
         return x
 
     def forward(self, call: Call, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.tensor.shapes import Shape
@@ -20,9 +20,11 @@ class _Combination(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, *shapes: Shape) -> Shape:
-        checks.require(len(set(map(len, shapes))) == 1, "expects inputs with the same number of axes")
+        validation.require(len(set(map(len, shapes))) == 1, "expects inputs with the same number of axes")
         sizes = list(zip(*shapes, strict=True))
-        checks.require(all(set(axis) <= {1, max(axis)} for axis in sizes), "expects equal sizes, or 1, on each axis")
+        validation.require(
+            all(set(axis) <= {1, max(axis)} for axis in sizes), "expects equal sizes, or 1, on each axis"
+        )
         return tuple(map(max, sizes))
 
 
@@ -34,9 +36,9 @@ class Add(_Combination):
 
     def shape(self, *shapes: Shape) -> Shape:
         if self.coefficients is not None:
-            checks.require(len(self.coefficients) == len(shapes), "expects one coefficient for each input")
+            validation.require(len(self.coefficients) == len(shapes), "expects one coefficient for each input")
             for coefficient in self.coefficients:
-                checks.number("each coefficient", coefficient)
+                validation.number("each coefficient", coefficient)
         return super().shape(*shapes)
 
     def forward(self, call: Call, *inputs: Tensor) -> Tensor:

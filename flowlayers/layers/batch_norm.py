@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from flowlayers.compiler.differentiate import grouped
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.elementwise import per_channel
-from flowlayers.layers.initializers import Constant, Slot
 from flowlayers.layers.layer import Layer, Learned, register
+from flowlayers.layers.parameter import Constant, Slot
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
 _SAMPLE_SHARE = 8
-"""The mean of one part in so many of a channel lies within √7 standard deviations of the whole mean, whatever the data."""
+"""The mean of an eighth of any data lies within √7 standard deviations of the mean of all."""
 
 
 @register
@@ -44,12 +44,12 @@ class BatchNorm(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        checks.require(0 <= self.momentum <= 1, f"momentum must be from 0 to 1, but is {self.momentum}")
-        checks.require(self.epsilon > 0, f"epsilon must be above 0, but is {self.epsilon}")
+        validation.require(0 <= self.momentum <= 1, f"momentum must be from 0 to 1, but is {self.momentum}")
+        validation.require(self.epsilon > 0, f"epsilon must be above 0, but is {self.epsilon}")
         return x
 
     def slots(self, x: Shape) -> dict[str, Slot]:
-        size = (checks.channels(x),)
+        size = (validation.channels(x),)
         return {
             "weight": Slot(size, Constant(1)),
             "bias": Slot(size, Constant(0)),

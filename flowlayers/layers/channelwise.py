@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.elementwise import Elementwise
-from flowlayers.layers.initializers import Constant, Slot
 from flowlayers.layers.layer import Learned, register
+from flowlayers.layers.parameter import Constant, Slot
 from flowlayers.tensor.shapes import Shape
 
 
@@ -26,8 +26,10 @@ class _Affine(Elementwise):
         return (*(1,) * first, *shape, *(1,) * (axes - first - len(shape)))
 
     def _spanned(self, x: Shape) -> Shape:
-        rest = x[checks.axis_of(x, self.axis) :] if self.axes else ()
-        checks.require(checks.whole("axes", self.axes, -1) <= len(rest), f"has no {self.axes} axes from {self.axis} on")
+        rest = x[validation.axis_of(x, self.axis) :] if self.axes else ()
+        validation.require(
+            validation.whole("axes", self.axes, -1) <= len(rest), f"has no {self.axes} axes from {self.axis} on"
+        )
         return rest if self.axes == -1 else rest[: self.axes]
 
 
@@ -69,7 +71,7 @@ class PReLU(Elementwise):
     weight: Learned = True
 
     def slots(self, x: Shape) -> dict[str, Slot]:
-        count = checks.channels(x)
+        count = validation.channels(x)
         return {"weight": Slot((1 if self.shared else count,), Constant(0.25))}
 
     def value(self, x: Any, weight: Any) -> Any:

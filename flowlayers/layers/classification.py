@@ -7,7 +7,7 @@ from typing import Any, ClassVar, get_args
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.layers.loss import Loss, Normalization, divisor
@@ -25,12 +25,14 @@ class Classifier(Layer):
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, scores: Shape, labels: Shape) -> Shape:
-        classes = checks.channels(scores)
-        checks.require(checks.whole("top_k", self.top_k) <= classes, f"top_k is {self.top_k}, of {classes} classes")
-        checks.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
+        classes = validation.channels(scores)
+        validation.require(
+            validation.whole("top_k", self.top_k) <= classes, f"top_k is {self.top_k}, of {classes} classes"
+        )
+        validation.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
         places, given = ([size for size in sizes if size > 1] for sizes in (scores[2:], labels[1:]))
         fits = labels[:1] == scores[:1] and (places == given or [math.prod(places)] == given)
-        checks.require(fits, f"expects scores and then labels {(scores[0], *scores[2:])}")
+        validation.require(fits, f"expects scores and then labels {(scores[0], *scores[2:])}")
         return ()
 
     def _compare(self, call: Call, scores: Any, labels: Any) -> tuple[Any, Any]:
@@ -69,8 +71,8 @@ class SoftmaxLoss(Classifier, Loss):
     normalization: Normalization = "valid"
 
     def shape(self, scores: Shape, labels: Shape) -> Shape:
-        checks.require(0 <= self.smoothing <= 1, f"smoothing must be from 0 to 1, but is {self.smoothing}")
-        checks.one_of("normalization", self.normalization, *get_args(Normalization))
+        validation.require(0 <= self.smoothing <= 1, f"smoothing must be from 0 to 1, but is {self.smoothing}")
+        validation.one_of("normalization", self.normalization, *get_args(Normalization))
         return super().shape(scores, labels)
 
     def value(self, call: Call, scores: Any, labels: Tensor) -> Any:

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.layers.checks import Size
 from flowlayers.layers.elementwise import per_channel
-from flowlayers.layers.initializers import Constant, Slot, Xavier
 from flowlayers.layers.layer import Layer, Span, derive, register
 from flowlayers.layers.linear import Linear
-from flowlayers.tensor import images
-from flowlayers.tensor.images import Windows, as_images
+from flowlayers.layers.parameter import Constant, Slot, Xavier
+from flowlayers.layers.validation import Size
+from flowlayers.tensor import image_ops
+from flowlayers.tensor.image_ops import Windows, as_images
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -30,12 +30,14 @@ class _Windowed(Linear):
     groups: int = 1
 
     def shape(self, x: Shape) -> Shape:
-        checks.images(x)
-        filters, size = checks.whole("filters", self.filters), self._size(x[2:])
+        validation.images(x)
+        filters, size = validation.whole("filters", self.filters), self._size(x[2:])
         divides = x[1] % self.groups == 0 and filters % self.groups == 0
-        checks.require(divides, f"groups ({self.groups}) must divide the filters ({filters}) and the input channels")
+        validation.require(
+            divides, f"groups ({self.groups}) must divide the filters ({filters}) and the input channels"
+        )
         reach = "x".join(map(str, windows_of(self).extent))
-        checks.require(min(size) > 0, f"a kernel that spans {reach}, with pad {self.pad}, leaves no output")
+        validation.require(min(size) > 0, f"a kernel that spans {reach}, with pad {self.pad}, leaves no output")
         return (x[0], filters, *size)
 
     def narrowed(self, features: int) -> Layer | None:
@@ -51,8 +53,12 @@ class _Windowed(Linear):
 
 
 def windows_of(layer: _Windowed) -> Windows:
-    kernel, stride, dilation = (checks.pair(name, getattr(layer, name)) for name in ("kernel", "stride", "dilation"))
-    return Windows(kernel, stride, checks.pair("pad", layer.pad, 0), dilation, checks.whole("groups", layer.groups))
+    kernel, stride, dilation = (
+        validation.pair(name, getattr(layer, name)) for name in ("kernel", "stride", "dilation")
+    )
+    return Windows(
+        kernel, stride, validation.pair("pad", layer.pad, 0), dilation, validation.whole("groups", layer.groups)
+    )
 
 
 @register
@@ -67,14 +73,18 @@ class Convolution(_Windowed):
     def shape(self, x: Shape) -> Shape:
         shape = super().shape(x)
         if self.table is not None:
-            checks.require(self.groups == 1, "takes a table or groups, not both")
-            checks.require(len(self.table) == self.filters, f"the table needs a row for each of {self.filters} filters")
+            validation.require(self.groups == 1, "takes a table or groups, not both")
+            validation.require(
+                len(self.table) == self.filters, f"the table needs a row for each of {self.filters} filters"
+            )
             # The mask has an entry for each filter and channel, and is made before any weights are looked at.
-            checks.whole("with a table, filters times channels", self.filters * x[1], most=2**26)
+            validation.whole("with a table, filters times channels", self.filters * x[1], most=2**26)
             for number, row in enumerate(self.table):
-                known = len(row) > 0 and all(checks.is_whole(channel) and 0 <= channel < x[1] for channel in row)
-                checks.require(known, f"row {number} of the table, {row}, must name channels from 0 to {x[1] - 1}")
-                checks.require(len(set(row)) == len(row), f"row {number} of the table, {row}, names a channel twice")
+                known = len(row) > 0 and all(validation.is_whole(channel) and 0 <= channel < x[1] for channel in row)
+                validation.require(known, f"row {number} of the table, {row}, must name channels from 0 to {x[1] - 1}")
+                validation.require(
+                    len(set(row)) == len(row), f"row {number} of the table, {row}, names a channel twice"
+                )
         return shape
 
     def slots(self, x: Shape) -> dict[str, Slot]:
@@ -85,7 +95,7 @@ class Convolution(_Windowed):
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.table is not None:
             weight = weight * self._mask(weight.shape[1])
-        return x.astype(float).apply(images.Convolution(windows_of(self)), weight, *([] if bias is None else [bias]))
+        return x.astype(float).apply(image_ops.Convolution(windows_of(self)), weight, *([] if bias is None else [bias]))
 
     def narrowed(self, features: int) -> Layer | None:
         return super().narrowed(features) if self.table is None else None
@@ -111,7 +121,7 @@ class Deconvolution(_Windowed):
         return {"weight": weight, "bias": Slot((self.filters,), Constant(0))}
 
     def forward(self, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = x.astype(float).apply(images.TransposedConvolution(windows_of(self), self._size(x.shape[2:])), weight)
+        y = x.astype(float).apply(image_ops.TransposedConvolution(windows_of(self), self._size(x.shape[2:])), weight)
         return y if bias is None else y + per_channel(bias, y)
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.layers.initializers import Constant, Slot
 from flowlayers.layers.layer import Layer, derive, formula_behind, overrides, parameter_fields
+from flowlayers.layers.parameter import Constant, Slot
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -44,7 +44,7 @@ class Elementwise(Layer):
         return shapes[0]
 
     def slots(self, x: Shape) -> dict[str, Slot]:
-        return {name: Slot((checks.channels(x),), Constant(1)) for name in parameter_fields(self)}
+        return {name: Slot((validation.channels(x),), Constant(1)) for name in parameter_fields(self)}
 
     def aligned(self, shape: Shape, axes: int) -> Shape:
         """The shape in which a parameter of `shape` is broadcast against an input with so many axes."""
@@ -70,7 +70,7 @@ class Elementwise(Layer):
         spread = self._spread(parameters, x)
         slopes = self.derivative(x, call.output, **spread)
         dx, *rest = slopes if isinstance(slopes, tuple | list) else (slopes,)
-        checks.require(len(rest) >= len(spread), "derivative must return dy/dx and then one for each parameter")
+        validation.require(len(rest) >= len(spread), "derivative must return dy/dx and then one for each parameter")
         pairs = zip(rest, spread.values(), parameters.values(), strict=False)
         learned = [
             None if slope is None else (dy * slope**power).sum_to(wide.shape).reshape(*own.shape)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.tensor.shapes import Shape
@@ -26,8 +26,8 @@ class FeatureSum(Layer):
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape) -> Shape:
-        checks.require(0 < self.split <= 1, f"split must be above 0 and at most 1, but is {self.split}")
-        checks.channels(x)
+        validation.require(0 < self.split <= 1, f"split must be above 0 and at most 1, but is {self.split}")
+        validation.channels(x)
         return x
 
     def forward(self, call: Call, x: Tensor) -> Any:
@@ -56,9 +56,11 @@ class FeatureMemory(Layer):
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape, boxes: Shape) -> Shape:
-        checks.images(x)
-        checks.require(checks.is_whole(self.drift), f"drift must be a whole number of cells, but is {self.drift!r}")
-        checks.require(len(boxes) == 3 and (boxes[0], boxes[2]) == (x[0], 4), "expects boxes (N, K, 4)")
+        validation.images(x)
+        validation.require(
+            validation.is_whole(self.drift), f"drift must be a whole number of cells, but is {self.drift!r}"
+        )
+        validation.require(len(boxes) == 3 and (boxes[0], boxes[2]) == (x[0], 4), "expects boxes (N, K, 4)")
         return x
 
     def forward(self, call: Call, x: Any, boxes: Tensor) -> Tensor:

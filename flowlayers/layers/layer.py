@@ -13,8 +13,7 @@ from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 from flowlayers.compiler.differentiate import Method, NoCurvature, pull_back
 from flowlayers.errors import NetError, SettingError
 from flowlayers.layers.call import Call, repeated
-from flowlayers.layers.initializers import Slot
-from flowlayers.layers.parameter import Parameter
+from flowlayers.layers.parameter import Parameter, Slot
 from flowlayers.layers.wiring import Input, Output, Use
 from flowlayers.tensor.graph import Tape
 from flowlayers.tensor.ops import Alias
@@ -143,6 +142,13 @@ def _is_built_in(kind: type) -> bool:
 def overrides(layer: Layer, method: str) -> bool:
     """Whether a method of the layer was written outside flowlayers."""
     return any(method in vars(kind) and not _is_built_in(kind) for kind in type(layer).__mro__)
+
+
+def derivative_of(layer: Layer, formula: str, derivative: str) -> Callable[..., Any]:
+    """The layer's method `derivative`. One that a built-in layer wrote does not hold for a subclass's own `formula`."""
+    first, *others = (kind for kind in type(layer).__mro__ if derivative in vars(kind))
+    is_outdated = overrides(layer, formula) and _is_built_in(first) and first in REGISTRY.values()
+    return getattr(others[0] if is_outdated else first, derivative)
 
 
 def formula_behind(layer: Layer, formula: str, derivative: str) -> Callable[..., Any]:

@@ -6,10 +6,10 @@ import math
 from dataclasses import KW_ONLY, replace
 from typing import ClassVar
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.layers.initializers import Constant, Slot, Xavier
 from flowlayers.layers.layer import Layer, Learned, register
+from flowlayers.layers.parameter import Constant, Slot, Xavier
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -37,12 +37,12 @@ class InnerProduct(Linear):
     per_pixel: bool = False
 
     def shape(self, x: Shape) -> Shape:
-        units = checks.whole("units", self.units)
+        units = validation.whole("units", self.units)
         if self.per_pixel:
-            checks.images(x)
-            checks.require(self.axis == 1, "per_pixel works on the channels, so axis must be 1")
+            validation.images(x)
+            validation.require(self.axis == 1, "per_pixel works on the channels, so axis must be 1")
             return (x[0], units, *x[2:])
-        return (*x[: checks.axis_of(x, self.axis)], units)
+        return (*x[: validation.axis_of(x, self.axis)], units)
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         shape = (self.units, self._inputs(x))

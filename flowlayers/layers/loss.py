@@ -10,7 +10,7 @@ import numpy as np
 
 from flowlayers.compiler.differentiate import NoCurvature, diagonal_slope
 from flowlayers.layers.call import Call, repeated
-from flowlayers.layers.layer import Layer, as_list, derive, formula_behind, overrides
+from flowlayers.layers.layer import Layer, as_list, derivative_of, derive, formula_behind, overrides
 from flowlayers.tensor.tensor import Tensor, full
 
 Normalization = Literal["valid", "all", "batch", "none"]
@@ -44,7 +44,8 @@ class Loss(Layer):
 
         By default it is derived, if each element of the gradient depends on that element of the input alone.
         """
-        pairs = zip(as_list(self.gradient(call, *inputs, **_)), [*inputs, *_.values()], strict=False)
+        gradients = derivative_of(self, "value", "gradient")(self, call, *inputs, **_)
+        pairs = zip(as_list(gradients), [*inputs, *_.values()], strict=False)
         return [None if gradient is None else diagonal_slope(gradient, x) for gradient, x in pairs]
 
     def forward(self, call: Call, *inputs: Tensor, **parameters: Tensor) -> Tensor:
@@ -56,14 +57,15 @@ class Loss(Layer):
         return value * float(self.scale)
 
     def backward(self, call: Call, dy: Tensor, *inputs: Tensor, **parameters: Tensor) -> list[Tensor]:
-        if type(self).gradient is Loss.gradient:
+        if (gradient := derivative_of(self, "value", "gradient")) is Loss.gradient:
             return super().backward(call, dy, *inputs, **parameters)
-        return self._scaled(self.gradient(call, *inputs, **parameters), dy)
+        return self._scaled(gradient(self, call, *inputs, **parameters), dy)
 
     def curvature(self, call: Call, h: Tensor, *inputs: Tensor, **parameters: Tensor) -> list[Tensor]:
-        if type(self).hessian is Loss.hessian and (overrides(self, "forward") or overrides(self, "backward")):
+        hessian = derivative_of(self, "value", "hessian")
+        if hessian is Loss.hessian and (overrides(self, "forward") or overrides(self, "backward")):
             raise NoCurvature("has its own forward or backward but no hessian method, which LevenbergMarquardt needs")
-        return self._scaled(self.hessian(call, *inputs, **parameters), h)
+        return self._scaled(hessian(self, call, *inputs, **parameters), h)
 
     def _scaled(self, derivatives: Any, upstream: Tensor) -> list[Any]:
         return [

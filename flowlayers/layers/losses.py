@@ -7,7 +7,7 @@ from typing import Any, ClassVar, get_args
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import register
 from flowlayers.layers.loss import Loss, Normalization, divisor
@@ -19,7 +19,7 @@ def check_alike(a: Shape, b: Shape) -> None:
     """The shapes are equal, but for axes of size 1 or one side being flat."""
     sizes = [[size for size in shape[1:] if size > 1] for shape in (a, b)]
     alike = sizes[0] == sizes[1] or (min(map(len, sizes)) == 1 and math.prod(a) == math.prod(b))
-    checks.require(bool(a) and a[:1] == b[:1] and alike, "expects two batches of the same shape")
+    validation.require(bool(a) and a[:1] == b[:1] and alike, "expects two batches of the same shape")
 
 
 @register
@@ -46,8 +46,8 @@ class SigmoidCrossEntropyLoss(Loss):
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, logits: Shape, targets: Shape) -> Shape:
-        checks.one_of("normalization", self.normalization, *get_args(Normalization))
-        checks.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
+        validation.one_of("normalization", self.normalization, *get_args(Normalization))
+        validation.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
         check_alike(logits, targets)
         return ()
 
@@ -74,10 +74,10 @@ class ContrastiveLoss(Loss):
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, a: Shape, b: Shape, similar: Shape) -> Shape:
-        checks.require(self.margin > 0, f"margin must be above 0, but is {self.margin}")
-        checks.channels(a)
+        validation.require(self.margin > 0, f"margin must be above 0, but is {self.margin}")
+        validation.channels(a)
         fits = a == b and similar[:1] == a[:1] and math.prod(similar) == a[0]
-        checks.require(fits, "expects two batches of the same shape, and then one flag for each pair")
+        validation.require(fits, "expects two batches of the same shape, and then one flag for each pair")
         return ()
 
     def value(self, call: Call, a: Any, b: Any, similar: Any) -> Any:

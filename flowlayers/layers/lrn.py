@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, Span, register
-from flowlayers.tensor.images import PixelMatrix, Resample
+from flowlayers.tensor.image_ops import PixelMatrix, Resample
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -33,12 +33,12 @@ class LRN(Layer):
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape) -> Shape:
-        checks.one_of("region", self.region, "across", "within")
-        checks.require(checks.whole("size", self.size) % 2 == 1, f"size must be odd, but is {self.size}")
-        checks.require(self.k > 0 and self.alpha >= 0, "k must be above 0, and alpha at least 0")
-        checks.images(x)
+        validation.one_of("region", self.region, "across", "within")
+        validation.require(validation.whole("size", self.size) % 2 == 1, f"size must be odd, but is {self.size}")
+        validation.require(self.k > 0 and self.alpha >= 0, "k must be above 0, and alpha at least 0")
+        validation.images(x)
         if self.region == "within":
-            checks.window_reads(math.prod(side * min(self.size, side) for side in x[2:]))
+            validation.window_reads(math.prod(side * min(self.size, side) for side in x[2:]))
         return x
 
     def forward(self, call: Call, x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.tensor.shapes import Shape
@@ -63,7 +63,7 @@ class Split(Layer):
 
     @property
     def gives(self) -> int:
-        return checks.whole(f"{self.name or 'Split'}: parts", self.parts, most=checks.MOST_OUTPUTS)
+        return validation.whole(f"{self.name or 'Split'}: parts", self.parts, most=validation.MOST_OUTPUTS)
 
     def shape(self, x: Shape) -> Any:
         return [x] * self.parts

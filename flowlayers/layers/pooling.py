@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import ClassVar, Literal
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.layers.checks import Size
 from flowlayers.layers.layer import Layer, Span, register
-from flowlayers.tensor.images import MaxPool, PixelMatrix, Resample
+from flowlayers.layers.validation import Size
+from flowlayers.tensor.image_ops import MaxPool, PixelMatrix, Resample
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -33,12 +33,12 @@ class Pooling(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        checks.one_of("kind", self.kind, "max", "average")
-        checks.one_of("ties", self.ties, "first", "all")
-        checks.one_of("rounding", self.rounding, "floor", "ceil")
-        checks.images(x)
+        validation.one_of("kind", self.kind, "max", "average")
+        validation.one_of("ties", self.ties, "first", "all")
+        validation.one_of("rounding", self.rounding, "floor", "ceil")
+        validation.images(x)
         size, kernel = (len(self._starts(0, x)), len(self._starts(1, x))), pooling_windows(self, x)[0]
-        checks.window_reads(math.prod(size) * math.prod(map(min, kernel, x[2:])))
+        validation.window_reads(math.prod(size) * math.prod(map(min, kernel, x[2:])))
         return (*x[:2], *size)
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
@@ -55,9 +55,11 @@ class Pooling(Layer):
     def _starts(self, axis: int, x: Shape) -> range:
         """Where the windows start along one axis."""
         size, (kernel, stride, pad) = x[2 + axis], (pair[axis] for pair in pooling_windows(self, x))
-        checks.require(pad < (1 if self.kernel == "global" else kernel), f"pad {self.pad} is too wide for the kernel")
+        validation.require(
+            pad < (1 if self.kernel == "global" else kernel), f"pad {self.pad} is too wide for the kernel"
+        )
         last = min(size + pad - kernel + (stride - 1 if self.rounding == "ceil" else 0), size - 1)
-        checks.require(last >= -pad, f"a kernel of {self.kernel}, with pad {self.pad}, leaves no output")
+        validation.require(last >= -pad, f"a kernel of {self.kernel}, with pad {self.pad}, leaves no output")
         return range(-pad, last + 1, stride)
 
     def _weights(self, axis: int, x: Shape) -> list[dict[int, float]]:
@@ -70,6 +72,6 @@ class Pooling(Layer):
 
 def pooling_windows(layer: Pooling, x: Shape) -> tuple[Shape, Shape, Shape]:
     """The kernel, the stride and the pad, each as (height, width)."""
-    kernel = x[2:] if layer.kernel == "global" else checks.pair("kernel", layer.kernel)
-    stride = kernel if layer.stride is None else checks.pair("stride", layer.stride)
-    return kernel, stride, checks.pair("pad", layer.pad, 0)
+    kernel = x[2:] if layer.kernel == "global" else validation.pair("kernel", layer.kernel)
+    stride = kernel if layer.stride is None else validation.pair("stride", layer.stride)
+    return kernel, stride, validation.pair("pad", layer.pad, 0)

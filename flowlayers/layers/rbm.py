@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.layers.initializers import Constant, Gaussian, Slot
 from flowlayers.layers.layer import Layer, Learned, register
+from flowlayers.layers.parameter import Constant, Gaussian, Slot
 from flowlayers.tensor.functions import sigmoid
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
@@ -32,8 +32,8 @@ class RBM(Layer):
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, x: Shape) -> Shape:
-        checks.channels(x)
-        return x[0], checks.whole("units", self.units)
+        validation.channels(x)
+        return x[0], validation.whole("units", self.units)
 
     def slots(self, x: Shape) -> dict[str, Slot]:
         visible = math.prod(x[1:])

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.layers.checks import Size
 from flowlayers.layers.layer import Layer, Span, register
-from flowlayers.tensor.images import AxisWeights, PixelMatrix, Resample
+from flowlayers.layers.validation import Size
+from flowlayers.tensor.image_ops import AxisWeights, PixelMatrix, Resample
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -26,13 +26,13 @@ class Upsample(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        checks.images(x)
-        checks.one_of("mode", self.mode, "nearest", "bilinear")
-        down, across = checks.pair("factor", self.factor)
+        validation.images(x)
+        validation.one_of("mode", self.mode, "nearest", "bilinear")
+        down, across = validation.pair("factor", self.factor)
         return (*x[:2], x[2] * down, x[3] * across)
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
-        rows, columns = map(self._weights, x.shape[2:], checks.pair("factor", self.factor))
+        rows, columns = map(self._weights, x.shape[2:], validation.pair("factor", self.factor))
         return x.astype(float).apply(Resample(PixelMatrix.separable(x.shape[2:], rows, columns)))
 
     def _weights(self, size: int, factor: int) -> AxisWeights:
@@ -42,7 +42,7 @@ class Upsample(Layer):
         return [{near: 1 - abs(place - near) for near in (math.floor(place), math.ceil(place))} for place in places]
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        factor = checks.pair("factor", self.factor)[axis]
+        factor = validation.pair("factor", self.factor)[axis]
         if self.mode == "nearest":
             return span[0] // factor, span[1] // factor
         return math.floor((span[0] + 0.5) / factor - 0.5), math.ceil((span[1] + 0.5) / factor - 0.5)
@@ -63,8 +63,8 @@ class Pad(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        checks.images(x)
-        checks.one_of("mode", self.mode, "zero", "mirror")
+        validation.images(x)
+        validation.one_of("mode", self.mode, "zero", "mirror")
         return (*x[:2], *(x[2 + axis] + sum(pad_widths(self, axis)) for axis in (0, 1)))
 
     def forward(self, call: Call, x: Any) -> Any:
@@ -83,13 +83,13 @@ class Pad(Layer):
 
 def pad_widths(layer: Pad, axis: int) -> tuple[int, int]:
     """The border before and after the rows (`axis` 0) or the columns (1)."""
-    checks.require((layer.sides is None) != (layer.same is None), "takes either sides or same")
+    validation.require((layer.sides is None) != (layer.same is None), "takes either sides or same")
     if layer.same is not None:
-        kernel = checks.pair("same", layer.same)[axis]
+        kernel = validation.pair("same", layer.same)[axis]
         return kernel // 2, (kernel - 1) // 2
     sides = np.ravel(layer.sides if np.ndim(layer.sides) else [layer.sides] * 4).tolist()  # type: ignore[arg-type]
-    checks.require(len(sides) == 4, f"sides must be one number or (top, bottom, left, right), not {layer.sides}")
-    return checks.pair("sides", sides[2 * axis : 2 * axis + 2], 0)
+    validation.require(len(sides) == 4, f"sides must be one number or (top, bottom, left, right), not {layer.sides}")
+    return validation.pair("sides", sides[2 * axis : 2 * axis + 2], 0)
 
 
 @register
@@ -103,14 +103,14 @@ class Crop(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape, like: Shape | None = None) -> Shape:
-        checks.require((self.size is None) != (like is None), "takes either a size or a second input")
-        checks.images(x)
-        checks.images(like or x)
-        size = like[2:] if like else checks.pair("size", self.size)
+        validation.require((self.size is None) != (like is None), "takes either a size or a second input")
+        validation.images(x)
+        validation.images(like or x)
+        size = like[2:] if like else validation.pair("size", self.size)
         fits = all(
             0 <= start <= whole - part for start, whole, part in zip(self._corner(x, size), x[2:], size, strict=True)
         )
-        checks.require(fits, f"cannot cut {size[0]}x{size[1]} at {self.offset or 'the centre'}")
+        validation.require(fits, f"cannot cut {size[0]}x{size[1]} at {self.offset or 'the centre'}")
         return (*x[:2], *size)
 
     def forward(self, call: Call, x: Tensor, like: Tensor | None = None) -> Tensor:
@@ -124,5 +124,5 @@ class Crop(Layer):
 
     def _corner(self, x: Shape, size: Shape) -> tuple[int, int]:
         if self.offset is not None:
-            return checks.pair("offset", self.offset, 0)
+            return validation.pair("offset", self.offset, 0)
         return (x[2] - size[0]) // 2, (x[3] - size[1]) // 2

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, Span, register
 from flowlayers.tensor.shapes import Shape, resized
@@ -30,8 +30,8 @@ class Flatten(_Reshaping):
     end_axis: int = -1
 
     def shape(self, x: Shape) -> Shape:
-        first, last = checks.axis_of(x, self.axis), checks.axis_of(x, self.end_axis)
-        checks.require(first <= last, f"axis {self.axis} comes after end_axis {self.end_axis}")
+        first, last = validation.axis_of(x, self.axis), validation.axis_of(x, self.end_axis)
+        validation.require(first <= last, f"axis {self.axis} comes after end_axis {self.end_axis}")
         return (*x[:first], math.prod(x[first : last + 1]), *x[last + 1 :])
 
 
@@ -42,12 +42,14 @@ class Reshape(_Reshaping):
     sizes: tuple[int, ...]
 
     def shape(self, x: Shape) -> Shape:
-        checks.require(len(self.sizes) <= checks.MOST_AXES, f"sizes has over {checks.MOST_AXES} axes, the limit")
-        sizes = [checks.whole("each size", size, -1) for size in self.sizes]
-        checks.require(sizes.count(-1) <= 1 and 0 not in sizes[len(x) :], f"{self.sizes} leaves a size open")
+        validation.require(
+            len(self.sizes) <= validation.MOST_AXES, f"sizes has over {validation.MOST_AXES} axes, the limit"
+        )
+        sizes = [validation.whole("each size", size, -1) for size in self.sizes]
+        validation.require(sizes.count(-1) <= 1 and 0 not in sizes[len(x) :], f"{self.sizes} leaves a size open")
         sizes = [size or x[axis] for axis, size in enumerate(sizes)]
         shape = tuple(math.prod(x) // -math.prod(sizes) if size == -1 else size for size in sizes)
-        checks.require(math.prod(shape) == math.prod(x), f"cannot lay {math.prod(x)} values out as {self.sizes}")
+        validation.require(math.prod(shape) == math.prod(x), f"cannot lay {math.prod(x)} values out as {self.sizes}")
         return shape
 
 
@@ -64,12 +66,12 @@ class Slice(Layer):
     @property
     def gives(self) -> int:
         label = self.name or "Slice"
-        checks.require((self.parts is None) != (self.points is None), f"{label}: takes either parts or points")
+        validation.require((self.parts is None) != (self.points is None), f"{label}: takes either parts or points")
         parts = self.parts if self.points is None else len(self.points) + 1
-        return checks.whole(f"{label}: parts", parts, most=checks.MOST_OUTPUTS)
+        return validation.whole(f"{label}: parts", parts, most=validation.MOST_OUTPUTS)
 
     def shape(self, x: Shape) -> list[Shape]:
-        axis = checks.axis_of(x, self.axis)
+        axis = validation.axis_of(x, self.axis)
         return [resized(x, axis, stop - start) for start, stop in self._bounds(x)]
 
     def forward(self, call: Call, x: Tensor) -> list[Tensor]:
@@ -79,11 +81,11 @@ class Slice(Layer):
         size = x[self.axis]
         hint = "; for the batch axis, give fl.Input a batch_size" if self.axis % len(x) == 0 else ""
         if self.points is None:
-            checks.require(size % self.gives == 0, f"cannot cut {size} into {self.parts} equal parts{hint}")
+            validation.require(size % self.gives == 0, f"cannot cut {size} into {self.parts} equal parts{hint}")
             return list(itertools.pairwise(range(0, size + 1, size // self.gives)))
-        bounds = list(itertools.pairwise((0, *(checks.whole("each point", point) for point in self.points), size)))
+        bounds = list(itertools.pairwise((0, *(validation.whole("each point", point) for point in self.points), size)))
         rising = all(start < stop for start, stop in bounds)
-        checks.require(rising, f"points {self.points} must rise, and stay under {size}{hint}")
+        validation.require(rising, f"points {self.points} must rise, and stay under {size}{hint}")
         return bounds
 
 
@@ -97,9 +99,9 @@ class Concat(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, *shapes: Shape) -> Shape:
-        axis = checks.axis_of(shapes[0], self.axis)
+        axis = validation.axis_of(shapes[0], self.axis)
         others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
-        checks.require(len(others) == 1, f"expects inputs that differ only along axis {axis}")
+        validation.require(len(others) == 1, f"expects inputs that differ only along axis {axis}")
         return resized(shapes[0], axis, sum(shape[axis] for shape in shapes))
 
     def forward(self, call: Call, *inputs: Any) -> Any:

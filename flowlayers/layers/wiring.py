@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import NetError
-from flowlayers.layers.checks import fits_an_array, is_whole
+from flowlayers.layers.validation import fits_an_array, is_whole
 from flowlayers.tensor.shapes import FLOAT, INT
 
 _serials = itertools.count()
@@ -20,7 +20,7 @@ class Input:
     """The field `name` of each batch. `shape` is one record's.
 
     A net takes batches of any size. `batch_size` is only the size at which it is checked and summarised. `dtype` is
-    float or int. By default, an input that is read only as a classifier's labels holds whole numbers, and others floats.
+    float or int. By default, an input that is read only as a classifier's labels is int, and any other is float.
     """
 
     def __init__(self, name: str, shape: Sequence[int] = (), *, batch_size: int = 1, dtype: Any = None) -> None:

@@ -21,11 +21,10 @@ from flowlayers.compiler.views import View
 from flowlayers.errors import DataError, DivergedError, NetError, SettingError
 from flowlayers.model import model_file
 from flowlayers.model.description import describe
-from flowlayers.model.feeding import arrays_for
 from flowlayers.model.net import Net
 from flowlayers.model.preprocessing import needs_preparing, prepare_pixels
 from flowlayers.model.profile import Profile, measure
-from flowlayers.model.runner import Runner
+from flowlayers.model.runner import Runner, arrays_for
 from flowlayers.model.tally import Clock, Fault, Tally
 from flowlayers.model.weights import LoadReport, NamedArrays, load_by_name, warn_of_unused
 from flowlayers.net.algorithms import Algorithm
@@ -84,6 +83,8 @@ class Model:
     ) -> None:
         if not isinstance(net, Net):
             raise SettingError(f"expects an fl.Net, but got a {type(net).__name__}; wrap the loss in fl.Net(...)")
+        if not isinstance(algorithm, Algorithm | None):
+            raise SettingError(f"algorithm must be an fl.optim.Algorithm, but is {algorithm!r}")
         seed = whole("seed", seed, 0)
         self.net, self.device, self.seed, self.step = net, open_device(device, threads, precision=precision), seed, 0
         self.preprocessing: Any = None
@@ -244,6 +245,15 @@ class Model:
         with self._store.preserved():
             request = Request(phase, (), reverse="backward" if phase == "train" else None)
             return measure(self._runner.forward(request, batch, self._clock), repeats)
+
+    @_locked
+    def graph(self, batch: Fields, *, after: str = "allocate", phase: str = "train") -> str:
+        """Returns the step for a batch's shapes as text, as one of the compiler's passes leaves it. Nothing is run.
+
+        In their order, `after` is record, differentiate, fold, decompose, fuse, layouts, lower or allocate.
+        """
+        request = Request(phase, (), self._shown, reverse="backward" if phase == "train" else None)
+        return self._runner.printed(request, batch, after)
 
     @_locked
     def forget(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.model.summary import summarize, summarize_parts
 from flowlayers.net.topology import Topology
 
@@ -21,4 +21,4 @@ class Net(Topology):
         For several `ranks`, it shows the net as it is rewired for them, and the bytes that cross between them.
         """
         size = batch_size or max(source.batch_size for source in self.inputs.values())
-        return summarize(self, size) if checks.whole("ranks", ranks) == 1 else summarize_parts(self, size, ranks)
+        return summarize(self, size) if validation.whole("ranks", ranks) == 1 else summarize_parts(self, size, ranks)

@@ -1,23 +1,23 @@
-"""Finds the plan for a batch, and runs it."""
+"""Checks a batch against the net, finds the plan for its shapes, and runs that."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from flowlayers.checks import one_of
-from flowlayers.errors import NetError
-from flowlayers.model.feeding import arrays_for, check_labels, check_whole_numbers
+from flowlayers.errors import DataError, NetError
 from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import STAGES, Plan, Request
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.store import Store
-from flowlayers.net.topology import check_names
+from flowlayers.net.topology import Topology, check_names
+from flowlayers.stream import Batch
 from flowlayers.tensor.randomness import key_for
-from flowlayers.tensor.shapes import Shape
+from flowlayers.tensor.shapes import INT, Shape
 
 MOST_PLANS = 8
 """Only the latest few plans are kept. Those that only predict share their working memory; any other has its own."""
@@ -88,3 +88,47 @@ class Runner:
         if len(self._plans) > MOST_PLANS:
             del self._plans[next(iter(self._plans))]
         return plan
+
+
+def arrays_for(
+    net: Topology, batch: Mapping[str, Any], names: Sequence[str], may_be_empty: bool = False
+) -> dict[str, np.ndarray]:
+    if not isinstance(batch, Mapping):
+        raise NetError(f"expects a batch by field, such as {{{names[0]!r}: array}}, but got a {type(batch).__name__}")
+    arrays = {}
+    for name in names:
+        if name not in batch:
+            raise NetError(f"{name}: the net needs this field, but the batch has {', '.join(batch) or 'none'}")
+        array = arrays[name] = np.asarray(batch[name])
+        declared = net.inputs[name].shape
+        if array.dtype.kind not in "fiub":
+            raise NetError(f"{name}: expects numbers, but the batch has {array.dtype}; is a parser missing?")
+        if array.ndim != len(declared) + 1 or 0 in (array.shape[1:] if may_be_empty else array.shape):
+            raise NetError(
+                f"{name}: expects ({', '.join(['N', *map(str, declared)])}), but the batch has {array.shape}"
+            )
+    return arrays
+
+
+def check_labels(plan: Plan, arrays: Mapping[str, np.ndarray], batch: Mapping[str, Any]) -> None:
+    for layer, field, classes, ignored in plan.classifiers:
+        labels = arrays[field]
+        bad = ~((labels >= 0) & (labels < classes))
+        if labels.dtype.kind == "f":
+            bad |= labels != np.floor(labels)
+        if bad.any() and (bad := bad & (labels != ignored)).any():
+            place = tuple(np.argwhere(bad)[0])
+            record = batch.describe(int(place[0])) if isinstance(batch, Batch) else f"row {place[0]} of the batch"
+            raise DataError(
+                f"{layer}: expects labels from 0 to {classes - 1}, but {record} has {labels[place]}; "
+                "check the labels and the number of scores"
+            )
+
+
+def check_whole_numbers(plan: Plan, arrays: Mapping[str, np.ndarray]) -> None:
+    """For the inputs that were declared with dtype=int."""
+    for name, array in arrays.items():
+        if plan.store.net.inputs[name].dtype == INT and not np.can_cast(array.dtype, INT):
+            bad = ~((array >= -(2**31)) & (array < 2**31) & (array == np.floor(array)))
+            if bad.any():
+                raise DataError(f"{name}: expects whole numbers of 32 bits, but the batch has {array[bad][0]}")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from flowlayers.backends.opening import open_device
 from flowlayers.compiler.device import MetaDevice
 from flowlayers.compiler.kernels import flops
-from flowlayers.distributed.traffic import rewired
+from flowlayers.distributed.rank_plan import rewired
 from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store

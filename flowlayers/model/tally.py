@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.compiler.pipeline import compile_graph
+from flowlayers.compiler.passes import compile_graph
 from flowlayers.compiler.views import View, channels_last
 from flowlayers.model.runner import MOST_PLANS
 from flowlayers.net.plan import Plan

@@ -46,12 +46,12 @@ class Algorithm:
     """Back-propagation, and the base for other ways to find a step. Its methods record tensors, as a layer's do."""
 
     def loss(self, forward: ForwardPass) -> Tensor | None:
-        """The scalar that is shown as the loss, which here is the sum of the Loss layers. The ranks' values are added."""
+        """The scalar that is shown as the loss: here the sum of the Loss layers. The ranks' values are added."""
         names = [node.name for node in forward.nodes if isinstance(node.layer, Loss) and node.name in forward.calls]
         return functools.reduce(operator.add, (forward.values[name] for name in names)) if names else None
 
     def gradients(self, forward: ForwardPass) -> Mapping[str, Tensor]:
-        """What the optimizer gets for each parameter. Unless this calls `backpropagate`, the ranks' values are added."""
+        """The gradient of each parameter. Unless this calls `backpropagate`, the ranks' values are added."""
         return forward.backpropagate()
 
 

@@ -8,10 +8,9 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from flowlayers.errors import NetError
-from flowlayers.layers import checks
-from flowlayers.layers.initializers import Slot
+from flowlayers.layers import validation
 from flowlayers.layers.layer import Layer, parameter_fields, used_slots
-from flowlayers.layers.parameter import Parameter
+from flowlayers.layers.parameter import Parameter, Slot
 from flowlayers.tensor.shapes import Shape
 
 
@@ -60,18 +59,20 @@ class LayerNode:
         with self.blamed(shapes):
             wanted = fewest if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
             fits = fewest <= len(self.inputs) <= (most or len(self.inputs))
-            checks.require(fits, f"takes {wanted} {'input' if most == 1 else 'inputs'}, but got {len(self.inputs)}")
+            validation.require(fits, f"takes {wanted} {'input' if most == 1 else 'inputs'}, but got {len(self.inputs)}")
             phases = self.layer.phases
-            checks.require(not isinstance(phases, str), f"phases must be a tuple, such as ({phases!r},)")
-            checks.require(isinstance(phases, Container | None), f"phases must be a tuple of names, but is {phases!r}")
-            checks.one_of("partition_dim", self.layer.partition_dim, 0, 1, None, "net")
-            checks.whole("on_rank", self.layer.on_rank, 0)
+            validation.require(not isinstance(phases, str), f"phases must be a tuple, such as ({phases!r},)")
+            validation.require(
+                isinstance(phases, Container | None), f"phases must be a tuple of names, but is {phases!r}"
+            )
+            validation.one_of("partition_dim", self.layer.partition_dim, 0, 1, None, "net")
+            validation.whole("on_rank", self.layer.on_rank, 0)
             for field in dataclasses.fields(self.layer):
                 if field.type in (float, "float"):
-                    checks.number(field.name, getattr(self.layer, field.name))
+                    validation.number(field.name, getattr(self.layer, field.name))
             result = self.layer.shape(*(shapes[name] for name in self.inputs))
             listed = result if isinstance(result, list) else [result]
-            checks.require(
+            validation.require(
                 len(listed) == len(self.outputs), f"has {len(listed)} outputs, but `gives` is {len(self.outputs)}"
             )
         return {name: tuple(map(int, shape)) for name, shape in zip(self.outputs, listed, strict=True)}
@@ -80,7 +81,7 @@ class LayerNode:
         """Refuses outputs that no array could hold. `shapes` has the node's inputs and outputs."""
         with self.blamed(shapes):
             for name in self.outputs:
-                checks.fits_an_array("its output", shapes[name])
+                validation.fits_an_array("its output", shapes[name])
 
     def slots(self, shapes: Mapping[str, Shape]) -> dict[str, Slot]:
         layer, fields = self.layer, parameter_fields(self.layer)
@@ -88,8 +89,8 @@ class LayerNode:
             for field in fields:
                 value = getattr(layer, field)
                 fine = isinstance(value, Parameter) or (not value and field in layer.optional)
-                checks.require(fine, f"{field} must be an fl.Parameter, but is {value!r}")
+                validation.require(fine, f"{field} must be an fl.Parameter, but is {value!r}")
             slots = used_slots(layer, [shapes[name] for name in self.inputs])
             for field, slot in slots.items():
-                checks.fits_an_array(f"its {field}", slot.shape)
+                validation.fits_an_array(f"its {field}", slot.shape)
         return slots

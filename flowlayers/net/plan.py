@@ -12,10 +12,10 @@ import numpy as np
 
 from flowlayers.compiler.allocate import Allocation, bind
 from flowlayers.compiler.differentiate import Method
-from flowlayers.compiler.pipeline import PASSES, compile_graph, run_passes
+from flowlayers.compiler.passes import PASSES, compile_graph, run_passes
 from flowlayers.compiler.views import View, channels_last
 from flowlayers.errors import SettingError
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import RANDOM_KEY, Region
 from flowlayers.layers.classification import Classifier
 from flowlayers.layers.loss import Loss
@@ -201,7 +201,7 @@ class Plan:
         for name, gradient in gradients.items():
             if (shape := self.recording.shapes.get(name)) is not None:
                 fits = isinstance(gradient, Tensor) and gradient.shape == shape
-                checks.require(
+                validation.require(
                     fits, f"{title}: the gradient of {name} must be a tensor of {shape}, but is {gradient!r}"
                 )
         return gradients
@@ -236,7 +236,7 @@ class Plan:
         table = View.dense((len(metrics), 2))
         for row, (key, (value, count)) in enumerate(metrics.items()):
             pair = [as_tensor(x) for x in (value, self.request.records if count is None else count)]
-            checks.require(
+            validation.require(
                 pair[0].size == pair[1].size == 1, f"the metric {key} must be a scalar, but is {pair[0].shape}"
             )
             cells = [array_input(name, table.select([row, k])) for k, name in enumerate((key, f"count of {key}"))]

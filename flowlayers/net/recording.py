@@ -8,9 +8,9 @@ from typing import Any
 
 from flowlayers.compiler.differentiate import Method, differentiate, grouped
 from flowlayers.errors import NetError
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.call import Call, Region
-from flowlayers.layers.layer import as_list
+from flowlayers.layers.layer import as_list, derivative_of
 from flowlayers.layers.passing import Identity, Probe
 from flowlayers.net.node import LayerNode
 from flowlayers.net.topology import Topology
@@ -96,10 +96,10 @@ class Recording:
         with node.blamed(self.shapes):
             for field, slot in slots.items():
                 held = self.shapes[node.parameters[field]]
-                checks.require(held == slot.shape, f"its {field} is {held}, but this input needs {slot.shape}")
+                validation.require(held == slot.shape, f"its {field} is {held}, but this input needs {slot.shape}")
             outputs = self._run(node, node.layer.forward)
             counts = len(outputs), len(node.outputs)
-            checks.require(counts[0] == counts[1], "forward gave {} outputs, but `gives` is {}".format(*counts))
+            validation.require(counts[0] == counts[1], "forward gave {} outputs, but `gives` is {}".format(*counts))
             for name, output in zip(node.outputs, outputs, strict=True):
                 _check_result(output, self.shapes[name], "forward")
         results = [output.astype(FLOAT) if output.dtype == BOOL else output.copy() for output in outputs]
@@ -116,7 +116,8 @@ class Recording:
         self.reversed_nodes.add(node)
         call, arriving = self.calls[node], [gradient.copy() for gradient in self._kept_apart(arriving)]
         with node.blamed(self.shapes):
-            given = iter(self._run(node, getattr(node.layer, method), arriving if arriving[1:] else arriving[0]))
+            rule = functools.partial(derivative_of(node.layer, "forward", method), node.layer)
+            given = iter(self._run(node, rule, arriving if arriving[1:] else arriving[0]))
             gradients = [next(given, None) if is_learned else None for is_learned in call.learned]
             for name, gradient in zip([*node.inputs, *node.parameters.values()], gradients, strict=True):
                 if gradient is not None:
@@ -140,4 +141,4 @@ class Recording:
 def _check_result(result: object, shape: Shape, source: str) -> None:
     if not isinstance(result, Tensor):
         raise NetError(f"{source} must give a tensor, but gave a {type(result).__name__}")
-    checks.require(result.shape == shape, f"{source} gave {result.shape}, but the shape rule says {shape}")
+    validation.require(result.shape == shape, f"{source} gave {result.shape}, but the shape rule says {shape}")

@@ -40,8 +40,8 @@ def array_input(name: str, view: View) -> Any:
 class Store:
     """The parameters, and arrays that are made when first asked for: gradients, optimizer state, layers' memories.
 
-    Of a parameter in `spreads`, and of the buffers that go with it, each of the `ranks` holds only its own part. All of them
-    must then call `read` together.
+    Of a parameter in `spreads`, and of the buffers that go with it, each of the `ranks` holds only its own part.
+    All of them must then call `read` together.
     """
 
     def __init__(

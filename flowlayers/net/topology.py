@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from flowlayers.errors import NetError
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.classification import Classifier
 from flowlayers.layers.layer import Span, overrides
 from flowlayers.layers.loss import Loss
@@ -24,7 +24,7 @@ class Topology:
     """The layers, values and parameters that `outputs` depend on, named and checked. `Net` is its public form."""
 
     def __init__(self, *outputs: Output, partition_dim: Literal[0, 1] | None = 0) -> None:
-        checks.one_of("partition_dim", partition_dim, 0, 1, None)
+        validation.one_of("partition_dim", partition_dim, 0, 1, None)
         self.partition_dim = partition_dim
         if not outputs or not all(isinstance(output, Output) for output in outputs):
             raise NetError("fl.Net expects one or more outputs of layers, such as fl.Net(loss) or fl.Net(*parts)")
@@ -134,7 +134,7 @@ def input_types(net: Topology) -> dict[str, np.dtype]:
         takes_labels = isinstance(layer, Classifier) and not (overrides(layer, "forward") or overrides(layer, "value"))
         ignored = getattr(layer, "ignore_label", None) or 0
         as_floats = (
-            node.inputs[:1] if takes_labels and checks.is_whole(ignored) and abs(ignored) < 2**31 else node.inputs
+            node.inputs[:1] if takes_labels and validation.is_whole(ignored) and abs(ignored) < 2**31 else node.inputs
         )
         types.update({name: FLOAT for name in as_floats if name in types})
     return {name: types[name] if source.dtype is None else source.dtype for name, source in net.inputs.items()}

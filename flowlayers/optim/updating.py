@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from flowlayers.compiler.pipeline import compile_graph
+from flowlayers.compiler.passes import compile_graph
 from flowlayers.errors import SettingError
 from flowlayers.net.messages import Messages
 from flowlayers.net.node import Variable

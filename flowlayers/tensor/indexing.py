@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import NetError
-from flowlayers.tensor.images import PixelMatrix, Resample
+from flowlayers.tensor.image_ops import PixelMatrix, Resample
 from flowlayers.tensor.ops import Slice
 from flowlayers.tensor.shapes import BOOL, FLOAT, INT
 

@@ -22,7 +22,7 @@ from flowlayers.model.model import Dump, Model
 from flowlayers.model.net import Net
 from flowlayers.testing.differences import NEGLIGIBLE, Columns, columns
 from flowlayers.testing.interpreting import InterpretedNet
-from flowlayers.testing.ranks import whole_and_split
+from flowlayers.testing.splitting import whole_and_split
 
 TOLERANCE = 1e-4
 """The largest error, as a share of the largest expected value, however small that is."""

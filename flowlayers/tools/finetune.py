@@ -15,8 +15,7 @@ from flowlayers.checks import whole
 from flowlayers.data.source import NO_LABEL
 from flowlayers.data.train_test import held_out_part, image_parts, is_labelled
 from flowlayers.errors import DataError, ModelFileError, SettingError
-from flowlayers.layers.initializers import Constant, Msra
-from flowlayers.layers.parameter import Parameter
+from flowlayers.layers.parameter import Constant, Msra, Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.model import model_file
 from flowlayers.model.model import Model

@@ -21,7 +21,7 @@ from flowlayers.errors import DataError, SettingError
 from flowlayers.files import refuse_existing, replacing
 from flowlayers.parsers import Image, Map
 from flowlayers.parsers.decoding import check_file
-from flowlayers.stream.interfaces import first_record
+from flowlayers.stream.interfaces import first_record, reader_of
 from flowlayers.wire.binary import mean_bytes
 from flowlayers.wire.images import image_format
 
@@ -113,7 +113,7 @@ def pack(
 
 def _has_labels(source: Source) -> bool:
     """Whether any of some evenly spaced records has a label."""
-    rows = source._read(np.array(evenly_spaced(len(source), _SAMPLED)))
+    rows = reader_of(source).read(np.array(evenly_spaced(len(source), _SAMPLED)))
     return any("label" in rows.record(row) for row in range(rows.count) if row not in rows.bad)
 
 

@@ -15,7 +15,7 @@ from flowlayers.checks import whole
 from flowlayers.compiler.device import Device
 from flowlayers.distributed import mpi
 from flowlayers.distributed.in_process import in_one_process
-from flowlayers.distributed.traffic import rewired
+from flowlayers.distributed.rank_plan import rewired
 from flowlayers.errors import DivergedError, NetError, SettingError
 from flowlayers.layers.loss import Loss
 from flowlayers.model.description import describe
@@ -23,7 +23,7 @@ from flowlayers.model.model import Model
 from flowlayers.model.model_file import MODEL_FILE
 from flowlayers.model.rank_model import ModelPart
 from flowlayers.model.training_model import TrainingModel
-from flowlayers.net.algorithms import ContrastiveDivergence
+from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.ranks import Ranks
 from flowlayers.net.recording import nodes_for
 from flowlayers.parsers import Map
@@ -70,7 +70,8 @@ class Job(JobSettings):
         With `ranks`, this process instead plays that many ranks by itself. `precision` is as for a Model.
         """
         nodes = nodes_for(self.net, "train", self.net.outputs)
-        if not isinstance(self.algorithm, ContrastiveDivergence) and not any(isinstance(n.layer, Loss) for n in nodes):
+        has_own_loss = isinstance(self.algorithm, Algorithm) and type(self.algorithm).loss is not Algorithm.loss
+        if not has_own_loss and not any(isinstance(n.layer, Loss) for n in nodes):
             raise NetError("Job: the net has no loss to train on; end it in a layer such as SoftmaxLoss")
         if out is None and (resume or tensorboard):
             raise SettingError(f"Job: {'resume' if resume else 'tensorboard'} needs the run's folder, as out")

@@ -1,7 +1,7 @@
 import numpy as np
 
 from flowlayers.backends.opening import open_device
-from flowlayers.compiler.pipeline import compile_graph
+from flowlayers.compiler.passes import compile_graph
 from flowlayers.tensor.graph import Tape
 from flowlayers.tensor.shapes import FLOAT, INT
 from flowlayers.tensor.tensor import output, placeholder

@@ -17,25 +17,26 @@ K = np.array([[2, 0, -1], [1, 3, 2]], np.int32)
 FORMULAS = """
 x[..., 0]; x[:, None]; x[-1, ::-2, None, 1:]; x[:, 5:]; x[()]; x[np.int64(1)]; x[[1, 0, 1]]; x[:, [0, 2], [3, 1]]
 x[[0, 1], :, [[1], [2]]]; x[0, :, [1, 2]]; x[..., [True, False, True, True]]; x[np.array([[0, 1, 1], [1, 0, 0]], bool)]
-x[:, None, ..., [0]]; x[:, :, k]; x[np.arange(2)[:, None], np.arange(3), k]; x[k[0] % 2, k[1] % 3]; k[:, [2, 0]]; x[:, []]
-x.reshape((6, 4)); x.reshape(-1, 2); x.reshape([24]); np.reshape(x, (4, -1)); x.ravel(); x.flatten(); x[:1].squeeze()
-x.T; x.mT; x.transpose(); x.transpose((1, 0, 2)); x.swapaxes(0, -1); np.moveaxis(x, 0, -1); np.moveaxis(x, (0, 1), (2, 0))
-np.stack([x, -x], -1); np.stack(list(x), 1); np.concatenate([x, np.ones((2, 1, 4))], 1); np.split(x, 2, -1)[1]
-np.split(x, [1, 9], 1)[1]; np.array_split(x, 2, 1)[0]; np.expand_dims(x, (0, -1)); np.broadcast_to(x[0], (5, 3, 4))
-np.flip(x, 1); np.roll(x, -1, 2); np.roll(x, (1, 2), (0, 1)); np.roll(x, 5); x.repeat(2, 1); x.repeat(2); np.tile(x, (2, 1))
-np.pad(x, 1); np.pad(x, (1, 2), constant_values=7); np.pad(x, ((0, 0), (1, 1), (2, 0)), "reflect")
-np.take(x, [3, 3], 2); np.take_along_axis(np.arange(5.0), k[0], 0); np.take_along_axis(x, k[..., None], 2)
-x @ x.mT; x @ x[0].T; x[0] @ x.mT; x[:, None] @ x.mT; x @ x[0, 0]; x[0, :, 0] @ x; x[0, 0] @ x[0, 1]; np.ones((5, 3)) @ x
-np.dot(x, x[0].T); np.einsum("nij,nkj->nik", x, x); np.einsum("nij,nij->n", x, x); np.einsum("...j,kj", x, x[0])
-np.einsum("nij->ji", x); np.einsum("ni,nj,nk->ijk", x[:, 0], x[:, 1], x[..., 0]); np.einsum("nij,nij->nij", x, x)
-x**2; x**-3; x**0; abs(x) ** 0.3; 2**x; abs(x) ** x; x**k[..., None]; x ** np.arange(4); k**2; 2.0**k; np.square(x)
-x // 0.7; x % 0.7; k // 2; k // -2; k % 3; k / 2; -k; abs(k); k * 100_000_001; k >> 1; k & 5; ~k; np.maximum(k, 1); np.sign(k)
+x[:, None, ..., [0]]; x[:, :, k]; x[np.arange(2)[:, None], np.arange(3), k]; x[k[0] % 2, k[1] % 3]; k[:, [2, 0]]
+x[:, []]; x.reshape((6, 4)); x.reshape(-1, 2); x.reshape([24]); np.reshape(x, (4, -1)); x.ravel(); x.flatten()
+x[:1].squeeze(); x.T; x.mT; x.transpose(); x.transpose((1, 0, 2)); x.swapaxes(0, -1); np.moveaxis(x, 0, -1)
+np.moveaxis(x, (0, 1), (2, 0)); np.stack([x, -x], -1); np.stack(list(x), 1); np.concatenate([x, np.ones((2, 1, 4))], 1)
+np.split(x, 2, -1)[1]; np.split(x, [1, 9], 1)[1]; np.array_split(x, 2, 1)[0]; np.expand_dims(x, (0, -1))
+np.broadcast_to(x[0], (5, 3, 4)); np.flip(x, 1); np.roll(x, -1, 2); np.roll(x, (1, 2), (0, 1)); np.roll(x, 5)
+x.repeat(2, 1); x.repeat(2); np.tile(x, (2, 1)); np.pad(x, 1); np.pad(x, (1, 2), constant_values=7)
+np.pad(x, ((0, 0), (1, 1), (2, 0)), "reflect"); np.take(x, [3, 3], 2); np.take_along_axis(np.arange(5.0), k[0], 0)
+np.take_along_axis(x, k[..., None], 2); x @ x.mT; x @ x[0].T; x[0] @ x.mT; x[:, None] @ x.mT; x @ x[0, 0]
+x[0, :, 0] @ x; x[0, 0] @ x[0, 1]; np.ones((5, 3)) @ x; np.dot(x, x[0].T); np.einsum("nij,nkj->nik", x, x)
+np.einsum("nij,nij->n", x, x); np.einsum("...j,kj", x, x[0]); np.einsum("nij->ji", x)
+np.einsum("ni,nj,nk->ijk", x[:, 0], x[:, 1], x[..., 0]); np.einsum("nij,nij->nij", x, x); x**2; x**-3; x**0
+abs(x) ** 0.3; 2**x; abs(x) ** x; x**k[..., None]; x ** np.arange(4); k**2; 2.0**k; np.square(x); x // 0.7; x % 0.7
+k // 2; k // -2; k % 3; k / 2; -k; abs(k); k * 100_000_001; k >> 1; k & 5; ~k; np.maximum(k, 1); np.sign(k)
 (k * 100_000_001).sum(); (k + 2**30).max(1); (k - 2**30).min(); k.mean(); (x * 3).astype(int); k.astype(bool); k == 2
-x.sum((0, -1)); x.mean(1, keepdims=True); x.max(); x.min(2); x.var(1); x.std(2, ddof=1); np.sum(x, axis=1); x[:, :0].sum(1)
-x.argmax(); x.argmax(1); x.argmin(-1, keepdims=True); k.argmin(1); (x > 1).any(1); (x > -1).all(2); (x > 0).sum()
-np.linalg.norm(x, axis=1); np.cumsum(x, 1); np.clip(x, None, 0.5); x.clip(-1, 1); np.ceil(x); np.sinh(x); np.cosh(x)
-np.log2(abs(x)); np.logaddexp(x, 1); np.reciprocal(x); np.isfinite(1 / k); np.logical_or(x > 1, x < -1); ~(x > 0) ^ (x > 1)
-np.where(k, x[..., 0], 7); np.full_like(x, 3); np.zeros_like(k); x * len(x) * x.ndim * x.size
+x.sum((0, -1)); x.mean(1, keepdims=True); x.max(); x.min(2); x.var(1); x.std(2, ddof=1); np.sum(x, axis=1)
+x[:, :0].sum(1); x.argmax(); x.argmax(1); x.argmin(-1, keepdims=True); k.argmin(1); (x > 1).any(1); (x > -1).all(2)
+(x > 0).sum(); np.linalg.norm(x, axis=1); np.cumsum(x, 1); np.clip(x, None, 0.5); x.clip(-1, 1); np.ceil(x); np.sinh(x)
+np.cosh(x); np.log2(abs(x)); np.logaddexp(x, 1); np.reciprocal(x); np.isfinite(1 / k); np.logical_or(x > 1, x < -1)
+~(x > 0) ^ (x > 1); np.where(k, x[..., 0], 7); np.full_like(x, 3); np.zeros_like(k); x * len(x) * x.ndim * x.size
 """
 
 

@@ -12,7 +12,7 @@ from flowlayers import layers
 from flowlayers.backends.opening import open_device
 from flowlayers.compiler import decompose
 from flowlayers.layers.convolution import windows_of
-from flowlayers.tensor.images import Convolution, TransposedConvolution, WeightGradient, Windows
+from flowlayers.tensor.image_ops import Convolution, TransposedConvolution, WeightGradient, Windows
 from flowlayers.testing import arrays
 from tests.compiler.running import run
 from tests.layers import references

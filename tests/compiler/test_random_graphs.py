@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from flowlayers.backends.opening import open_device
 from flowlayers.compiler.device import MetaDevice
 from flowlayers.compiler.differentiate import differentiate
-from flowlayers.compiler.pipeline import PASSES, compile_graph, run_passes
+from flowlayers.compiler.passes import PASSES, compile_graph, run_passes
 from flowlayers.tensor.effects import Pause
 from flowlayers.tensor.graph import Tape, record
 from flowlayers.tensor.interpreter import interpret

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
-from flowlayers.layers.initializers import Slot
+from flowlayers.layers.parameter import Slot
 from tests.layers import references
 
 L = fl.layers

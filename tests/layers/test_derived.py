@@ -167,6 +167,19 @@ def test_layers_that_build_on_built_in_ones_get_the_right_gradient(layer, cpu_on
     assert "gradients" in check_layer(layer, X).passed
 
 
+def test_a_loss_does_not_inherit_the_derivatives_of_another_formula(cpu_only):
+    class Focal(L.SoftmaxLoss):
+        def value(self, call, scores, labels):
+            return super().value(call, scores, labels) ** 2
+
+    class Squared(L.ContrastiveLoss):
+        def value(self, call, a, b, similar):
+            return super().value(call, a, b, similar) ** 2
+
+    assert "gradients" in check_layer(Focal(), X[:, :, 0, 0], np.array([3, 0, 1])).passed
+    assert "gradients" in check_layer(Squared(margin=9), X, Y, np.array([1, 0, 1])).passed
+
+
 def test_a_layer_with_a_written_backward_keeps_its_shape_at_a_batch_size_that_it_refuses():
     class Swap(L.Layer):
         def forward(self, call, x):

@@ -5,7 +5,7 @@ import pytest
 import flowlayers as fl
 from flowlayers.compiler.kernels import HostCall, Product
 from flowlayers.distributed.in_process import in_one_process
-from flowlayers.distributed.traffic import rewired
+from flowlayers.distributed.rank_plan import rewired
 from flowlayers.errors import NetError
 from flowlayers.model.rank_model import ModelPart
 from flowlayers.net.plan import Request

@@ -60,7 +60,7 @@ def _open(number: int, turn: int, precision: str) -> Device:
     try:
         card = _card(number)
         _self_check(card, precision)
-        return Gpu(card, precision)
+        return Gpu(card, precision, open_gpu)
     except Exception as error:  # Numba and NVIDIA's compiler have many classes of error, and any may come here.
         cause = str(error) if isinstance(error, DeviceError) else f"its kernels cannot be built: {error!r:.300}"
         raise DeviceError(f"cuda:{number} cannot be used: {cause}") from error
@@ -133,7 +133,7 @@ def _self_check(card: Card, precision: str) -> None:
     from flowlayers.backends.cuda import self_check
     from flowlayers.backends.cuda.device import Gpu
 
-    self_check.check(Gpu(card, precision))
+    self_check.check(Gpu(card, precision, open_gpu))
 
 
 @functools.cache

@@ -17,7 +17,6 @@ from flowlayers.backends.cuda.driver import Array, Card, Graph, PackedLaunch, St
 from flowlayers.backends.cuda.launches import launches
 from flowlayers.backends.cuda.tiling import Sizes
 from flowlayers.backends.cuda.uploading import Staging, Uploaded, Uploader
-from flowlayers.backends.opening import open_device
 from flowlayers.compiler.device import Device
 from flowlayers.compiler.kernels import Operation
 from flowlayers.compiler.views import View, channels_last
@@ -46,8 +45,9 @@ class Gpu(Device):
     splits_biased_sums = True
     max_padding_overhead = 4.0  # The other way takes a launch for each tap.
 
-    def __init__(self, card: Card, precision: str) -> None:
-        self.card, self.precision = card, precision
+    def __init__(self, card: Card, precision: str, opener: Callable[[int, int, str], Device]) -> None:
+        """`opener` opens the same card again when the device is unpickled."""
+        self.card, self.precision, self._opener = card, precision, opener
         self.uses_tensor_cores = precision == "tf32" and card.capability >= (8, 0)
         self._uses_graphs = os.environ.get("FLOWLAYERS_CUDA_GRAPHS") != "0"
         self._tables: weakref.WeakValueDictionary[tuple[str, bytes], Array] = weakref.WeakValueDictionary()
@@ -57,7 +57,7 @@ class Gpu(Device):
             self._staging = Staging(card, self._stream)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_device, (f"cuda:{self.card.number}", None, 0, self.precision)
+        return self._opener, (self.card.number, 0, self.precision)
 
     def __str__(self) -> str:
         precision = ", tf32" if self.uses_tensor_cores else ", which lacks tf32" if self.precision == "tf32" else ""

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from flowlayers.compiler.device import Device
-from flowlayers.compiler.pipeline import compile_graph
+from flowlayers.compiler.passes import compile_graph
 from flowlayers.compiler.views import channels_last
 from flowlayers.errors import DeviceError
 from flowlayers.tensor.graph import Tape
-from flowlayers.tensor.images import MaxPool, PixelMatrix
+from flowlayers.tensor.image_ops import MaxPool, PixelMatrix
 from flowlayers.tensor.tensor import output, placeholder
 
 

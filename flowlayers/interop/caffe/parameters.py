@@ -10,8 +10,7 @@ import numpy as np
 
 from flowlayers.errors import NetError
 from flowlayers.interop.net_builder import Step
-from flowlayers.layers.initializers import Constant, Gaussian, Initializer, Msra, Slot, Uniform, Xavier
-from flowlayers.layers.parameter import Parameter
+from flowlayers.layers.parameter import Constant, Gaussian, Initializer, Msra, Parameter, Slot, Uniform, Xavier
 from flowlayers.wire.text import word
 
 _FANS: dict[str, Any] = {"FAN_IN": "in", "FAN_OUT": "out", "AVERAGE": "average"}

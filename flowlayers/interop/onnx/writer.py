@@ -18,7 +18,7 @@ from flowlayers.errors import ModelFileError, NetError
 from flowlayers.files import write_bytes
 from flowlayers.interop.inference_graph import InferenceGraph, NotExportable, masked_parameters
 from flowlayers.interop.onnx.symbols import Graph, Symbol
-from flowlayers.layers import checks
+from flowlayers.layers import validation
 from flowlayers.layers.arithmetic import coefficients_of
 from flowlayers.layers.convolution import windows_of
 from flowlayers.layers.layer import as_list
@@ -173,7 +173,7 @@ def _flatten(node: NodeContext, layer: layers.Flatten, x: Any) -> Any:
 
 
 def _upsample(node: NodeContext, layer: layers.Upsample, x: Any) -> Any:
-    scales = np.array([1, 1, *checks.pair("factor", layer.factor)], np.float32)
+    scales = np.array([1, 1, *validation.pair("factor", layer.factor)], np.float32)
     if layer.mode == "bilinear":
         return node("Resize", x, None, scales, mode="linear", coordinate_transformation_mode="half_pixel")
     return node(

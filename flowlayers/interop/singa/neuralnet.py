@@ -15,9 +15,8 @@ from flowlayers.errors import NetError
 from flowlayers.interop.documents import Notices, problems_by_type, raise_if_unsupported
 from flowlayers.interop.net_builder import NetBuilder, Step, Value, merge_phases
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, layer_key, type_of, warn_of_other_blocks
-from flowlayers.layers.initializers import Initializer, Slot
 from flowlayers.layers.layer import REGISTRY, as_list, parameter_fields
-from flowlayers.layers.parameter import Parameter
+from flowlayers.layers.parameter import Initializer, Parameter, Slot
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
 from flowlayers.tensor.shapes import Shape
