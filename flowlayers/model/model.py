@@ -252,7 +252,7 @@ class Model:
 
         In their order, `after` is record, differentiate, fold, decompose, fuse, layouts, lower or allocate.
         """
-        request = Request(phase, (), self._shown, reverse="backward" if phase == "train" else None)
+        request = Request(phase, (), self._default_outputs, reverse="backward" if phase == "train" else None)
         return self._runner.printed(request, batch, after)
 
     @_locked
