@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -89,6 +90,16 @@ def _expm1(x: Any) -> Any:
     return np.where(abs(x) < 1, 2 * half / (1 - half), np.exp(x) - 1)
 
 
+def _erf(x: Any) -> Any:
+    """Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7, and near zero the Taylor series."""
+    size, square = abs(x), x * x
+    t = 1 / (1 + 0.3275911 * size)
+    polynomial = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    tail = polynomial * np.exp(-square)
+    series = x * (2 / math.sqrt(math.pi)) * (1 + square * (-1 / 3 + square * (1 / 10 - square * (1 / 42))))
+    return np.where(size < 0.25, series, np.where(x < 0, tail - 1, 1 - tail))
+
+
 def _logaddexp(a: Any, b: Any) -> Any:
     return np.maximum(a, b) + _log1p(np.exp(np.where(a == b, 0, -abs(a - b))))
 
@@ -120,6 +131,9 @@ FUNCTIONS: dict[str, Function] = {
     "log": Function(np.log, (lambda g, y, x: _chain(g, 1 / x),)),
     "expm1": Function(np.expm1, (lambda g, y, x: _chain(g, np.exp(x)),), _expm1),
     "log1p": Function(np.log1p, (lambda g, y, x: _chain(g, 1 / (1 + x)),), _log1p),
+    "erf": Function(
+        np.vectorize(math.erf, [float]), (lambda g, y, x: g * (2 / math.sqrt(math.pi) * np.exp(-x * x)),), _erf
+    ),
     "logaddexp": Function(
         np.logaddexp,
         (lambda g, y, a, b: g * (a - b).elementwise("sigmoid"), lambda g, y, a, b: g * (b - a).elementwise("sigmoid")),

@@ -137,6 +137,10 @@ def sigmoid(x: Tensor) -> Any:
     return _on_floats("sigmoid", x)
 
 
+def erf(x: Tensor) -> Any:
+    return _on_floats("erf", x)
+
+
 def _axes(x: Tensor, axis: Any) -> Shape:
     return normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from flowlayers.compiler.views import Buffer, View
 from flowlayers.errors import NetError
 from flowlayers.tensor import randomness
+from flowlayers.tensor.functions import erf
 from flowlayers.testing import arrays
 from tests.compiler.running import run
 
@@ -49,6 +50,11 @@ def test_reductions_over_any_axes_of_any_layout(data):
     total, top = run(lambda x: (x.transpose(*order).sum(axes), x.transpose(*order).max(axes)), x, threads=3)
     np.testing.assert_allclose(total, x.transpose(order).sum(axes, dtype=np.float64), rtol=1e-5, atol=2e-4)
     np.testing.assert_array_equal(top, x.transpose(order).max(axes))
+
+
+def test_erf_is_accurate_over_its_range():
+    x = np.concatenate([WIDE, -WIDE, np.linspace(-5, 5, 2001)]).astype(np.float32)
+    np.testing.assert_allclose(run(erf, x), [math.erf(each) for each in x], rtol=2e-6)
 
 
 def test_long_sums_on_cuda_cross_runs():
