@@ -22,15 +22,8 @@ HANDED_OUT = (AsyncBatches, Batches, Dump, ForwardPass, LayerTime, LoadReport, P
 """Users get these from us, and do not make them."""
 NOT_MADE_BY_USERS = (fl.Batch, fl.Progress, Call, *HANDED_OUT)
 PRIVATE_TO_CALL = (
-    "arguments",
-    "layer",
-    "learned",
-    "messenger",
-    "name",
-    "rank_slice",
-    "reports",
-    "shares_batch",
-    "state",
+    *("arguments", "fields", "latest", "layer", "learned", "messenger", "name", "rank_slice", "reports", "runs"),
+    *("shares_batch", "sizes", "state"),
 )
 
 

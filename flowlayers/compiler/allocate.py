@@ -34,18 +34,18 @@ class SharedMemory:
             self._arena, self.floats = self._device.allocate(floats, float("nan")), floats
         return self._arena
 
-    def prepared(self, recipe: Hashable, size: int) -> Buffer:
-        """The array for what `recipe` makes from the parameters. It lasts while a program holds it."""
-        if (buffer := self._prepared.get(recipe)) is None:
-            buffer = self._prepared[recipe] = Buffer(size, self._device.allocate(size, float("nan")))
+    def prepared(self, key: Hashable, size: int) -> Buffer:
+        """The array for what `key` makes from the parameters. It lasts while a program holds it."""
+        if (buffer := self._prepared.get(key)) is None:
+            buffer = self._prepared[key] = Buffer(size, self._device.allocate(size, float("nan")))
         return buffer
 
 
-def allocate(program: Program, steady: Iterable[View] = ()) -> Allocation:
-    """Operations that depend on the `steady` views alone are set apart as the preparation, whose results last."""
+def allocate(program: Program, fixed: Iterable[View] = ()) -> Allocation:
+    """Operations that depend on the `fixed` views alone are set apart as the preparation, whose results last."""
     pinned = {view.buffer for view in (*program.inputs, *program.outputs.values()) if view.buffer.size}
     operations = dict(enumerate(program.operations))
-    early = _steady(operations, {view.buffer for view in steady})
+    early = _fixed_operations(operations, {view.buffer for view in fixed})
     preparation = {number: operations.pop(number) for number in early}
     prepared = {buffer for operation in preparation.values() for buffer in operation.writes}
     lasting = prepared & pinned.union(buffer for operation in operations.values() for buffer in operation.reads)
@@ -80,12 +80,12 @@ class Allocation:
         The results of the preparation lie in `shared`, and without `own_arena` so do the temporaries.
         """
         device = self.program.device
-        shared, recipes = shared or SharedMemory(device), _recipes(list(self.preparation.values()))
+        shared, keys = shared or SharedMemory(device), _keys(list(self.preparation.values()))
         # NaN makes a kernel that reads what nobody wrote fail loudly.
         arena = device.allocate(self.arena_floats, float("nan")) if own_arena else shared.arena(self.arena_floats)
         for buffer, start in self.places.items():
             buffer.storage = device.part(arena, start, buffer.size)
-        self._prepared = {buffer: shared.prepared(recipes[buffer], buffer.size) for buffer in self.lasting}
+        self._prepared = {buffer: shared.prepared(keys[buffer], buffer.size) for buffer in self.lasting}
         for buffer, common in self._prepared.items():
             buffer.storage = common.storage
         return [
@@ -129,28 +129,28 @@ def bind(device: Device, steps: Sequence[Step]) -> Callable[[], None]:
     return run
 
 
-def _steady(operations: dict[int, Step], steady: set[Buffer]) -> list[int]:
+def _fixed_operations(operations: dict[int, Step], fixed: set[Buffer]) -> list[int]:
     writers = collections.Counter(buffer for operation in operations.values() for buffer in set(operation.writes))
-    steady, numbers = steady - writers.keys(), []
+    fixed, numbers = fixed - writers.keys(), []
     for number, operation in operations.items():
         alone = all(writers[buffer] == 1 and buffer.storage is None for buffer in operation.writes)
-        if alone and not isinstance(operation, HostCall) and operation.reads and steady.issuperset(operation.reads):
-            steady.update(operation.writes)
+        if alone and not isinstance(operation, HostCall) and operation.reads and fixed.issuperset(operation.reads):
+            fixed.update(operation.writes)
             numbers.append(number)
     return numbers
 
 
-def _recipes(preparation: Sequence[Step]) -> dict[Buffer, Hashable]:
+def _keys(preparation: Sequence[Step]) -> dict[Buffer, Hashable]:
     """For each result of the preparation, a key that is equal in all programs that compute it in the same way."""
-    recipes: dict[Buffer, Hashable] = {}
+    keys: dict[Buffer, Hashable] = {}
     for operation in preparation:
-        recipe: Hashable = object()
+        key: Hashable = object()
         if isinstance(operation, Map):
-            inputs = tuple((recipes.get(v.buffer, v.buffer), v.offset, v.shape, v.strides) for v in operation.inputs)
+            inputs = tuple((keys.get(v.buffer, v.buffer), v.offset, v.shape, v.strides) for v in operation.inputs)
             outputs = tuple((v.buffer.size, v.offset, v.shape, v.strides) for v in operation.outputs)
-            recipe = replace(operation, inputs=(), outputs=()), inputs, outputs
-        recipes |= {buffer: (recipe, number) for number, buffer in enumerate(operation.writes)}
-    return recipes
+            key = replace(operation, inputs=(), outputs=()), inputs, outputs
+        keys |= {buffer: (key, number) for number, buffer in enumerate(operation.writes)}
+    return keys
 
 
 def _lifetimes(operations: Sequence[Step], pinned: set[Buffer]) -> dict[Buffer, tuple[int, int]]:

@@ -81,6 +81,16 @@ def diagonal_slope(y: Tensor, x: Tensor) -> Any:
     return slopes.get(y.node) if y.node in slopes else np.zeros_like(y)
 
 
+def depends_on(results: Sequence[Tensor], x: Tensor) -> bool:
+    """Whether any result is computed from x, be it through a step that passes no gradient."""
+    reached, pending = set(), [result.node for result in results]
+    while pending:
+        if (node := pending.pop()) not in reached and node.serial >= x.node.serial:
+            reached.add(node)
+            pending += node.inputs
+    return x.node in reached
+
+
 def _differentiable_inputs(node: Node) -> Sequence[Node]:
     op = node.op
     if isinstance(op, StopGradient):
@@ -151,10 +161,7 @@ def _step_back(
         slopes = [(x, op.slope(position)) for position, x in enumerate(inputs) if is_wanted(x.node)]
         return [(x.node, slope(dy, y, *inputs).sum_to(x.shape)) for x, slope in slopes if slope]
     rule = op.gradients if method == "backward" else op.curvatures
-    if items:  # Max pooling is the one such operation that has a gradient.
-        results = [y.item_of(index, node.shape) for index in range(2)]
-        return zip(node.inputs, rule([items.get(0), None], results, *inputs), strict=True)
-    return zip(node.inputs, rule(dy, y, *inputs), strict=True)
+    return zip(node.inputs, rule(items or dy, y, *inputs), strict=True)
 
 
 def _curvature(start: Node, nodes: Sequence[Node], seeds: Sequence[tuple[Node, Tensor]]) -> Tensor | None:
@@ -215,6 +222,6 @@ def _slope(node: Node, slopes: Mapping[Node, Tensor]) -> Any:
 
 def _no_curvature() -> NoCurvature:
     return NoCurvature(
-        "has no curvature, which LevenbergMarquardt needs. It cannot be derived, since an input reaches an output "
+        "has no curvature, which LevenbergMarquardt needs. It cannot be derived, since an input may reach an output "
         "along several paths; write a curvature method, or for a loss a hessian method"
     )

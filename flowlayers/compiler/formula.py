@@ -62,12 +62,12 @@ class Formula:
 
 
 def formula_for(
-    results: Sequence[Node], inlined: Container[Node], share_constants: bool = False
+    results: Sequence[Node], inlined: Container[Node], root: Node | None = None, share_constants: bool = False
 ) -> tuple[Formula, tuple[float, ...], list[Node]]:
     """The formula that gives `results`, its constants, and the nodes that it reads from memory.
 
-    It computes the `inlined` nodes itself, which are elementwise. Unless it is to `share_constants`, each use of a
-    constant has its own, so that the formula does not depend on which of them happen to be equal.
+    It computes `root` and the `inlined` nodes itself, which are elementwise. Unless it is to `share_constants`, each
+    use of a constant has its own, so that the formula does not depend on which of them happen to be equal.
     """
     inputs: list[Node] = []
     constants: list[float] = []
@@ -92,7 +92,7 @@ def formula_for(
         if isinstance(node.op, Fill) and not (share_constants and node in places):
             value = node.op.value
             places[node] = step("integer", value) if node.dtype == INT else typed(constant(value), node.dtype)
-        elif node not in places and node in inlined:
+        elif node not in places and (node in inlined or node is root):
             places[node] = step(str(node.op), *map(place, node.inputs))
         elif node not in places:
             inputs.append(node)

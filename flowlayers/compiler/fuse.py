@@ -16,7 +16,7 @@ from flowlayers.compiler.formula import MOST_OPERANDS, Formula, formula_for
 from flowlayers.tensor.effects import Pause, WriteBack
 from flowlayers.tensor.elementwise import FUNCTIONS, Elementwise, elementwise_op
 from flowlayers.tensor.graph import Graph, Node, Op, record
-from flowlayers.tensor.ops import Contract, Fill, Item, Reduce, Reshape, Transpose
+from flowlayers.tensor.ops import Broadcast, Contract, Fill, Item, Reduce, Reshape, Transpose
 from flowlayers.tensor.shapes import BOOL, FLOAT, INT, Shape
 
 MOST_STEPS = 200
@@ -75,7 +75,7 @@ def fuse(graph: Graph) -> Graph:
     new: dict[Node, Node] = {}
 
     def kernel(values: Sequence[Node], reduce: Reduce | None = None, computes: Node | None = None) -> list[Node]:
-        formula, constants, operands = formula_for(values, _Either(inlined, computes))
+        formula, constants, operands = formula_for(values, inlined, computes)
         fused = record(Fused(formula, constants, values[0].shape, reduce), *(new[operand] for operand in operands))
         return [record(Item(fused.shape, value.dtype, index), fused) for index, value in enumerate(values)]
 
@@ -100,17 +100,6 @@ def fuse(graph: Graph) -> Graph:
         return new[node]
 
     return graph.rewritten(rule)
-
-
-@dataclass(frozen=True)
-class _Either:
-    """The nodes of a set, and one more."""
-
-    nodes: set[Node]
-    other: Node | None
-
-    def __contains__(self, node: object) -> bool:
-        return node is self.other or node in self.nodes
 
 
 def _with_epilogues(graph: Graph) -> Graph:
@@ -194,7 +183,7 @@ def _can_inline(node: Node, reader: Node) -> bool:
 
 
 def _is_scalar(node: Node) -> bool:
-    while len(node.inputs) == 1 and node.size > 1 and node.op.fans_out and not node.op.fans_in:
+    while isinstance(node.op, Broadcast):
         node = node.inputs[0]
     return node.size == 1
 

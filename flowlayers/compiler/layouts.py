@@ -139,6 +139,12 @@ def _destinations(graph: Graph) -> dict[Node, View]:
     readers, found = graph.readers(), dict[Node, View]()
     uses = _uses_of_inputs(graph)
     stages = dict(zip(graph.nodes, itertools.accumulate(isinstance(x.op, Pause) for x in graph.nodes), strict=True))
+    last_stages: dict[Node, float] = {}
+    """The last stage in which each node's memory is read. The host may read an output at any time."""
+    for node in graph.nodes:
+        for source in map(_viewed, node.inputs):
+            stage = math.inf if isinstance(node.op, Output) else stages[node]
+            last_stages[source] = max(last_stages.get(source, 0), stage)
     for node in reversed(graph.nodes):
         op, offers = node.op, list[tuple[Node, View | None]]()
         if isinstance(op, Pad | Concatenate | Assign):
@@ -156,7 +162,9 @@ def _destinations(graph: Graph) -> dict[Node, View]:
             offers = [(node.inputs[0], found[node].reshape(node.inputs[0].shape))]
         elif isinstance(op, WriteBack):
             for target, value in _stored_pairs(node):
-                if _can_write_early(value, target, [x for x in uses[target] if x is not node], stages, stages[node]):
+                # Between stages, another program may change the target.
+                others, stage = [use for use in uses[target] if use is not node], stages[node]
+                if last_stages[_viewed(value)] == stage and _can_write_early(value, target, others, stages, stage):
                     offers.append((value, target.op.array))
         for source, view in offers:
             if view:
@@ -210,17 +218,17 @@ def _uses_of_inputs(graph: Graph) -> dict[Node, list[Node]]:
 
 def _with_old_values_kept(graph: Graph) -> Graph:
     """Copies each Input at the start whose old values are still needed once a WriteBack has overwritten it."""
-    uses, endangered = _uses_of_inputs(graph), set()
+    uses, overwritten = _uses_of_inputs(graph), set()
     for store in (node for node in graph.nodes if isinstance(node.op, WriteBack)):
         pairs = _stored_pairs(store)
         for target, _ in pairs:
             later = any(use.serial > store.serial or isinstance(use.op, Output) for use in uses[target])
             if later or any(_viewed(value) is target for _, value in pairs):
-                endangered.add(target)
+                overwritten.add(target)
     originals: dict[Node, Node] = {}
 
     def rule(node: Node, inputs: list[Node]) -> Node | None:
-        if node in endangered:
+        if node in overwritten:
             originals[node] = record(node.op)
             return record(Copy(tuple(channels_last(len(node.shape)))), originals[node])
         if isinstance(node.op, WriteBack):
@@ -229,7 +237,7 @@ def _with_old_values_kept(graph: Graph) -> Graph:
             return record(node.op, *targets, *inputs[count:])
         return None
 
-    return graph.rewritten(rule) if endangered else graph
+    return graph.rewritten(rule) if overwritten else graph
 
 
 def _with_shared_padding(graph: Graph) -> Graph:

@@ -18,19 +18,19 @@ from flowlayers.tensor.graph import Graph
 PASSES = ("fold", "decompose", "fuse", "layouts", "lower", "allocate")
 
 
-def run_passes(graph: Graph, device: Device, steady: Collection[View] = (), folds: bool = True) -> Iterator[Any]:
-    """The result of each of the PASSES in turn. Work on the `steady` arrays alone is set apart, to be done once.
+def run_passes(graph: Graph, device: Device, fixed: Collection[View] = (), folds: bool = True) -> Iterator[Any]:
+    """The result of each of the PASSES in turn. Work on the `fixed` arrays alone is set apart, to be done once.
 
     A graph that has no layers can do without the pass that `folds`, so that its formulas do not depend on constants.
     """
     yield (graph := fold(graph) if folds else graph)
-    yield (graph := decompose(graph, device, weights_are_steady=bool(steady)))
+    yield (graph := decompose(graph, device, weights_are_fixed=bool(fixed)))
     yield (graph := fuse(graph))
     yield (graph := choose_layouts(graph, device))
     yield (program := lower(graph, device))
-    yield allocate(program, steady)
+    yield allocate(program, fixed)
 
 
-def compile_graph(graph: Graph, device: Device, steady: Collection[View] = (), folds: bool = True) -> Allocation:
-    *_, allocation = run_passes(graph, device, steady, folds)
+def compile_graph(graph: Graph, device: Device, fixed: Collection[View] = (), folds: bool = True) -> Allocation:
+    *_, allocation = run_passes(graph, device, fixed, folds)
     return allocation

@@ -13,6 +13,7 @@ from flowlayers.compiler.device import MetaDevice
 from flowlayers.distributed.placement import Placement
 from flowlayers.distributed.rank_recording import Buckets, RankRecording, fill_buckets
 from flowlayers.distributed.rewiring import BridgeSrc, Rewiring, piece_name
+from flowlayers.errors import SettingError
 from flowlayers.layers.loss import Loss
 from flowlayers.net.algorithms import Algorithm, ForwardPass
 from flowlayers.net.messages import Messages
@@ -20,6 +21,7 @@ from flowlayers.net.plan import Metrics, Plan, Request, metric_sources
 from flowlayers.net.store import Store
 from flowlayers.net.topology import Topology, check_names
 from flowlayers.stream.order import share_of
+from flowlayers.tensor.graph import Node, active_tape, mixes_values
 from flowlayers.tensor.tensor import Tensor, as_tensor, full, output
 
 
@@ -43,17 +45,25 @@ class PartPlan(Plan):
         self._messages = Messages(store.ranks)
         self._replicated = [name for name in self._whole.gradient_names if name not in store.spreads]
         self.has_loss, self.classifiers = self._whole.has_loss, self._whole.classifiers
+        self._sliced: list[Node] = []
+        """The parameters of which this rank has a slice, and their gradients, as an algorithm gets them."""
+        self._own_work_starts = 0
         super().__init__(store, request, algorithm, fuse)
 
     def _record(self) -> None:
         self._record_forward_pass()
         loss = self._loss()
+        loss = loss if self.recording.working else None  # What an idle rank finds on its zeros does not count.
         if not self.request.reverse:
             self._record_metrics(self._total_metrics(loss))
         self._end_forward_pass()
         if self.request.reverse:
             gradients = dict(self._gradients())
+            if mixes_values(active_tape().graph().nodes[self._own_work_starts :], self._sliced):
+                title = type(self._algorithm).__name__
+                raise SettingError(f"{title} is not elementwise, so it needs parameters that are not split by features")
             if not self._has_backpropagated:
+                gradients = gradients if self.recording.working else {}
                 buckets = Buckets(self.store.net, self._whole.nodes, self._replicated, self._messages)
                 gradients |= buckets.totals(gradients)
             self._record_metrics(self._total_metrics(loss))
@@ -82,7 +92,8 @@ class PartPlan(Plan):
             output(name, recording.values[pieces[rank]] if rank in pieces else none)
         self._pieces = {
             name: piece
-            for part in recording.working.values()
+            for part in rewiring.parts
+            if part.rank == rank and not part.carries
             for name, piece in zip(part.origin.outputs, part.outputs, strict=True)
         }
         values = inputs | self._state.parameters | {name: recording.values[x] for name, x in self._pieces.items()}
@@ -95,6 +106,9 @@ class PartPlan(Plan):
         seeds = {node.name: 1.0 for node in self.nodes if isinstance(node.layer, Loss)} | dict(given)
         own = {self._pieces[name]: seed for name, seed in seeds.items() if name in self._pieces}
         found = self.recording.backpropagate(own, self.request.reverse or "backward")
+        arrays = (*self._state.parameters.items(), *found.items())
+        self._sliced = [x.node for name, x in arrays if self.store.is_cut(name)]
+        self._own_work_starts = len(active_tape().nodes)
         values = {name: found[piece] for name, piece in self._pieces.items() if piece in found}
         return values | {name: gradient for name, gradient in found.items() if name in self.store.parameters}
 

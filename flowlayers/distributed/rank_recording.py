@@ -95,6 +95,7 @@ class RankRecording(Recording):
         if node.idle:
             self._zero(node.inputs, node.origin.inputs)
         call = replace(call, name=node.origin.name, rank_slice=node.rank_slice, messenger=self._messages)
+        call.sizes = self._whole.calls[node.origin].sizes
         super()._forward(node, call)
         if node.idle:
             self._zero(node.outputs, node.origin.outputs)

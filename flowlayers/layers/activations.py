@@ -24,6 +24,10 @@ class ReLU(Elementwise):
     def value(self, x: Any) -> Any:
         return np.where(x <= 0, self.slope * x, x) if self.slope else relu(x)
 
+    def derivative(self, x: Any, y: Any) -> Any:
+        """For subclasses, which may ask for the slope at a result `y` of their own. Sigmoid and Tanh have it too."""
+        return np.where((y if self.slope >= 0 else x) > 0, 1, self.slope)
+
 
 @register
 class Sigmoid(Elementwise):
@@ -31,6 +35,9 @@ class Sigmoid(Elementwise):
 
     def value(self, x: Any) -> Any:
         return sigmoid(x)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return y * (1 - y)
 
 
 @register
@@ -47,6 +54,9 @@ class Tanh(Elementwise):
     def value(self, x: Any) -> Any:
         return self.outer * np.tanh(self.inner * x)
 
+    def derivative(self, x: Any, y: Any) -> Any:
+        return self.inner * self.outer - self.inner / self.outer * y * y
+
 
 @register
 class Power(Elementwise):
@@ -57,7 +67,7 @@ class Power(Elementwise):
     shift: float = 0.0
 
     def value(self, x: Any) -> Any:
-        return (self.shift + self.scale * x) ** self.power
+        return (self.shift + self.scale * x.astype(float)) ** self.power
 
 
 @register

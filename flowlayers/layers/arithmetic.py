@@ -61,7 +61,7 @@ class Multiply(_Combination):
     """The product of the inputs."""
 
     def forward(self, call: Call, *inputs: Tensor) -> Tensor:
-        return functools.reduce(operator.mul, inputs)
+        return functools.reduce(operator.mul, (x.astype(float) for x in inputs))
 
 
 @register

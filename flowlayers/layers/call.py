@@ -64,11 +64,21 @@ class Call:
     layer: Any = None
     arguments: Sequence[Tensor] = ()
     """The inputs and then the parameters that the net gave to `layer`."""
+    fields: Sequence[str] = ()
+    """The names of those parameters."""
+    latest: Sequence[Tensor] = ()
+    """The arguments as the layer has left them, since it may assign to its parameters."""
     learned: Sequence[bool] = ()
     """Whether each argument can have a gradient, which a running mean cannot."""
     output: Any = None
     saved: dict[str, Any] = field(default_factory=dict)
     reports: dict[str, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
+    runs: list[tuple[Any, ...]] = field(default_factory=list)
+    """The function, arguments and results of each built-in `forward` that a user's layer has called."""
+    sizes: set[Shape] = field(default_factory=set)
+    """The shapes of the layer's memories and random draws. On a rank, they are those of the uncut layer."""
+    _first_values: dict[tuple[str, Shape], Tensor] = field(default_factory=dict)
+    _is_repeated: bool = False
     _draws: int = 0
 
     program: ClassVar[_NewArrays] = _NewArrays()
@@ -86,7 +96,9 @@ class Call:
         if self.rank_slice and self.rank_slice.idle and region:
             self.state(f"{self.name}.{key}", whole, start, (slice(0, 0),))
             return full(shape, start)
-        return self.state(f"{self.name}.{key}", whole, start, region)
+        memory = self.state(f"{self.name}.{key}", whole, start, region)
+        first = self._first_values.setdefault((key, whole), memory.copy())
+        return first.copy() if self._is_repeated else memory
 
     def report(self, key: str, value: Tensor, count: Tensor | None = None) -> None:
         """Adds a scalar to the metrics. Its mean over batches and ranks is weighted by `count`, or else by size."""
@@ -111,7 +123,11 @@ class Call:
     def _within(self, shape: Shape) -> tuple[Shape, Region]:
         """The shape over all ranks of an array that has `shape` on this one, and this rank's region of it."""
         share = self.rank_slice
-        if share is None or shape[share.axis : share.axis + 1] != (share.size,):
+        if share is None:
+            self.sizes.add(tuple(shape))
+            return shape, ()
+        fits = shape[share.axis : share.axis + 1] == (share.size,)
+        if not fits or resized(shape, share.axis, share.whole) not in self.sizes:
             return shape, ()
         own = slice(share.start, share.start + share.size)
         return resized(shape, share.axis, share.whole), (*[slice(None)] * share.axis, own)
@@ -122,5 +138,5 @@ class Call:
 
 
 def repeated(call: Call) -> Call:
-    """A Call for recording a layer's work once more. It makes the same random draws, and leaves no trace."""
-    return replace(call, state=lambda *key: call.state(*key).copy(), saved={}, reports={}, _draws=0)
+    """A Call for recording a layer's work once more. It has the same random draws and memories, and leaves no trace."""
+    return replace(call, saved={}, reports={}, runs=[], _is_repeated=True, _draws=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.layers.layer import Layer, derive, formula_behind, overrides, parameter_fields
+from flowlayers.layers.layer import Layer, as_list, derive, formula_behind, overrides, parameter_fields
 from flowlayers.layers.parameter import Constant, Slot
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
@@ -32,13 +32,11 @@ class Elementwise(Layer):
 
         By default it is derived from `value`.
         """
-        value = functools.partial(formula_behind(self, "value", "derivative"), self)
-        x, *others = (
-            each if each is None else np.broadcast_to(each, x.shape) for each in (x, *_, *parameters.values())
-        )
-        named = dict(zip(parameters, others[len(_) :], strict=True))
-        slopes = derive(value, "backward", np.ones_like(x), [x, *others[: len(_)]], named)
-        return tuple(slopes) if others else slopes[0]
+        value, positional = functools.partial(formula_behind(self, "value", "derivative"), self), _
+        inputs = [None if each is None else np.broadcast_to(each, x.shape) for each in (x, *positional)]
+        named = {name: np.broadcast_to(each, x.shape) for name, each in parameters.items()}
+        slopes = derive(value, "backward", np.ones_like(x), inputs, named)
+        return tuple(slopes) if slopes[1:] else slopes[0]
 
     def shape(self, *shapes: Any, **_: Any) -> Any:
         return shapes[0]
@@ -59,12 +57,12 @@ class Elementwise(Layer):
     def backward(self, call: Call, dy: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor | None]:
         if overrides(self, "derivative"):
             return self._chain(call, dy, x, parameters, power=1)
-        return super().backward(call, dy, x, **parameters)
+        return as_list(super().backward(call, dy, x, **parameters))
 
     def curvature(self, call: Call, h: Tensor, x: Tensor, **parameters: Tensor) -> list[Tensor | None]:
         if overrides(self, "derivative"):
             return self._chain(call, h, x, parameters, power=2)
-        return super().curvature(call, h, x, **parameters)
+        return as_list(super().curvature(call, h, x, **parameters))
 
     def _chain(self, call: Call, dy: Tensor, x: Tensor, parameters: dict[str, Tensor], power: int) -> list[Any]:
         spread = self._spread(parameters, x)

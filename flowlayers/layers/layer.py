@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
-from flowlayers.compiler.differentiate import Method, NoCurvature, pull_back
+from flowlayers.compiler.differentiate import Method, NoCurvature, depends_on, pull_back
 from flowlayers.errors import NetError, SettingError
 from flowlayers.layers.call import Call, repeated
 from flowlayers.layers.parameter import Parameter, Slot
@@ -64,6 +64,10 @@ class Layer(_Settings):
         has_own_arithmetic = own & {"forward", "gradient"} or ("value" in own and hasattr(cls, "gradient"))
         if not _is_built_in(cls) and "separable" not in own and has_own_arithmetic:
             cls.separable = ()
+        if not _is_built_in(cls) and "forward" in own and "narrowed" not in own:
+            cls.narrowed = Layer.narrowed  # type: ignore[method-assign]
+        if _is_built_in(cls) and "forward" in own:
+            cls.forward = _noting_its_runs(cls.forward)  # type: ignore[method-assign]
         super().__init_subclass__()
 
     def __post_init__(self) -> None:
@@ -97,10 +101,13 @@ class Layer(_Settings):
         """
         try:
             return _recorded_shape(self, shapes)
-        except Exception:
-            # With a written backward, the default is the input's shape, even at a batch size that `forward` refuses.
+        except Exception as error:
+            # A layer with a written backward keeps its input's shape by default. If `forward` is at fault, and not just
+            # the batch size at which the net is checked, the error comes again when the first batch is planned.
             if overrides(self, "backward") or type(self).forward is Layer.forward:
                 return shapes[0]
+            if isinstance(error, NetError) and shapes and shapes[0][:1] == (1,):
+                error.add_note("If the layer needs a larger batch, give fl.Input a batch_size.")
             raise
 
     def slots(self, *shapes: Any, **_: Any) -> dict[str, Slot]:
@@ -120,7 +127,7 @@ class Layer(_Settings):
     def curvature(self, call: Call, h: Any, /, *inputs: Any, **parameters: Any) -> Any:
         """(J∘J)ᵀ·h, the diagonal Gauss-Newton pass, in the form that `backward` returns.
 
-        By default it is derived from `forward`, if one path at most leads from each input value to each output value.
+        By default it is derived from `forward`, where that is sure to be exact.
         """
         if overrides(self, "backward") and overrides(self, "forward"):
             raise NoCurvature("has a backward method but no curvature method, which LevenbergMarquardt needs")
@@ -144,22 +151,28 @@ def overrides(layer: Layer, method: str) -> bool:
     return any(method in vars(kind) and not _is_built_in(kind) for kind in type(layer).__mro__)
 
 
+def _owners(layer: Layer, method: str) -> list[type[Layer]]:
+    """The layer's classes that define a method, starting with the one whose method the layer has."""
+    return [kind for kind in type(layer).__mro__ if method in vars(kind)]
+
+
 def derivative_of(layer: Layer, formula: str, derivative: str) -> Callable[..., Any]:
     """The layer's method `derivative`. One that a built-in layer wrote does not hold for a subclass's own `formula`."""
-    first, *others = (kind for kind in type(layer).__mro__ if derivative in vars(kind))
-    is_outdated = overrides(layer, formula) and _is_built_in(first) and first in REGISTRY.values()
-    return getattr(others[0] if is_outdated else first, derivative)
+    owner, *bases = _owners(layer, derivative)
+    if overrides(layer, formula) and _is_built_in(owner) and owner in REGISTRY.values():
+        owner = bases[0]
+    return getattr(owner, derivative)
 
 
 def formula_behind(layer: Layer, formula: str, derivative: str) -> Callable[..., Any]:
-    """The method `formula`, as the classes have it that come after the user's own methods named `derivative`.
+    """The method `formula` that is meant when the default `derivative` is reached.
 
-    One of those that calls super() means the derivative of its base's formula, and not of its own.
+    A user's class that gets there through super() means its base's formula, or its own if the base has none.
     """
-    kinds = type(layer).__mro__
-    written = [place for place, kind in enumerate(kinds) if derivative in vars(kind) and not _is_built_in(kind)]
-    owners = [kind for kind in kinds[max(written, default=-1) + 1 :] if formula in vars(kind)]
-    return getattr(owners[0] if len(owners) > 1 else type(layer), formula)
+    users = [kind for kind in _owners(layer, derivative) if not _is_built_in(kind)]
+    *concrete, _abstract = _owners(layer, formula)
+    bases = [kind for kind in concrete if not any(issubclass(kind, user) for user in users)]
+    return getattr(bases[0] if bases else type(layer), formula)
 
 
 def derive(
@@ -173,15 +186,75 @@ def derive(
     return [None if x is None else next(found) for x in arguments]
 
 
+def _noting_its_runs(forward: Callable[..., Any]) -> Any:
+    """Notes each run of a built-in layer's `forward` inside a user's layer, for a later call of its `backward`."""
+
+    @functools.wraps(forward)
+    def noted(layer: Layer, call: Call, *inputs: Any, **parameters: Any) -> Any:
+        if call is None or not (overrides(call.layer, "backward") or overrides(call.layer, "curvature")):
+            return forward(layer, call, *inputs, **parameters)
+        arguments = [x if x is None else x.as_view(Alias()) for x in (*inputs, *parameters.values())]
+        entries = [x if x is None else x.copy() for x in arguments]
+        results = forward(
+            layer, call, *arguments[: len(inputs)], **dict(zip(parameters, arguments[len(inputs) :], strict=True))
+        )
+        call.runs.append((noted, entries, [result.copy() for result in as_list(results)]))
+        return results
+
+    return noted
+
+
 def _derived(
     layer: Layer, method: Method, call: Call, seeds: Any, inputs: Sequence[Any], parameters: Mapping[str, Any]
-) -> list[Any]:
-    forward = formula_behind(layer, "forward", method)
-    given = [getattr(x, "node", None) for x in (*inputs, *parameters.values())]
-    if call.layer is layer and forward is type(layer).forward and given == [x.node for x in call.arguments]:
+) -> Any:
+    """The default `backward` or `curvature`. It goes back through the nodes that `forward` recorded, if it can."""
+    forward, given = formula_behind(layer, "forward", method), [*inputs, *parameters.values()]
+    if call.layer is layer and forward is type(layer).forward and _nodes(given) == _nodes(call.latest):
         arguments = list(itertools.compress(call.arguments, call.learned))
-        return pull_back(as_list(call.output), as_list(seeds), arguments, method)
-    return derive(functools.partial(forward, layer, repeated(call)), method, seeds, inputs, parameters)
+        found = pull_back(as_list(call.output), as_list(seeds), arguments, method)
+        found = _passed_straight_through(layer, method, call, seeds, found)
+    elif run := _run_for(call, forward, given):
+        entries, results = run
+        pulled = iter(pull_back(results, as_list(seeds), [x for x in entries if x is not None], method))
+        found = [None if x is None else next(pulled) for x in entries]
+        found += [None] * (len(given) - len(found))
+    else:
+        found = derive(functools.partial(forward, layer, repeated(call)), method, seeds, inputs, parameters)
+    return found[0] if len(found) == 1 and layer.takes == (1, 1) else found
+
+
+def _nodes(tensors: Sequence[Any]) -> list[Any]:
+    return [x.node for x in tensors if x is not None]
+
+
+def _run_for(call: Call, forward: Callable[..., Any], given: Sequence[Any]) -> Any:
+    """The arguments and results of the run of `forward` on those `given`, or of its only run with those weights."""
+    runs = [(entries, results) for function, entries, results in call.runs if function is forward]
+    for entries, results in runs:
+        sources, skipped = [node.inputs[0] for node in _nodes(entries)], 1 if len(runs) == 1 else 0
+        if sources[skipped:] == _nodes(given)[skipped:]:
+            return entries, results
+    return None
+
+
+def _passed_straight_through(layer: Layer, method: Method, call: Call, seeds: Any, found: list[Any]) -> list[Any]:
+    """Where a subclass of a built-in layer only rounds its first input or a weight, that gets the base's gradient."""
+    base = next((kind for kind in type(layer).__mro__ if _is_built_in(kind) and kind in REGISTRY.values()), None)
+    if base is None or not (overrides(layer, "forward") or overrides(layer, "value")):
+        return found
+    arguments, count = list(itertools.compress(call.arguments, call.learned)), len(call.arguments) - len(call.fields)
+    lost = [k for k, x in enumerate(arguments) if found[k] is None and (k == 0 or k >= count)]
+    lost = [k for k in lost if depends_on(as_list(call.output), arguments[k])]
+    plain = base(**{field.name: getattr(layer, field.name) for field in dataclasses.fields(base)})
+    shapes = [x.shape for x in call.arguments[:count]]
+    if not lost or list(used_slots(plain, shapes)) != list(call.fields) or plain.shape(*shapes) != layer.shape(*shapes):
+        return found
+    parameters = dict(zip(call.fields, call.arguments[count:], strict=True))
+    inherited = derive(
+        functools.partial(plain.forward, repeated(call)), method, seeds, call.arguments[:count], parameters
+    )
+    inherited = list(itertools.compress(inherited, call.learned))
+    return [inherited[k] if k in lost else gradient for k, gradient in enumerate(found)]
 
 
 def _recorded_shape(layer: Layer, shapes: Sequence[Shape]) -> Any:

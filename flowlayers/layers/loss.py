@@ -58,7 +58,7 @@ class Loss(Layer):
 
     def backward(self, call: Call, dy: Tensor, *inputs: Tensor, **parameters: Tensor) -> list[Tensor]:
         if (gradient := derivative_of(self, "value", "gradient")) is Loss.gradient:
-            return super().backward(call, dy, *inputs, **parameters)
+            return as_list(super().backward(call, dy, *inputs, **parameters))
         return self._scaled(gradient(self, call, *inputs, **parameters), dy)
 
     def curvature(self, call: Call, h: Tensor, *inputs: Tensor, **parameters: Tensor) -> list[Tensor]:

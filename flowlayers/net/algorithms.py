@@ -25,7 +25,7 @@ class ForwardPass:
     """What an Algorithm sees of a step: the `nodes` of the net that run, and their `calls` by name.
 
     `values` has the inputs, the layers' outputs and the parameters by name. On several ranks, `calls` and `values`
-    have only this rank's parts.
+    have only this rank's parts. A rank with no records has a row of zeros for each value, and no calls.
     """
 
     nodes: Sequence[LayerNode]
@@ -47,7 +47,7 @@ class Algorithm:
 
     def loss(self, forward: ForwardPass) -> Tensor | None:
         """The scalar that is shown as the loss: here the sum of the Loss layers. The ranks' values are added."""
-        names = [node.name for node in forward.nodes if isinstance(node.layer, Loss) and node.name in forward.calls]
+        names = [node.name for node in forward.nodes if isinstance(node.layer, Loss) and node.name in forward.values]
         return functools.reduce(operator.add, (forward.values[name] for name in names)) if names else None
 
     def gradients(self, forward: ForwardPass) -> Mapping[str, Tensor]:

@@ -52,7 +52,8 @@ class LayerNode:
             yield
         except NetError as error:
             sources = ", ".join(f"{name} gives {shapes[name]}" for name in self.inputs)
-            raise type(error)(f"{self.name}: {error} ({sources})" if sources else f"{self.name}: {error}") from None
+            error.args = (f"{self.name}: {error} ({sources})" if sources else f"{self.name}: {error}",)
+            raise
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         fewest, most = self.layer.takes

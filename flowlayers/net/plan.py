@@ -92,7 +92,7 @@ class Plan:
 
     @functools.cached_property
     def allocation(self) -> Allocation:
-        return compile_graph(self.graph, self.store.device, self._steady_arrays())
+        return compile_graph(self.graph, self.store.device, self._fixed_arrays())
 
     @functools.cached_property
     def outputs(self) -> dict[str, View]:
@@ -110,7 +110,7 @@ class Plan:
         """The graph or the program as one of the STAGES leaves it."""
         if after in PASSES:
             return str(
-                dict(zip(PASSES, run_passes(self.graph, self.store.device, self._steady_arrays()), strict=True))[after]
+                dict(zip(PASSES, run_passes(self.graph, self.store.device, self._fixed_arrays()), strict=True))[after]
             )
         lines = str(self.graph.pruned()).splitlines()
         pause = next(number for number, line in enumerate(lines) if line.endswith("= Pause()"))
@@ -138,7 +138,7 @@ class Plan:
         read = self.store.device.read
         return {name: np.empty(v.shape, v.dtype) if 0 in v.shape else read(v) for name, v in views.items()}
 
-    def _steady_arrays(self) -> list[View]:
+    def _fixed_arrays(self) -> list[View]:
         return list(self.store.parameters.values()) if self.request.reverse is None and self._fuse else []
 
     def _record(self) -> None:

@@ -17,7 +17,7 @@ from flowlayers.net.topology import Topology
 from flowlayers.tensor.graph import Origin, active_tape
 from flowlayers.tensor.ops import Alias, FusionBarrier
 from flowlayers.tensor.shapes import BOOL, FLOAT, Shape
-from flowlayers.tensor.tensor import Tensor, as_tensor, stop_gradient
+from flowlayers.tensor.tensor import Tensor, as_tensor
 
 
 def nodes_for(net: Topology, phase: str, wanted: Collection[str]) -> list[LayerNode]:
@@ -92,7 +92,7 @@ class Recording:
         names, slots = [*node.inputs, *node.parameters.values()], node.slots(self.shapes)
         call.layer, call.arguments = node.layer, [self.values[name].apply(Alias()) for name in names]
         call.learned = [True] * len(node.inputs) + [slots[field].learned for field in node.parameters]
-        self.calls[node] = call
+        call.fields, call.latest, self.calls[node] = list(node.parameters), call.arguments, call
         with node.blamed(self.shapes):
             for field, slot in slots.items():
                 held = self.shapes[node.parameters[field]]
@@ -127,11 +127,13 @@ class Recording:
     def _run(self, node: LayerNode, method: Callable[..., Any], *gradient: Any) -> list[Any]:
         """Calls a method of a layer with handles of its own, and notes what it assigns to its parameters."""
         call, count = self.calls[node], len(node.inputs)
-        handles = [x.copy() for x in call.arguments]
+        handles = [x.copy() for x in call.latest]
         results = method(call, *gradient, *handles[:count], **dict(zip(node.parameters, handles[count:], strict=True)))
-        for name, handle, before in zip(node.parameters.values(), handles[count:], call.arguments[count:], strict=True):
+        for name, handle, before in zip(node.parameters.values(), handles[count:], call.latest[count:], strict=True):
             if handle.node is not before.node:
-                self.values[name] = stop_gradient(handle)
+                # The gradient of a later use of the new value counts as the parameter's.
+                (self.values[name],) = grouped("assigned", [handle], [self._sources[name]], lambda _, found: found)
+        call.latest = [*call.latest[:count], *handles[count:]]
         return as_list(results)
 
     def _kept_apart(self, values: list[Tensor]) -> list[Tensor]:

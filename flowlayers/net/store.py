@@ -64,6 +64,10 @@ class Store:
         """Whether this rank has any of a parameter."""
         return name not in self.spreads or self.spreads[name].sizes[self.ranks.rank] > 0
 
+    def is_cut(self, name: str) -> bool:
+        """Whether the ranks each hold a slice of a parameter."""
+        return name in self.spreads and self.spreads[name].axis is not None
+
     def read(self, name: str, view: View) -> np.ndarray:
         """The whole of `view`, which is the parameter `name` or a buffer that goes with it."""
         if name not in self.spreads:

@@ -15,7 +15,7 @@ from flowlayers.net.messages import Messages
 from flowlayers.net.node import Variable
 from flowlayers.net.store import Store, array_input
 from flowlayers.optim.optimizers import AdamW, LevenbergMarquardt, Optimizer
-from flowlayers.tensor.graph import Tape
+from flowlayers.tensor.graph import Tape, active_tape, mixes_values
 from flowlayers.tensor.tensor import Tensor, full, write_back
 
 
@@ -75,9 +75,16 @@ class Update:
         known = {key: x.copy() for key, x in {"weight": weight, **scalars, **state}.items()}
         if isinstance(optimizer, LevenbergMarquardt):
             known["curvature"] = self._buffer("mean curvature", name)
-        step, new = optimizer.rule(gradient, rate, known)
+        title, start = type(optimizer).__name__, len(active_tape().nodes)
+        result = optimizer.rule(gradient, rate, known)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise SettingError(f"{title}: rule must give the step and then a dict of the new state")
+        step, new = result
+        sources = [x.node for x in (gradient, weight, *state.values())]
+        if self._store.is_cut(name) and mixes_values(active_tape().graph().nodes[start:], sources):
+            raise SettingError(f"{title} is not elementwise, so it needs {name} whole; do not split it by features")
         if missing := state.keys() - new.keys():
-            raise SettingError(f"{type(optimizer).__name__}: rule gave no new {', '.join(sorted(missing))}")
+            raise SettingError(f"{title}: rule gave no new {', '.join(sorted(missing))}")
         if isinstance(optimizer, AdamW):
             step = step + rate * decay
         changes = [(weight, _constrained(weight - step, variable)), *((x, new[kind]) for kind, x in state.items())]

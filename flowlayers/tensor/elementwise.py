@@ -115,7 +115,7 @@ FUNCTIONS: dict[str, Function] = {
         _chain_definition,
     ),
     "negative": Function(np.negative, (lambda g, *_: -g,)),
-    "absolute": Function(np.absolute, (lambda g, y, x: g * np.sign(x),)),
+    "absolute": Function(np.absolute, (lambda g, y, x: _chain(g, np.sign(x)),)),
     "maximum": Function(
         np.maximum, (lambda g, y, a, b: _share_of_maximum(g, a, b), lambda g, y, a, b: _share_of_maximum(g, b, a))
     ),
@@ -124,22 +124,27 @@ FUNCTIONS: dict[str, Function] = {
     ),
     # The derivatives of relu, tanh and sigmoid read the result, so that the argument need not be kept.
     "relu": Function(lambda x: np.maximum(x, 0), (lambda g, y, x: np.where(y > 0, g, 0),)),
-    "tanh": Function(np.tanh, (lambda g, y, x: g * (1 - y * y),)),
-    "sigmoid": Function(_sigmoid, (lambda g, y, x: g * (y * (1 - y)),), _sigmoid),
+    "tanh": Function(np.tanh, (lambda g, y, x: _chain(g, 1 - y * y),)),
+    "sigmoid": Function(_sigmoid, (lambda g, y, x: _chain(g, y * (1 - y)),), _sigmoid),
     "sqrt": Function(np.sqrt, (lambda g, y, x: _chain(g, 0.5 / y),)),
     "exp": Function(np.exp, (lambda g, y, x: _chain(g, y),)),
     "log": Function(np.log, (lambda g, y, x: _chain(g, 1 / x),)),
     "expm1": Function(np.expm1, (lambda g, y, x: _chain(g, np.exp(x)),), _expm1),
     "log1p": Function(np.log1p, (lambda g, y, x: _chain(g, 1 / (1 + x)),), _log1p),
     "erf": Function(
-        np.vectorize(math.erf, [float]), (lambda g, y, x: g * (2 / math.sqrt(math.pi) * np.exp(-x * x)),), _erf
+        np.vectorize(math.erf, [float]), (lambda g, y, x: _chain(g, 2 / math.sqrt(math.pi) * np.exp(-x * x)),), _erf
     ),
     "logaddexp": Function(
         np.logaddexp,
-        (lambda g, y, a, b: g * (a - b).elementwise("sigmoid"), lambda g, y, a, b: g * (b - a).elementwise("sigmoid")),
+        (
+            lambda g, y, a, b: _chain(g, (a - b).elementwise("sigmoid")),
+            lambda g, y, a, b: _chain(g, (b - a).elementwise("sigmoid")),
+        ),
         _logaddexp,
     ),
-    "power": Function(np.power, (_power_by_base, lambda g, y, x, _: _chain(g, _chain(y, np.log(x)))), _power),
+    "power": Function(
+        np.power, (_power_by_base, lambda g, y, x, _: _chain(g, np.where(x == 0, 0, y * np.log(x)))), _power
+    ),
     "where": Function(
         np.where, (None, lambda g, y, test, *_: np.where(test, g, 0), lambda g, y, test, *_: np.where(test, 0, g))
     ),
@@ -158,6 +163,8 @@ class Elementwise(Op):
     """One of the FUNCTIONS, on inputs that are broadcast against each other. Their types agree, a condition aside."""
 
     name: str
+
+    is_elementwise = True
 
     def shape(self, *shapes: Shape) -> Shape:
         distinct = set(shapes) - {()}

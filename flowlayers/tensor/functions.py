@@ -19,7 +19,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from flowlayers.tensor import ops
 from flowlayers.tensor.graph import active_tape
 from flowlayers.tensor.shapes import BOOL, FLOAT, INT, Shape, resized
-from flowlayers.tensor.tensor import NUMPY_FUNCTIONS, Tensor, as_tensor, full, tensor_type
+from flowlayers.tensor.tensor import NUMPY_FUNCTIONS, Tensor, as_tensor, full, stop_gradient, tensor_type
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,6 +36,8 @@ def _promoted(*operands: Any, keeps_bool: bool = False) -> list[Any]:
         return tensors
     has_whole_tensor = any(isinstance(x, Tensor) and x.dtype == INT for x in operands)
     dtype = INT if has_whole_tensor and all(x.dtype != FLOAT for x in tensors) else FLOAT
+    if has_whole_tensor and any(isinstance(x, int | np.integer) and not -(2**31) <= x < 2**31 for x in operands):
+        raise OverflowError("whole numbers have 32 bits, but a constant needs more; use .astype(float)")
     return [x if x.dtype == dtype else as_tensor(given, dtype) for x, given in zip(tensors, operands, strict=True)]
 
 
@@ -55,12 +57,14 @@ def _on_bits(name: str, *operands: Any) -> Any:
         raise TypeError("expects whole numbers or booleans, but got floats; compare them, or use .astype(int)")
     dtype = BOOL if all(x.dtype == BOOL for x in tensors) and name != "right_shift" else INT
     first, *others = (as_tensor(operand, dtype) for operand in operands)
+    if name == "right_shift" and others[0].constant_value not in range(32):  # A processor defines no other shift.
+        others = [np.where((others[0] < 0) | (others[0] > 31), 31, others[0])]
     return first.elementwise(name, *others)
 
 
 for _names, _rule in (
     ("add subtract multiply negative absolute maximum minimum less less_equal equal not_equal", _arithmetic),
-    ("divide sqrt exp expm1 log log1p logaddexp tanh floor", _on_floats),
+    ("divide sqrt exp expm1 log log1p logaddexp tanh", _on_floats),
     ("bitwise_and bitwise_or bitwise_xor invert right_shift", _on_bits),
 ):
     NUMPY_FUNCTIONS.update({name: functools.partial(_rule, name) for name in _names.split()})
@@ -72,13 +76,13 @@ NUMPY_FUNCTIONS.update(
     copy=lambda x: x.copy(),
     square=lambda x: x * x,
     reciprocal=lambda x: 1 / x,
+    floor=lambda x: x.copy() if x.dtype == INT else _on_floats("floor", x),
     ceil=lambda x: -np.floor(-x),
-    sign=lambda x: np.where(x > 0, 1, np.where(x < 0, -1, np.zeros_like(x))),
+    sign=lambda x: np.where(x > 0, 1, np.where(x < 0, -1, stop_gradient(x))),
     log2=lambda x: np.log(x) / math.log(2),
     log10=lambda x: np.log(x) / math.log(10),
     sinh=lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
     cosh=lambda x: (np.exp(x) + np.exp(-x)) / 2,
-    remainder=lambda a, b: a - a // b * b,
     isnan=lambda x: x != x,
     isinf=lambda x: abs(x) == np.inf,
     isfinite=lambda x: abs(x) < np.inf,
@@ -118,7 +122,8 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 def _power(x: Any, exponent: Any) -> Any:
     base, exponent = _promoted(x, exponent)
     if base.dtype == INT and (exponent.constant_value is None or exponent.constant_value < 0):
-        return _on_floats("power", base, exponent)
+        power = _on_floats("power", base, exponent)
+        return np.where(exponent < 0, power, np.floor(power + 0.5))
     return base.elementwise("power", exponent)
 
 
@@ -126,6 +131,12 @@ def _power(x: Any, exponent: Any) -> Any:
 def _floor_divide(a: Any, b: Any) -> Any:
     a, b = _promoted(a, b)
     return a.elementwise("floor_divide", b) if a.dtype == INT else np.floor(a / b)
+
+
+@_implements
+def _remainder(a: Any, b: Any) -> Any:
+    a, b = _promoted(a, b)
+    return np.where(b == 0, 0 if a.dtype == INT else np.nan, np.where(a // b == 0, a, a - a // b * b))
 
 
 def relu(x: Tensor) -> Any:
@@ -156,12 +167,15 @@ def _reduced(combine: Any, x: Tensor, axis: Any, keepdims: bool) -> Any:
 
 @_implements
 def _sum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return _reduced("add", _promoted(x if dtype is None else x.astype(dtype))[0], axis, keepdims)
+    if dtype is not None:
+        return x.astype(dtype).sum(axis, keepdims=keepdims).astype(dtype)
+    return _reduced("add", _promoted(x)[0], axis, keepdims)
 
 
 @_implements
-def _cumsum(x: Any, axis: int) -> Any:
+def _cumsum(x: Any, axis: int | None = None) -> Any:
     """Each result is a sum of its own, so the work grows with the square of the axis."""
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
     steps = np.arange(x.shape[axis])
     return np.moveaxis(np.where(steps <= steps[:, None], np.moveaxis(x, axis, -1)[..., None, :], 0).sum(-1), -1, axis)
 
@@ -198,17 +212,26 @@ def _mean(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @_implements
 def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims=keepdims) / (_count(x, axis) - ddof)
+    return ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims=keepdims) / max(_count(x, axis) - ddof, 0)
 
 
 @_implements
 def _std(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(x.var(axis, ddof=ddof, keepdims=keepdims))
+    return _root(x.var(axis, ddof=ddof, keepdims=keepdims))
 
 
 @_implements
-def _norm(x: Any, *, axis: Any = None, keepdims: bool = False) -> Any:
-    return np.sqrt((x.astype(FLOAT) ** 2).sum(axis, keepdims=keepdims))
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord is not None and (ord not in (1, 2) or len(_axes(x, axis)) != 1):
+        raise ValueError("has the default norm, and for vectors ord=1 and ord=2")
+    if ord == 1:
+        return abs(x).sum(axis, keepdims=keepdims)
+    return _root((x.astype(FLOAT) ** 2).sum(axis, keepdims=keepdims))
+
+
+def _root(square: Any) -> Any:
+    """A length, whose gradient is 0 where the length is, as in PyTorch."""
+    return np.where(square == 0, 0, np.sqrt(square))
 
 
 @_implements
@@ -232,7 +255,9 @@ def _stand_in(x: Any) -> np.ndarray:
 
 
 @_implements
-def _reshape(x: Tensor, shape: Any) -> Any:
+def _reshape(x: Tensor, shape: Any, order: str = "C") -> Any:
+    if order != "C":
+        raise ValueError("has only the order C; transpose first")
     sizes = _stand_in(x).reshape(shape).shape
     return x if sizes == x.shape else x.as_view(ops.Reshape(sizes))
 
@@ -308,7 +333,9 @@ def _split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 @_implements
 def _take(x: Any, indices: Any, axis: int | None = None) -> Any:
-    return x.ravel()[indices] if axis is None else x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (indices,)]
+    x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+    indices = indices if isinstance(indices, Tensor) else np.asarray(indices)
+    return x[(slice(None),) * axis + (indices.astype(int) if indices.dtype == BOOL else indices,)].copy()
 
 
 @_implements
@@ -339,8 +366,10 @@ def _tile(x: Any, reps: Any) -> Any:
 
 
 @_implements
-def _repeat(x: Any, repeats: int, axis: int | None = None) -> Any:
+def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Any:
     x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+    if np.ndim(repeats):
+        return x.take(np.arange(x.shape[axis]).repeat(repeats), axis)
     spread = np.expand_dims(x, axis + 1)
     repeated = np.broadcast_to(spread, resized(spread.shape, axis + 1, repeats))
     return repeated.reshape(resized(x.shape, axis, x.shape[axis] * repeats))

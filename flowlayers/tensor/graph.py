@@ -8,7 +8,7 @@ import contextvars
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,10 +23,11 @@ class Op:
 
     has_effect: ClassVar[bool] = False
     """An operation with an effect is never dropped or merged, and keeps its place in the program's order."""
-    fans_out: ClassVar[bool] = False
-    """Whether one element of an input can reach several elements of the result."""
-    fans_in: ClassVar[bool] = False
-    """Whether several elements of an input can reach one element of the result."""
+    is_elementwise: ClassVar[bool] = False
+    fans_out: ClassVar[bool] = True
+    """Whether one element of an input may reach several elements of the result. A derived curvature relies on this."""
+    fans_in: ClassVar[bool] = True
+    """Whether several elements of an input may reach one element of the result."""
 
     def shape(self, *shapes: Any, **_: Any) -> Shape:
         return shapes[0]
@@ -39,7 +40,10 @@ class Op:
         raise NotImplementedError(f"{type(self).__name__} cannot be interpreted")
 
     def gradients(self, dy: Any, y: Any, /, *inputs: Any, **_: Any) -> Sequence[Any]:
-        """Jᵀ·dy for each input, or None. All arguments are tensors, and `y` is the result."""
+        """Jᵀ·dy for each input, or None. All arguments are tensors, and `y` is the result.
+
+        For an operation with several results, `dy` maps the numbers of those that have a gradient to that.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no gradient")
 
     def curvatures(self, h: Any, y: Any, /, *inputs: Any, **_: Any) -> Sequence[Any]:
@@ -162,6 +166,17 @@ class Tape:
             yield
         finally:
             self.origin = outer
+
+
+def mixes_values(nodes: Iterable[Node], sources: Iterable[Node]) -> bool:
+    """Whether any of the nodes, which are in order, does more than elementwise work on what comes from `sources`."""
+    dependent = set(sources)
+    for node in nodes:
+        if not dependent.isdisjoint(node.inputs):
+            if not node.op.is_elementwise:
+                return True
+            dependent.add(node)
+    return False
 
 
 def active_tape() -> Tape:

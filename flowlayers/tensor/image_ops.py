@@ -83,7 +83,7 @@ class Unfold(Op):
 
     windows: Windows
 
-    fans_out = True
+    fans_in = False
 
     def shape(self, x: Shape) -> Shape:
         windows = self.windows
@@ -126,8 +126,6 @@ class Convolution(Op):
     windows: Windows
     winograd: bool = False
 
-    fans_in = fans_out = True
-
     def shape(self, x: Shape, weight: Shape, *_: Shape) -> Shape:
         return (x[0], weight[0], *self.windows.count(x[2:]))
 
@@ -150,8 +148,6 @@ class TransposedConvolution(Op):
     windows: Windows
     size: Shape
     winograd: bool = False
-
-    fans_in = fans_out = True
 
     def shape(self, x: Shape, weight: Shape) -> Shape:
         return (x[0], weight[1] * self.windows.groups, *self.size)
@@ -237,8 +233,6 @@ class Resample(Op):
 
     matrix: PixelMatrix = field(repr=False)
 
-    fans_in = fans_out = True
-
     def shape(self, x: Shape, *_: Shape) -> Shape:
         return (*x[:2], *self.matrix.target_size)
 
@@ -262,8 +256,6 @@ class MaxPool(Op):
     matrix: PixelMatrix = field(repr=False)
     all_ties: bool = False
 
-    fans_in = fans_out = True
-
     def shape(self, x: Shape) -> Shape:
         return (*x[:2], *self.matrix.target_size)
 
@@ -274,7 +266,7 @@ class MaxPool(Op):
         return [largest, matrix.combine(np.minimum, np.inf, winners)]
 
     def gradients(self, dy: Any, y: Any, x: Any) -> list[Any]:
-        matrix, (dy, _), (largest, choices) = self.matrix, dy, y
+        matrix, dy, largest, choices = self.matrix, dy[0], y.item_of(0, y.shape), y.item_of(1, y.shape)
         if self.all_ties:
             from_input = Resample(PixelMatrix.picking(matrix.source_size, matrix.sources))
             from_output = Resample(PixelMatrix.picking(matrix.target_size, matrix.targets))

@@ -18,7 +18,8 @@ def select(x: Any, index: Any) -> Any:
     """x[index]. It is a view unless the index has arrays."""
     items = _items(x, index)
     if not any(_is_array(item) for item in items):
-        return _sliced(x, items)
+        view = _sliced(x, items)
+        return view if view.shape or any(item is Ellipsis for item in items) else view.copy()
     # Beside an array, a single number counts as an array too.
     picks = [item is not None and item is not Ellipsis and not isinstance(item, slice) for item in items]
     x = _sliced(x, [slice(None) if pick else item for item, pick in zip(items, picks, strict=True)])
@@ -40,7 +41,12 @@ def assign(x: Any, index: Any, value: Any) -> None:
         return
     items = _items(x, index)
     if any(_is_array(item) for item in items):
-        raise NetError("can assign to slices, or one number through a mask, but not to arrays of indices; use np.where")
+        if value.shape or any(isinstance(item, type(x)) for item in items):
+            raise NetError("can assign only one number through a mask or constant indices; use np.where for the rest")
+        chosen = np.zeros(x.shape, bool)
+        chosen[index] = True
+        x.node = np.where(chosen, value, x).astype(x.dtype).node
+        return
     target = _sliced(x, items)
     extra = max(0, value.ndim - target.ndim)
     if math.prod(value.shape[:extra]) == 1:

@@ -60,12 +60,20 @@ class Item(Source):
 
     index: int
 
+    fans_in = fans_out = False
+
     def evaluate(self, results: Sequence[np.ndarray]) -> np.ndarray:
         return results[self.index]
 
 
+class OneToOne(Op):
+    """An operation that only moves elements, each to one place at most."""
+
+    fans_in = fans_out = False
+
+
 @dataclass(frozen=True)
-class Alias(Op):
+class Alias(OneToOne):
     """The same values under a new node, which has a gradient of its own."""
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
@@ -87,7 +95,7 @@ class FusionBarrier(Alias):
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(OneToOne):
     sizes: Shape = field(repr=False)
 
     def shape(self, x: Shape) -> Shape:
@@ -101,7 +109,7 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(OneToOne):
     axes: Shape
 
     def shape(self, x: Shape) -> Shape:
@@ -118,7 +126,7 @@ class Transpose(Op):
 class Broadcast(Op):
     sizes: Shape = field(repr=False)
 
-    fans_out = True
+    fans_in = False
 
     def shape(self, x: Shape) -> Shape:
         return self.sizes
@@ -131,7 +139,7 @@ class Broadcast(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(OneToOne):
     """The indices in one range along each axis."""
 
     ranges: tuple[range, ...]
@@ -155,6 +163,8 @@ class Assign(Op):
 
     ranges: tuple[range, ...]
 
+    fans_in = False
+
     def evaluate(self, base: np.ndarray, value: np.ndarray) -> np.ndarray:
         result = np.array(base)
         result[np.ix_(*self.ranges)] = value
@@ -165,7 +175,7 @@ class Assign(Op):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(OneToOne):
     """The input with a border of zeros. `widths` has a (before, after) pair for each axis."""
 
     widths: tuple[tuple[int, int], ...]
@@ -188,7 +198,7 @@ class Pad(Op):
 class Concatenate(Op):
     axis: int
 
-    fans_out = True  # Several of its inputs may hold the same element.
+    fans_in = False  # It may fan out, since several of its inputs may hold the same element.
 
     def shape(self, *shapes: Shape) -> Shape:
         return resized(shapes[0], self.axis, sum(shape[self.axis] for shape in shapes))
@@ -217,7 +227,7 @@ class Reduce(Op):
     combine: Literal["add", "maximum"]
     axes: Shape
 
-    fans_in = True
+    fans_out = False
 
     def shape(self, x: Shape) -> Shape:
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(x))
@@ -239,8 +249,6 @@ class Contract(Op):
     left: str
     right: str
     result: str
-
-    fans_in = fans_out = True
 
     def shape(self, a: Shape, b: Shape, *_: Shape) -> Shape:
         sizes = dict(zip(self.left + self.right, a + b, strict=True))

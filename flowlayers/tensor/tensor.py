@@ -52,7 +52,7 @@ class Tensor(NDArrayOperatorsMixin):
     __hash__ = object.__hash__
 
     def __init__(self, node: Node, base: Tensor | None = None) -> None:
-        self._node, self._base = node, base
+        self._node, self._base, self._was_assigned = node, base, False
 
     @property
     def node(self) -> Node:
@@ -64,7 +64,7 @@ class Tensor(NDArrayOperatorsMixin):
     def node(self, node: Node) -> None:
         op, base, value = self._node.op, self._base, Tensor(node)
         if base is None:
-            self._node = node
+            self._node, self._was_assigned = node, True
         elif isinstance(op, ops.Slice):
             base.node = base.apply(ops.Assign(op.ranges), value).node
         else:
@@ -93,6 +93,12 @@ class Tensor(NDArrayOperatorsMixin):
         op = self.node.op
         return op.value if isinstance(op, ops.Fill) else None
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether NumPy would have a number here, and not an array of no axes such as a memory or a parameter."""
+        is_array = self._base is not None or self._was_assigned or isinstance(self._node.op, ops.Input | ops.Alias)
+        return not (self.shape or is_array)
+
     def apply(self, op: Op, *others: Tensor) -> Any:
         """Records an operation on this tensor and the others."""
         return Tensor(record(op, self.node, *[other.node for other in others]))
@@ -108,10 +114,10 @@ class Tensor(NDArrayOperatorsMixin):
     def as_view(self, op: Op) -> Any:
         return Tensor(record(op, self.node), base=self)
 
-    def copy(self) -> Any:
+    def copy(self, order: str = "C") -> Any:
         return Tensor(self.node)
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         """Any float type gives float32, and any type of whole numbers int32."""
         with _explained("astype"):
             wanted = tensor_type(np.dtype(dtype))
@@ -121,14 +127,14 @@ class Tensor(NDArrayOperatorsMixin):
             return self != 0
         return self.elementwise("to_float" if wanted == FLOAT else "to_int")
 
-    def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Any:
-        return self.reshape(-1).copy()
+    def flatten(self, order: Any = "C") -> Any:
+        return self.reshape(-1, order=order).copy()
 
     @property
     def T(self) -> Any:
@@ -179,6 +185,9 @@ class Tensor(NDArrayOperatorsMixin):
     def __float__(self) -> float:
         raise NetError("a formula works on whole arrays, so it cannot use `math` or `float`; use np.exp and the like")
 
+    def __round__(self, digits: Any = None) -> Any:
+        raise NetError("a formula works on whole arrays, so it cannot use `round`; use np.floor(x + 0.5)")
+
     def __index__(self) -> int:
         raise NetError("a tensor's values are not known yet, so it cannot be a size or a Python int; use .astype(int)")
 
@@ -192,16 +201,20 @@ class Tensor(NDArrayOperatorsMixin):
         if not isinstance(target, Tensor | None):
             raise NetError(f"np.{ufunc.__name__} cannot write a tensor into a NumPy array; write a = a + x for a += x")
         result = self.__array_function__(ufunc, (), arguments, options)
-        if target is None:
+        # In NumPy a computed scalar is no array, so `total += x` makes a new one.
+        if target is None or target.is_scalar:
             return result
+        if (target.dtype, result.dtype) == (INT, FLOAT):
+            raise NetError(f"np.{ufunc.__name__} cannot write floats into whole numbers; write x = x + y for x += y")
         target[...] = result
         return target
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         name = function.__name__
+        title = f"np.linalg.{name}" if "linalg" in str(getattr(function, "__module__", "")) else f"np.{name}"
         if name not in NUMPY_FUNCTIONS:
-            raise NetError(f"np.{name} has no kernel; a formula can use {', '.join(sorted(NUMPY_FUNCTIONS))}")
-        with _explained(f"np.{name}"):
+            raise NetError(f"{title} has no kernel; a formula can use {', '.join(sorted(NUMPY_FUNCTIONS))}")
+        with _explained(title):
             return NUMPY_FUNCTIONS[name](*arguments, **options)
 
 

@@ -37,6 +37,8 @@ x[:, :0].sum(1); x.argmax(); x.argmax(1); x.argmin(-1, keepdims=True); k.argmin(
 (x > 0).sum(); np.linalg.norm(x, axis=1); np.cumsum(x, 1); np.clip(x, None, 0.5); x.clip(-1, 1); np.ceil(x); np.sinh(x)
 np.cosh(x); np.log2(abs(x)); np.logaddexp(x, 1); np.reciprocal(x); np.isfinite(1 / k); np.logical_or(x > 1, x < -1)
 ~(x > 0) ^ (x > 1); np.where(k, x[..., 0], 7); np.full_like(x, 3); np.zeros_like(k); x * len(x) * x.ndim * x.size
+k >> 40; k % 0; 2 ** (k + 12); np.floor(k * 100_000_001); np.take(x, [True, False], 1); x.repeat([1, 0, 2], 1)
+np.cumsum(x); np.linalg.norm(x, 2, 1); np.linalg.norm(x, 1, 1); (x > 0).sum(1, dtype=bool); abs(x) % np.inf
 """
 
 
@@ -83,6 +85,10 @@ def test_assignment_through_views_is_numpys(index, data):
             view[inner] = view[inner] * 2 + 1
         x[x < -1] = 0
         x[0] -= x[1]
+        x[0, 0, 0], x[1, 1, 1] = x[1, 1, 1], x[0, 0, 0]
+        total = x[1, 2, 3]
+        total += 1
+        x[:, [True, False, False], 2] = 7
         return before, x, alias
 
     for actual, expected in zip(run(function, X, device=NumpyDevice()), function(X), strict=True):
@@ -113,6 +119,9 @@ def layer_of(formula):
         ("x & x", "np.bitwise_and: expects whole numbers"),
         ("x.sum(5)", "np.sum.*axis 5"),
         ("x.sum(where=True)", "np.sum.*where"),
+        ("x.reshape(-1, order='F')", "order C"),
+        ("round(x.sum())", "round"),
+        ("x.argmax(1) * 2654435761", "32 bits"),
         ("x.sort()", "no .sort"),
         ("np.sort(x)", "np.sort has no kernel"),
         ("np.add.reduce(x)", "np.add.reduce"),

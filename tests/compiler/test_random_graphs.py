@@ -1,12 +1,12 @@
 """NumPy judges the interpreter, and the interpreter judges each pass and both back ends."""
 
 import numpy as np
-from hypothesis import assume, given, settings
+from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
 from flowlayers.backends.opening import open_device
 from flowlayers.compiler.device import MetaDevice
-from flowlayers.compiler.differentiate import differentiate
+from flowlayers.compiler.differentiate import NoCurvature, differentiate, pull_back
 from flowlayers.compiler.passes import PASSES, compile_graph, run_passes
 from flowlayers.tensor.effects import Pause
 from flowlayers.tensor.graph import Tape, record
@@ -71,6 +71,23 @@ def test_the_interpreter_gives_numpys_values_and_the_gradients_of_finite_differe
     for name, values in program.inputs.items():
         slopes = columns(objective, program.inputs, name, np.random.default_rng(0).permutation(values.size)[:3], 1e-5)
         np.testing.assert_allclose(found[f"d{name}"].flat[slopes.places], slopes.first[:, 0], 1e-6, 1e-6, False)
+
+
+@settings(max_examples=300)
+@given(programs(most_steps=4))
+def test_a_derived_curvature_is_that_of_the_squared_jacobian(program):
+    with Tape() as tape:
+        inputs = {name: on_device(MetaDevice(), name, values) for name, values in program.inputs.items()}
+        y = program.run({name: x.copy() for name, x in inputs.items()})[0]
+        try:
+            (curvature,) = pull_back([y], [as_tensor(seed_for(y))], [inputs["c"]], "curvature")
+        except NoCurvature:
+            reject()
+        output("curvature", np.zeros_like(inputs["c"]) if curvature is None else curvature)
+    assume(y.size)
+    slopes = columns(lambda point: np.ravel(program.run(point)[0]), program.inputs, "c", np.arange(0, 35, 4), 1e-5)
+    found = interpret(tape.graph(), program.inputs)["curvature"].flat[slopes.places]
+    np.testing.assert_allclose(found, slopes.first**2 @ np.ravel(seed_for(y)), 1e-6, 1e-6, False)
 
 
 @settings(max_examples=300)

@@ -64,7 +64,8 @@ def test_a_formula_alone_passes_and_has_a_curvature_where_that_is_sound(layer, i
 
 
 @pytest.mark.parametrize(
-    "formula", ["x - x.mean(1, keepdims=True)", "x[:, 1:] + x[:, :-1]", "(x[..., None] * np.ones(2)).sum(-1)"]
+    "formula",
+    ["x - x.mean(1, keepdims=True)", "np.roll(x, 1, 1).sum(1) * x[:, 0]", "(x[..., None] * np.ones(2)).sum(-1)"],
 )
 def test_a_curvature_that_would_be_wrong_is_refused(formula):
     class Mixing(L.Layer):
@@ -165,6 +166,116 @@ class Cubed(L.Sigmoid):
 )
 def test_layers_that_build_on_built_in_ones_get_the_right_gradient(layer, cpu_only):
     assert "gradients" in check_layer(layer, X).passed
+
+
+class Sharper(L.Softmax):
+    def forward(self, call, x):
+        return super().forward(call, x * 3)
+
+    def backward(self, call, dy, x):
+        return super().backward(call, dy, x) * 3
+
+
+class Steep(L.Sigmoid):
+    def value(self, x):
+        return super().value(3 * x)
+
+    def derivative(self, x, y):
+        return 3 * super().derivative(x, y)
+
+
+class Noisy(L.Dropout):
+    def forward(self, call, x):
+        return super().forward(call, x + call.normal(x.shape))
+
+    def backward(self, call, dy, x):
+        return super().backward(call, dy, x)
+
+
+class MinPooling(L.Pooling):
+    def forward(self, call, x):
+        return -super().forward(call, -x)
+
+    def backward(self, call, dy, x):
+        return super().backward(call, dy, x)
+
+
+class Remembering(L.Loss):
+    def value(self, call, a, b):
+        weight = call.memory("weight", (), 1.0)
+        loss = ((a - b) ** 2).sum() * weight
+        weight *= 2
+        return loss
+
+
+@pytest.mark.parametrize("layer", [Sharper(), Steep(), Noisy(), MinPooling("max", 2)], ids=lambda x: type(x).__name__)
+def test_the_backward_of_a_base_goes_through_what_its_forward_really_did(layer, cpu_only):
+    assert "gradients" in check_layer(layer, X).passed
+
+
+def test_a_derived_hessian_sees_a_memory_as_the_loss_did(cpu_only):
+    assert "curvature" in check_layer(Remembering(), X, Y).passed
+
+
+def test_a_subclass_that_only_rounds_gets_the_gradient_of_its_base():
+    class Binary(L.InnerProduct):
+        def forward(self, call, x, weight, bias=None):
+            return super().forward(call, x, np.sign(weight), bias)
+
+    class Quantised(L.ReLU):
+        def value(self, x):
+            return np.floor(super().value(x))
+
+    np.testing.assert_array_equal(gradient(Quantised(), X), X > 0)
+    model = fl.Model(fl.Net(L.SumLoss()(Binary(1, name="b")(fl.Input("x", X.shape[1:])))), device="cpu")
+    model.learn({"x": X})
+    np.testing.assert_allclose(model.gradients["b.weight"][0], X.sum(0).ravel(), atol=1e-6)
+
+
+def test_a_layer_may_assign_to_its_parameter_and_be_called_twice():
+    class Clipped(L.Layer):
+        weight: fl.Parameter = fl.Parameter()
+
+        def slots(self, x):
+            return {"weight": L.Slot((1,), fl.init.Constant(2))}
+
+        def forward(self, call, x, weight):
+            weight[:] = np.clip(weight, -1.5, 1.5)
+            return x * weight
+
+        def backward(self, call, dy, x, weight):
+            return dy * weight, (dy * x).sum(0)
+
+    layer = Clipped(name="c")
+    model = fl.Model(fl.Net(L.SumLoss()(layer(layer(fl.Input("x", (1,)))))), device="cpu")
+    model.learn({"x": np.full((1, 1), 4.0)})
+    assert (model.parameters["c.weight"][0], model.gradients["c.weight"][0]) == (1.5, 12)
+
+
+def test_a_prediction_between_forward_and_backward_leaves_the_gradient_alone():
+    class Recurrent(L.Layer):
+        def forward(self, call, x):
+            state = call.memory("state", x.shape)
+            state[:] = np.exp(np.tanh(state + x))
+            return state
+
+    model = fl.Model(fl.Net(L.SumLoss()(L.Scale(name="s")(Recurrent()(fl.Input("x", (2,)))))), device="cpu")
+    model.forward({"x": np.ones((1, 2))})
+    model.predict({"x": np.ones((1, 2))})
+    model.backward()
+    np.testing.assert_allclose(model.gradients["s.weight"], np.exp(np.tanh(1)), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    ["np.linalg.norm(x, axis=1)", "x.std(1)", "np.where(x > 0, np.tanh(np.log(x - 1)), 0)", "0.0 ** (x + 1)"],
+)
+def test_the_gradient_at_a_row_of_zeros_is_zero(formula):
+    class Formula(L.Layer):
+        def forward(self, call, x):
+            return eval(formula, {"np": np, "x": x})
+
+    np.testing.assert_array_equal(gradient(Formula(), np.zeros((1, 3))), 0)
 
 
 def test_a_loss_does_not_inherit_the_derivatives_of_another_formula(cpu_only):

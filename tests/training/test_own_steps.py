@@ -13,8 +13,8 @@ RANDOM = np.random.default_rng(0)
 BATCH = {"x": RANDOM.normal(size=(8, 5)).astype(np.float32), "label": np.arange(8) % 3}
 
 
-def net():
-    hidden = L.ReLU(name="hidden")(L.InnerProduct(4, name="first")(fl.Input("x", (5,))))
+def net(**first):
+    hidden = L.ReLU(name="hidden")(L.InnerProduct(4, name="first", **first)(fl.Input("x", (5,))))
     return fl.Net(L.SoftmaxLoss(name="judge")(L.InnerProduct(3, name="scores")(hidden), fl.Input("label")))
 
 
@@ -82,6 +82,45 @@ def test_a_gradient_of_the_wrong_shape_or_name_is_refused(key, message):
 
     with pytest.raises(NetError, match=message):
         fl.Model(net(), device="cpu", algorithm=Careless()).learn(BATCH)
+
+
+def run_on_ranks(net, ranks, **settings):
+    """Batches of 5 and 3 records, so that on 4 ranks some have one record and some none."""
+    train = fl.data.Arrays(BATCH, batch_size=5) | fl.parsers.Array("x") | fl.parsers.Label()
+    job = fl.Job(net, train=train, steps=4, **{"optimizer": fl.optim.SGD(0.1), **settings})
+    return job.run(device="cpu", threads=1, quiet=True, ranks=ranks).parameters
+
+
+def test_ranks_with_one_record_or_none_change_nothing():
+    class Drift(L.Layer):
+        separable = (0,)
+
+        def forward(self, call, x):
+            mean = call.memory("mean", (1, x.shape[1]))
+            mean += call.total(x.sum(0, keepdims=True))[0] / call.records(x)
+            return x * call.uniform((1, x.shape[1])) - mean
+
+    hidden = Drift(name="hidden")(L.InnerProduct(4)(fl.Input("x", (5,))))
+    drifting = fl.Net(L.SoftmaxLoss()(L.InnerProduct(3)(hidden), fl.Input("label")))
+    whole, split = (run_on_ranks(drifting, ranks, algorithm=SparseActivity()) for ranks in (None, 4))
+    for name, values in whole.items():
+        np.testing.assert_allclose(split[name], values, atol=1e-5)
+
+
+def test_a_rule_that_needs_a_whole_parameter_is_refused_where_ranks_have_slices_of_it():
+    class Lars(fl.optim.Optimizer):
+        def rule(self, g, rate, old):
+            return rate * g / (np.linalg.norm(g) + 1e-9), {}
+
+    class Normalised(fl.optim.Algorithm):
+        def gradients(self, forward):
+            return {name: g / (np.linalg.norm(g) + 1e-9) for name, g in forward.backpropagate().items()}
+
+    for settings in ({"optimizer": Lars(0.1)}, {"algorithm": Normalised()}):
+        whole, split = (run_on_ranks(net(), ranks, **settings) for ranks in (None, 2))
+        np.testing.assert_allclose(split["first.weight"], whole["first.weight"], atol=1e-5)
+        with pytest.raises(SettingError, match="is not elementwise"):
+            run_on_ranks(net(partition_dim=1), 2, **settings)
 
 
 def test_the_graph_can_be_printed_after_each_pass():
