@@ -81,6 +81,10 @@ class Tar(IndexedSource):
             self._labels = np.fromiter((NO_LABEL if label is None else label for label in labels), np.int64)
         return super().labels()
 
+    def split(self, fraction: float, *, seed: int = 0, stratified: bool = True) -> tuple[Source, Source]:
+        """Labels that come from class folders do not stratify a split, so that stored positions in one stay valid."""
+        return super().split(fraction, seed=seed, stratified=stratified and self._folder_labels is None)
+
     def _packing_order(self) -> list[int]:
         """Sorts class folders by name, as `Folder` would list them, and refuses to mix training and test data."""
         assert self._folder_labels is not None

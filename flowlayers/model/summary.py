@@ -25,7 +25,9 @@ def summarize(net: Topology, size: int) -> str:
 
     work: dict[str, int] = {}
     for phase in ("test", "train"):
-        program = Plan(Store(net, MetaDevice()), Request(phase, inputs), Algorithm(), fuse=False).allocation.program
+        program = Plan(
+            Store(net, MetaDevice()), Request(phase, inputs, inspect=True), Algorithm(), fuse=False
+        ).allocation.program
         in_phase: collections.Counter[str] = collections.Counter()
         for operation, origin in zip(program.operations, program.origins, strict=True):
             in_phase[origin.layer] += flops(operation)

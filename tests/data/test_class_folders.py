@@ -108,3 +108,9 @@ def test_packing_an_archive_without_labels_says_that_they_become_zero(tmp_path, 
     assert not caplog.text
     pack(source, tmp_path / "lmdb")
     assert "every record gets label 0" in caplog.text
+
+
+def test_a_split_holds_the_records_that_it_would_with_no_labels(tmp_path):
+    """The first release gave such a tar no labels, and its positions in a split must still open."""
+    source = tar_of(tmp_path, " ".join(f"{'ab'[number % 2]}/{number}.jpg" for number in range(20)))
+    assert named(source.split(0.2)[1]) == named(source.split(0.2, stratified=False)[1])

@@ -129,3 +129,8 @@ def test_the_receptive_field_is_where_the_gradient_reaches(layers):
 def test_a_dense_layer_sees_the_whole_image():
     assert lenet().receptive_field("scores") == {"image": (0, 0, 28, 28)}
     assert lenet().receptive_field("conv2", 1, 0) == {"image": (2, 0, 14, 14)}
+
+
+def test_a_net_with_no_loss_has_its_operations_counted():
+    net = fl.Net(fl.layers.InnerProduct(3, bias=False)(fl.Input("x", (5,))))
+    assert net.summary(batch_size=2).splitlines()[2].split()[-1] == str(2 * 2 * 5 * 3)
