@@ -1,7 +1,8 @@
-"""Activation functions, Softmax and Dropout: layers that keep the shape and have no parameters."""
+"""Activation functions, Softmax and dropout: layers that keep the shape and have no parameters."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.elementwise import Elementwise
 from flowlayers.layers.layer import Layer, register
-from flowlayers.tensor.functions import relu, sigmoid
+from flowlayers.tensor.functions import erf, relu, sigmoid
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor, stop_gradient
 
@@ -46,6 +47,69 @@ class Tanh(Elementwise):
 
     def value(self, x: Any) -> Any:
         return self.outer * np.tanh(self.inner * x)
+
+
+@register
+class GELU(Elementwise):
+    """x·Φ(x), where Φ is the normal distribution function, or with `approximate` the usual tanh formula for it."""
+
+    approximate: bool = False
+
+    def shape(self, x: Shape) -> Shape:
+        # PyTorch's approximate="none" would count as true.
+        validation.one_of("approximate", self.approximate, False, True)
+        return x
+
+    def value(self, x: Any) -> Any:
+        if self.approximate:
+            return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+@register
+class SiLU(Elementwise):
+    """x·sigmoid(x), also called swish."""
+
+    def value(self, x: Any) -> Any:
+        return x * sigmoid(x)
+
+
+@register
+class HardSigmoid(Elementwise):
+    """x / 6 + 1/2, held between 0 and 1."""
+
+    def value(self, x: Any) -> Any:
+        return _hard_sigmoid(x)
+
+
+@register
+class HardSwish(Elementwise):
+    """x·HardSigmoid(x)."""
+
+    def value(self, x: Any) -> Any:
+        return x * _hard_sigmoid(x)
+
+
+def _hard_sigmoid(x: Any) -> Any:
+    return np.where(x <= -3, 0, np.where(x >= 3, 1, x * (1 / 6) + 0.5))
+
+
+@register
+class Clip(Elementwise):
+    """x, held between `low` and `high`. Either may be None. `Clip(0, 6)` is ReLU6."""
+
+    low: float | None = None
+    high: float | None = None
+
+    def shape(self, x: Shape) -> Shape:
+        low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+        validation.number("low", low)
+        validation.number("high", high)
+        validation.require(low <= high, f"low must not be above high, but they are {low} and {high}")
+        return x
+
+    def value(self, x: Any) -> Any:
+        return np.clip(x, self.low, self.high)
 
 
 @register
@@ -117,8 +181,7 @@ class Softmax(Layer):
         return x
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
-        powers = np.exp(x - stop_gradient(x.max(self.axis, keepdims=True)))
-        return powers / powers.sum(self.axis, keepdims=True)
+        return softmax(x, self.axis)
 
     def curvature(self, call: Call, h: Tensor, x: Tensor) -> Tensor:
         y = call.output
@@ -134,10 +197,40 @@ class Dropout(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        validation.require(0 <= self.ratio < 1, f"ratio must be at least 0 and under 1, but is {self.ratio}")
+        validation.share("ratio", self.ratio)
         return x
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
-        if not call.training:
+        return dropped(x, call.uniform(x.shape), self.ratio) if call.training else x
+
+
+@register
+class DropPath(Layer):
+    """In training, zeroes a share `ratio` of the records and divides the rest by 1 - ratio.
+
+    On the branch of a residual block, this is stochastic depth.
+    """
+
+    ratio: float
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
+    def shape(self, x: Shape) -> Shape:
+        validation.share("ratio", self.ratio)
+        validation.axis_of(x, 0)
+        return x
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        if not (call.training and self.ratio):
             return x
-        return x * np.where(call.uniform(x.shape) < self.ratio, 0, 1 / (1 - self.ratio))
+        return dropped(x, call.uniform(x.shape[:1]).reshape(-1, *(1,) * (x.ndim - 1)), self.ratio)
+
+
+def softmax(x: Tensor, axis: int) -> Any:
+    powers = np.exp(x - stop_gradient(x.max(axis, keepdims=True)))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def dropped(x: Tensor, draws: Tensor, ratio: float) -> Any:
+    """0 where the uniform `draws` are under `ratio`, and x / (1 - ratio) elsewhere."""
+    return x * np.where(draws < ratio, 0, 1 / (1 - ratio))

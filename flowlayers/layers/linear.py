@@ -1,4 +1,4 @@
-"""The fully connected layer, and the base that it shares with convolutions."""
+"""The fully connected layer, the base that it shares with convolutions, and the product of two inputs."""
 
 from __future__ import annotations
 
@@ -62,3 +62,22 @@ class InnerProduct(Linear):
 
     def _inputs(self, x: Shape) -> int:
         return x[1] if self.per_pixel else math.prod(x[self.axis :])
+
+
+@register
+class MatMul(Layer):
+    """a @ b: (..., I, K) and (..., K, J) give (..., I, J). Among the leading axes, one of size 1 is broadcast."""
+
+    takes: ClassVar[tuple[int, int | None]] = (2, 2)
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        validation.require(len(a) == len(b) >= 2, "expects inputs with the same number of axes, and at least two")
+        validation.require(a[-1] == b[-2], f"cannot multiply rows of {a[-1]} values by columns of {b[-2]}")
+        leading = list(zip(a[:-2], b[:-2], strict=True))
+        fits = all(min(sizes) in (1, max(sizes)) for sizes in leading)
+        validation.require(fits, "expects equal sizes, or 1, on each axis before the last two")
+        return (*map(max, leading), a[-2], b[-1])
+
+    def forward(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b

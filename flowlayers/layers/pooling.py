@@ -9,7 +9,7 @@ from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, Span, register
 from flowlayers.layers.validation import Size
-from flowlayers.tensor.image_ops import MaxPool, PixelMatrix, Resample
+from flowlayers.tensor.image_ops import AxisWeights, MaxPool, PixelMatrix, Resample
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import Tensor
 
@@ -42,11 +42,7 @@ class Pooling(Layer):
         return (*x[:2], *size)
 
     def forward(self, call: Call, x: Tensor) -> Tensor:
-        matrix = PixelMatrix.separable(x.shape[2:], self._weights(0, x.shape), self._weights(1, x.shape))
-        if self.kind == "average":
-            return x.astype(float).apply(Resample(matrix))
-        pooled = x.astype(float).apply(MaxPool(matrix, all_ties=self.ties == "all"))
-        return pooled.item_of(0, pooled.shape)
+        return _pooled(x, self.kind, self._weights(0, x.shape), self._weights(1, x.shape), self.ties == "all")
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
         kernel, stride, pad = (pair[axis] for pair in pooling_windows(self, source))
@@ -68,6 +64,48 @@ class Pooling(Layer):
             dict.fromkeys(range(max(start, 0), min(start + kernel, size)), 1 / min(kernel, size + pad - start))
             for start in self._starts(axis, x)
         ]
+
+
+@register
+class AdaptivePooling(Layer):
+    """The maximum or average of windows that bring (N, C, H, W) to `size`, whatever H and W are.
+
+    Window i of n covers the rows from ⌊i·H / n⌋ to just before ⌈(i + 1)·H / n⌉, as in PyTorch.
+    """
+
+    kind: Literal["max", "average"]
+    size: Size
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
+    def shape(self, x: Shape) -> Shape:
+        validation.one_of("kind", self.kind, "max", "average")
+        validation.images(x)
+        size = validation.pair("size", self.size)
+        validation.window_reads((x[2] + size[0]) * (x[3] + size[1]))
+        return (*x[:2], *size)
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        rows, columns = (
+            [dict.fromkeys(window, 1 / len(window)) for window in self._windows(axis, x.shape)] for axis in (0, 1)
+        )
+        return _pooled(x, self.kind, rows, columns)
+
+    def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
+        old, new = source[2 + axis], result[2 + axis]
+        return span[0] * old // new, ((span[1] + 1) * old - 1) // new
+
+    def _windows(self, axis: int, x: Shape) -> list[range]:
+        old, new = x[2 + axis], validation.pair("size", self.size)[axis]
+        return [range(index * old // new, ((index + 1) * old - 1) // new + 1) for index in range(new)]
+
+
+def _pooled(x: Tensor, kind: str, rows: AxisWeights, columns: AxisWeights, all_ties: bool = False) -> Tensor:
+    matrix = PixelMatrix.separable(x.shape[2:], rows, columns)
+    if kind == "average":
+        return x.astype(float).apply(Resample(matrix))
+    pooled = x.astype(float).apply(MaxPool(matrix, all_ties=all_ties))
+    return pooled.item_of(0, pooled.shape)
 
 
 def pooling_windows(layer: Pooling, x: Shape) -> tuple[Shape, Shape, Shape]:

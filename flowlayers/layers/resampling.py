@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -94,35 +95,49 @@ def pad_widths(layer: Pad, axis: int) -> tuple[int, int]:
 
 @register
 class Crop(Layer):
-    """Cuts images to `size`, or to the size of a second input, from `offset` (top, left) or else from the centre."""
+    """Cuts images to `size`, or to the size of a second input, from `offset` (top, left) or else from the centre.
 
-    size: Size | None = None
-    offset: Size | None = None
+    With another `axis`, all the axes from that one on are cut. `size` and `offset` are one number, or one for each.
+    """
+
+    size: int | tuple[int, ...] | None = None
+    offset: int | tuple[int, ...] | None = None
+    axis: int = 2
 
     takes: ClassVar[tuple[int, int | None]] = (1, 2)
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape, like: Shape | None = None) -> Shape:
         validation.require((self.size is None) != (like is None), "takes either a size or a second input")
-        validation.images(x)
-        validation.images(like or x)
-        size = like[2:] if like else validation.pair("size", self.size)
-        fits = all(
-            0 <= start <= whole - part for start, whole, part in zip(self._corner(x, size), x[2:], size, strict=True)
-        )
-        validation.require(fits, f"cannot cut {size[0]}x{size[1]} at {self.offset or 'the centre'}")
-        return (*x[:2], *size)
+        validation.require(like is None or len(like) == len(x), "expects inputs with the same number of axes")
+        first = validation.axis_of(x, self.axis)
+        size = like[first:] if like else _for_each_axis("size", self.size, len(x) - first, least=1)
+        result = (*x[:first], *size)
+        fits = all(0 <= start <= x[axis] - result[axis] for axis, start in enumerate(self._corner(x, result)))
+        place = "the centre" if self.offset is None else self.offset
+        validation.require(fits, f"cannot cut {'x'.join(map(str, size))} at {place}")
+        return result
 
     def forward(self, call: Call, x: Tensor, like: Tensor | None = None) -> Tensor:
-        height, width = size = self.shape(x.shape, None if like is None else like.shape)[2:]
-        top, left = self._corner(x.shape, size)
-        return x[:, :, top : top + height, left : left + width]
+        result = self.shape(x.shape, None if like is None else like.shape)
+        corner = self._corner(x.shape, result)
+        return x[tuple(slice(start, start + size) for start, size in zip(corner, result, strict=True))]
 
     def reach(self, axis: int, span: Span, source: Shape, result: Shape) -> Span:
-        start = self._corner(source, result[2:])[axis]
+        start = self._corner(source, result)[2 + axis]
         return span[0] + start, span[1] + start
 
-    def _corner(self, x: Shape, size: Shape) -> tuple[int, int]:
-        if self.offset is not None:
-            return validation.pair("offset", self.offset, 0)
-        return (x[2] - size[0]) // 2, (x[3] - size[1]) // 2
+    def _corner(self, x: Shape, result: Shape) -> Shape:
+        """Where the result starts, along every axis."""
+        if self.offset is None:
+            return tuple((whole - part) // 2 for whole, part in zip(x, result, strict=True))
+        first = self.axis % len(x)
+        return (0,) * first + _for_each_axis("offset", self.offset, len(x) - first, least=0)
+
+
+def _for_each_axis(name: str, value: Any, count: int, least: int) -> Shape:
+    values = value if isinstance(value, Sequence) else (value,) * count
+    validation.require(
+        len(values) == count, f"{name} must be one number, or {count} for the axes cut, but is {value!r}"
+    )
+    return tuple(validation.whole(name, each, least) for each in values)

@@ -1,4 +1,4 @@
-"""Layers that reshape, cut and join. Values are in NCHW order, however they lie in memory."""
+"""Layers that reshape, reorder, cut and join. Values are in NCHW order, however they lie in memory."""
 
 from __future__ import annotations
 
@@ -51,6 +51,24 @@ class Reshape(_Reshaping):
         shape = tuple(math.prod(x) // -math.prod(sizes) if size == -1 else size for size in sizes)
         validation.require(math.prod(shape) == math.prod(x), f"cannot lay {math.prod(x)} values out as {self.sizes}")
         return shape
+
+
+@register
+class Permute(Layer):
+    """Reorders the axes: axis k of the output is `axes[k]` of the input. `axes` has every axis, the batch too."""
+
+    axes: tuple[int, ...]
+
+    separable: ClassVar[tuple[int, ...]] = (0, 1)
+
+    def shape(self, x: Shape) -> Shape:
+        order = [validation.axis_of(x, axis) for axis in self.axes] if np.ndim(self.axes) == 1 else []
+        fits = sorted(order) == list(range(len(x)))
+        validation.require(fits, f"axes must name each of the input's {len(x)} axes once, but is {self.axes}")
+        return tuple(x[axis] for axis in order)
+
+    def forward(self, call: Call, x: Tensor) -> Tensor:
+        return x.transpose(self.axes)
 
 
 @register

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from flowlayers import checks
 from flowlayers.checks import is_whole
 from flowlayers.errors import NetError
@@ -32,6 +34,24 @@ def whole(name: str, value: Any, least: int = 1, most: int = MOST_VALUES) -> int
 def number(name: str, value: Any) -> None:
     require(isinstance(value, Real) and value == value, f"{name} must be a number, but is {value!r}")
     require(not is_whole(value) or abs(int(value)) < 2**127, f"{name} is too large for float32")
+
+
+def positive(name: str, value: Any) -> float:
+    number(name, value)
+    require(0 < value < math.inf, f"{name} must be finite and above 0, but is {value}")
+    return float(value)
+
+
+def share(name: str, value: float) -> None:
+    require(0 <= value < 1, f"{name} must be at least 0 and under 1, but is {value}")
+
+
+def weights(name: str, values: Any, count: int) -> None:
+    """There is a finite weight from 0 up for each of `count` classes."""
+    require(np.shape(values) == (count,), f"{name} must have a number for each of {count} classes, but is {values!r}")
+    for value in values:
+        number(f"each entry of {name}", value)
+        require(0 <= value < math.inf, f"{name} must be finite and from 0 up, but has {value}")
 
 
 def fits_an_array(name: str, shape: Shape) -> None:
