@@ -137,6 +137,9 @@ class Tape:
     A tape that is `shapes_only` serves to find a layer's shapes, and does not know the types of the layer's inputs.
     """
 
+    keeps_slices = False
+    """Whether a slice that takes everything is recorded too, as x[:4] does of a short batch but not of a long one."""
+
     def __init__(self, start: Graph | None = None, shapes_only: bool = False) -> None:
         self.nodes = dict.fromkeys(start.nodes if start else ())
         self.origin, self.shapes_only = Origin(), shapes_only

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import NetError
+from flowlayers.tensor.graph import active_tape
 from flowlayers.tensor.image_ops import PixelMatrix, Resample
 from flowlayers.tensor.ops import Slice
 from flowlayers.tensor.shapes import BOOL, FLOAT, INT
@@ -89,7 +90,8 @@ def _sliced(x: Any, items: list[Any]) -> Any:
     for item, size in zip(given[:at] + [slice(None)] * (x.ndim - len(given)) + given[at:], x.shape, strict=True):
         start = 0 if isinstance(item, slice) else operator.index(item) % size
         ranges.append(range(size)[item] if isinstance(item, slice) else range(start, start + 1))
-    view = x if ranges == [range(size) for size in x.shape] else x.as_view(Slice(tuple(ranges)))
+    is_whole = ranges == [range(size) for size in x.shape] and not active_tape().keeps_slices
+    view = x if is_whole else x.as_view(Slice(tuple(ranges)))
     return view.reshape(shape)
 
 
