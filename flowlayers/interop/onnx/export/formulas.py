@@ -140,8 +140,9 @@ def _unbounded(samples: Mapping[int, int]) -> Iterator[Size]:
     slope = Fraction((end - start) // unit, last - first).limit_denominator(256)
     # The least offset at which slope·n + offset, rounded down, is not below any of the values.
     offset = max((value - start) // unit * slope.denominator - slope.numerator * batch for batch, value in points)
+    whole, offset = divmod(offset, slope.denominator)  # Div rounds down only what is not negative.
     steps = _quotient(plus(times(BATCH, slope.numerator), offset), slope.denominator)
-    yield plus(times(steps, unit), start)
+    yield plus(times(steps, unit), start + whole * unit)
 
 
 def _bounded(samples: Mapping[int, int]) -> Iterator[Size]:

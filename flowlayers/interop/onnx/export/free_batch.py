@@ -22,6 +22,8 @@ from flowlayers.interop.onnx.export.formulas import (
     fit_float,
     fit_size,
     fit_table,
+    plus,
+    times,
     value_at,
 )
 from flowlayers.tensor import ops
@@ -37,8 +39,9 @@ _MOST_GROWTH = 2**24
 """No larger batch is tried once it might add so many values to the graph's constants."""
 _VALUES_PER_NODE = 2**10
 """What a node counts for in that, since a layer may loop over its records."""
-_MOST_INTERPRETED = 2**29
+_MOST_INTERPRETED = 2**28
 """The most values that a graph may have for its results to be compared."""
+_LARGEST_INTERPRETED_BATCH = 100
 
 
 class FixedBatch(Exception):
@@ -162,16 +165,15 @@ def _fit(samples: Mapping[int, Any], shape: tuple[Size, ...]) -> Any:
 
 def _fit_span(samples: Mapping[int, range]) -> Span:
     """An empty range says nothing about the start, and a range of one nothing about the step."""
-    starts = {batch: min(each[0], each[-1]) for batch, each in samples.items() if each}
+    starts = {batch: each[0] for batch, each in samples.items() if each}
     steps = {batch: each.step for batch, each in samples.items() if len(each) > 1}
     if len(directions := {step < 0 for step in steps.values()}) > 1:
         raise NoFormula
-    return Span(
-        fit_size(starts) if starts else 0,
-        fit_size({batch: len(each) for batch, each in samples.items()}),
-        fit_size({batch: abs(step) for batch, step in steps.items()}) if steps else 1,
-        True in directions,
-    )
+    start, length = fit_size(starts) if starts else 0, fit_size({batch: len(each) for batch, each in samples.items()})
+    step = fit_size({batch: abs(step) for batch, step in steps.items()}) if steps else 1
+    if True in directions:
+        return Span(plus(plus(start, step), times(times(length, step), -1)), length, step, backwards=True)
+    return Span(start, length, step, backwards=False)
 
 
 def _at(graph: Graph, batch: int) -> Graph:
@@ -199,8 +201,11 @@ def _at(graph: Graph, batch: int) -> Graph:
 def _holds_at(fitted: Graph, batch: int, recorded: Graph, parameters: Mapping[str, np.ndarray]) -> bool:
     try:
         ours = _at(fitted, batch)
-        return _is_same(fold(ours), fold(recorded)) or _computes_same(ours, recorded, parameters)
-    except (ValueError, IndexError, NotImplementedError):  # The shapes do not fit, or an Operator has no meaning here.
+        if _is_same(fold(ours), fold(recorded)):
+            return True
+        is_small = batch <= _LARGEST_INTERPRETED_BATCH and sum(node.size for node in ours.nodes) <= _MOST_INTERPRETED
+        return is_small and _computes_same(ours, recorded, parameters)
+    except (ValueError, IndexError, NotImplementedError):  # Shapes do not fit, or an Operator has no meaning here.
         return False
 
 
@@ -216,8 +221,6 @@ def _is_same(ours: Graph, theirs: Graph) -> bool:
 
 def _computes_same(ours: Graph, theirs: Graph, parameters: Mapping[str, np.ndarray]) -> bool:
     """Compares the results for inputs of both signs, and for positive ones, of which a logarithm is not NaN."""
-    if sum(node.size for node in theirs.nodes) > _MOST_INTERPRETED:
-        return False
     random = np.random.default_rng(0)
     for low in (-3, 0):
         inputs = {
