@@ -12,6 +12,10 @@ def positive(layer):
     return lambda x: layer(L.Sigmoid()(x))
 
 
+def on_tokens(layer):
+    return lambda x: layer(L.Flatten(1, 2)(x))
+
+
 FOR_CAFFE = {
     "Add": [both(L.Add()), both(L.Add((0.5, -2))), lambda x: L.Add()(x, L.Pooling("average", "global")(x))],
     "BatchNorm": [
@@ -66,6 +70,43 @@ FOR_CAFFE = {
     "Tanh": [L.Tanh(), L.Tanh(1.7, 0.6)],
 }
 ONLY_FOR_ONNX = {
+    "AdaptivePooling": [
+        L.AdaptivePooling(kind, size) for kind in ("max", "average") for size in (1, (7, 3), (5, 4), 9)
+    ],
+    "ArgMax": [L.ArgMax(), L.ArgMax(-1, top_k=3)],
+    "Attention": [
+        on_tokens(L.Attention(2)),
+        on_tokens(L.Attention(3, causal=True, qkv_bias=False)),
+        on_tokens(lambda x: L.Attention(1)(x, L.Prepend()(x))),
+    ],
+    "Clip": [L.Clip(0, 1), L.Clip(-0.5), L.Clip(high=0.5)],
+    "DropPath": [L.DropPath(0.5)],
+    "Embedding": [lambda x: L.Embedding(4, 3)(L.ArgMax()(x))],
+    "GELU": [L.GELU(), L.GELU(approximate=True)],
+    "GroupNorm": [L.GroupNorm(1), L.GroupNorm(2), L.GroupNorm(4, bias=False)],
+    "HardSigmoid": [lambda x: L.HardSigmoid()(L.Power(scale=3)(x))],
+    "HardSwish": [lambda x: L.HardSwish()(L.Power(scale=3)(x))],
+    "LayerNorm": [
+        L.LayerNorm(),
+        L.LayerNorm(axis=1),
+        L.LayerNorm(axis=2, axes=2),
+        L.LayerNorm(axis=1, axes=2, weight=False),
+    ],
+    "MatMul": [lambda x: L.MatMul()(x, L.Permute((0, 1, 3, 2))(L.Convolution(1, 1)(x)))],
+    "Permute": [L.Permute((0, 2, 3, 1))],
+    "Prepend": [on_tokens(L.Prepend(2))],
+    "Resize": [
+        *(
+            L.Resize(size, mode=mode)
+            for size in [(3, 4), (14, 9), (1, 11)]
+            for mode in ("nearest", "bilinear", "bicubic")
+        ),
+        *(L.Resize((3, 9), mode=mode, align_corners=True) for mode in ("bilinear", "bicubic")),
+        *(L.Resize((3, 9), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")),
+        L.Resize(scale=1.3),
+    ],
+    "RMSNorm": [L.RMSNorm(), L.RMSNorm(axis=1, weight=False)],
+    "SiLU": [L.SiLU()],
     "Add": [lambda x: L.Add()(x, L.InnerProduct(1, per_pixel=True)(x))],
     "FeatureSum": [L.FeatureSum(), L.FeatureSum(0.75, mean=True)],
     "InnerProduct": [L.InnerProduct(3, per_pixel=True, transposed=True)],

@@ -194,7 +194,7 @@ def test_a_random_program_along_the_batch_is_right_at_each_size_that_its_file_ta
     compare(runtime, model, {"a": a, "b": b})
     for size in (9, 10, 18) if runtime.get_inputs()[0].shape[0] == "batch" else ():
         try:
-            model.net.shapes({name: (size, *a.shape[1:]) for name in "ab"})
+            model.net.shapes(dict.fromkeys("ab", (size, *a.shape[1:])))
         except fl.errors.NetError:
             continue
         compare(runtime, model, {name: noise(size, *a.shape[1:], seed=k) for k, name in enumerate("ab")})

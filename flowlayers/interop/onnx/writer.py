@@ -85,7 +85,7 @@ class _Export:
     """The ONNX graph of a net, for one batch size, or for any if there are several `batches` to record it at."""
 
     def __init__(self, inference: InferenceGraph, parameters: Mapping[str, np.ndarray], batches: Sequence[int]) -> None:
-        self.add = Builder(inference.inputs[0])
+        self.add = Builder(inference.inputs[0], taken={*inference.shapes, *parameters})
         self._inference, self._parameters, self._batches = inference, parameters, batches
         self._refused: set[int] = set()
         batch, types = BATCH if len(batches) > 1 else batches[0], input_types(inference.net)

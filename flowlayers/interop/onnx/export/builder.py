@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,15 @@ INT64 = np.dtype(np.int64)
 class Builder:
     """Values are known by their names, which start with the current `scope`.
 
-    The batch size is the length of the value that is named `batch_source`.
+    The batch size is the length of the value that is named `batch_source`. No new value gets a name that is `taken`.
     """
 
-    def __init__(self, batch_source: str) -> None:
+    def __init__(self, batch_source: str, taken: Collection[str]) -> None:
         self.onnx = extra("onnx", "onnx", "writing ONNX")
         self.nodes: list[Any] = []
         self.constants: dict[str, np.ndarray] = {}
         self.scope, self.opset = "", LEAST_OPSET
-        self._batch_source = batch_source
+        self._batch_source, self._taken = batch_source, taken
         self._known: dict[Hashable, str] = {}
 
     def __call__(self, operator: str, *inputs: Any, opset: int = LEAST_OPSET, **attributes: Any) -> str:
@@ -35,9 +35,15 @@ class Builder:
         An input is a value's name, None for one that is left out, a list of sizes, or a NumPy array or scalar.
         """
         names = [self._input(each) for each in inputs]
-        name = f"{self.scope}/{operator}{len(self.nodes)}"
+        name = self._new_name(f"{operator}{len(self.nodes)}")
         self.nodes.append(self.onnx.helper.make_node(operator, names, [name], name, **attributes))
         self.opset = max(self.opset, opset)
+        return name
+
+    def _new_name(self, stem: str) -> str:
+        name = f"{self.scope}/{stem}"
+        while name in self._taken:
+            name += "_"
         return name
 
     def _input(self, given: Any) -> str:
@@ -52,7 +58,7 @@ class Builder:
             array = array.astype(dtype or (np.float32 if array.dtype.kind == "f" else array.dtype), order="C")
         key = array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
         if key not in self._known:
-            self._known[key] = f"{self.scope}/constant{len(self.constants)}"
+            self._known[key] = self._new_name(f"constant{len(self.constants)}")
             self.constants[self._known[key]] = array
         return self._known[key]
 

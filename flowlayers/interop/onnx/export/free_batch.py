@@ -205,7 +205,7 @@ def _holds_at(fitted: Graph, batch: int, recorded: Graph, parameters: Mapping[st
             return True
         is_small = batch <= _LARGEST_INTERPRETED_BATCH and sum(node.size for node in ours.nodes) <= _MOST_INTERPRETED
         return is_small and _computes_same(ours, recorded, parameters)
-    except (ValueError, IndexError, NotImplementedError):  # Shapes do not fit, or an Operator has no meaning here.
+    except (ValueError, IndexError):  # The shapes do not fit each other.
         return False
 
 

@@ -13,7 +13,7 @@ from flowlayers.interop.onnx.export.elementwise import write_function
 from flowlayers.interop.onnx.export.formulas import Formula, Size, plus, product, times
 from flowlayers.interop.onnx.export.free_batch import Span, spans_of
 from flowlayers.interop.onnx.export.patterns import write_pattern
-from flowlayers.interop.onnx.export.recording import Operator, Take
+from flowlayers.interop.onnx.export.recording import Take
 from flowlayers.tensor import image_ops, ops
 from flowlayers.tensor.effects import Output
 from flowlayers.tensor.elementwise import Elementwise
@@ -80,9 +80,10 @@ def _reduce(add: Builder, node: Node, op: ops.Reduce, x: str) -> str:
             if node.dtype == FLOAT
             else add.cast(add("ReduceSum", add.cast(x, INT64), axes), INT)
         )
-    largest = add("ReduceMax", x, axes=axes)
     if node.dtype != FLOAT:
-        return largest
+        return add("ReduceMax", x, axes=axes)
+    is_pooling = len(node.shape) == 4 and axes == [2, 3]
+    largest = add("GlobalMaxPool", x) if is_pooling else add("ReduceMax", x, axes=axes)
     has_nan = add.cast(add("ReduceMax", add.cast(add("IsNaN", x), FLOAT), axes=axes), BOOL)
     return add("Where", has_nan, np.float32(np.nan), largest)  # ReduceMax may pass over a NaN.
 
@@ -105,5 +106,4 @@ _RULES: dict[type, Callable[..., str]] = {
     image_ops.Resample: lambda add, node, op, x: pixels.write_resample(add, x, node.shape, op.matrix),
     image_ops.MaxPool: lambda add, node, op, x: pixels.write_maxima(add, x, node.shape, op.matrix),
     Take: lambda add, node, op, x, indices: add("Gather", x, indices, axis=op.axis),
-    Operator: lambda add, node, op, *inputs: add(op.name, *inputs, **dict(op.attributes)),
 }

@@ -1,116 +1,30 @@
-"""Finds the groups of operations for which ONNX has one operator, whichever layer recorded them.
-
-A pattern is written as nested tuples, (function, *arguments), in which "sum", "max" and "reshape" count as functions
-too. A number matches that constant, and a list any one of its items. A name matches any node, but the same one each
-time that it occurs; if it starts with "#", that must be a constant number. ("as", pattern, name) matches both.
-"""
+"""Finds the groups of operations for which ONNX has one operator, whichever layer recorded them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from flowlayers.interop.onnx.export.builder import Builder
-from flowlayers.interop.onnx.export.formulas import Formula, agree, product
+from flowlayers.interop.onnx.export.free_batch import Span, spans_of
+from flowlayers.interop.onnx.export.matching import Match, function_of, matches
 from flowlayers.interop.onnx.export.products import write_gemm, write_transposed_convolution
 from flowlayers.tensor import image_ops, ops
-from flowlayers.tensor.elementwise import Elementwise
 from flowlayers.tensor.graph import Node
 from flowlayers.tensor.shapes import FLOAT, INT, inverse_order
-
-_COMMUTATIVE = ("add", "multiply", "equal", "maximum", "minimum")
 
 
 def write_pattern(add: Builder, node: Node, names: Mapping[Node, str]) -> str | None:
     """Writes the operator of which `node` is the result, if there is one. `names` has the earlier nodes."""
     if node.dtype == FLOAT:
         for pattern, write in _PATTERNS:
-            for nodes in _matches(pattern, node, {}):
-                if result := write(add, _Match(node, nodes, names)):
+            for nodes in matches(pattern, node, {}):
+                if result := write(add, Match(node, nodes, names)):
                     return result
     return None
-
-
-class _Match:
-    """The nodes that the names of a pattern stand for. Indexing gives their names in the ONNX graph."""
-
-    def __init__(self, result: Node, nodes: Mapping[str, Node], names: Mapping[Node, str]) -> None:
-        self.result, self.nodes, self.names = result, nodes, names
-
-    def __getitem__(self, key: str) -> str:
-        return self.names[self.nodes[key]]
-
-    def number(self, key: str) -> Any:
-        return _number(self.nodes[key]) if key in self.nodes else None
-
-    def axes(self, key: str) -> tuple[int, ...]:
-        """The axes of a sum or a maximum."""
-        return self.nodes[key].op.axes  # type: ignore[attr-defined]
-
-    def is_mean(self, total: str, count: str) -> bool:
-        """Whether the node `count` is the number of terms in the sum `total`."""
-        op, terms = self.nodes[count].op, product([self.nodes[total].inputs[0].shape[k] for k in self.axes(total)])
-        if not isinstance(op, ops.Fill) or op.sizes:
-            return False
-        formula = op.value.operands[0] if isinstance(op.value, Formula) and op.value.operator == "Float" else op.value
-        return bool(formula == terms)
-
-    def vector(self, add: Builder, key: str, axes: Sequence[int], default: float | None = None) -> str | None:
-        """A node that spans just `axes` of the result, in the shape of those. If it is absent, `default` fills that."""
-        shape = self.result.shape
-        sizes = [shape[axis] for axis in axes]
-        if not all(isinstance(size, int) for size in sizes):
-            return None
-        if key not in self.nodes:
-            return None if default is None else add.constant(np.full(sizes, default, FLOAT))
-        node = self.nodes[key]
-        spread = (1,) * (len(shape) - len(node.shape)) + node.shape
-        if spread != tuple(size if axis in axes else 1 for axis, size in enumerate(shape)):
-            return None
-        node = node.inputs[0] if isinstance(node.op, ops.Reshape) else node
-        return self.names[node] if list(node.shape) == sizes else add.reshape(self.names[node], sizes)
-
-
-def _number(node: Node) -> float | None:
-    op = node.op
-    return float(op.value) if isinstance(op, ops.Fill) and not op.sizes and not isinstance(op.value, Formula) else None
-
-
-def _function(node: Node) -> str | None:
-    op = node.op
-    if isinstance(op, ops.Reduce):
-        return "sum" if op.combine == "add" else "max"
-    return op.name if isinstance(op, Elementwise) else "reshape" if isinstance(op, ops.Reshape) else None
-
-
-def _matches(pattern: Any, node: Node, found: dict[str, Node]) -> Iterator[dict[str, Node]]:
-    """Each way to extend what has been `found`, so that the pattern matches the node."""
-    if isinstance(pattern, list):
-        for choice in pattern:
-            yield from _matches(choice, node, found)
-    elif isinstance(pattern, str):
-        if found.get(pattern, node) is node and not (pattern.startswith("#") and _number(node) is None):
-            yield {**found, pattern: node}
-    elif not isinstance(pattern, tuple):
-        if (number := _number(node)) is not None and agree(number, float(pattern)):
-            yield found
-    elif pattern[0] == "as":
-        yield from _match_all(pattern[1:], (node, node), found)
-    elif pattern[0] == _function(node):
-        yield from _match_all(pattern[1:], node.inputs, found)
-        if pattern[0] in _COMMUTATIVE:
-            yield from _match_all(pattern[1:], node.inputs[::-1], found)
-
-
-def _match_all(patterns: Sequence[Any], nodes: Sequence[Node], found: dict[str, Node]) -> Iterator[dict[str, Node]]:
-    if not patterns:
-        yield found
-        return
-    for more in _matches(patterns[0], nodes[0], found):
-        yield from _match_all(patterns[1:], nodes[1:], more)
 
 
 def _named(name: str, pattern: Any) -> Any:
@@ -140,13 +54,27 @@ def _mean_square(x: Any) -> Any:
     return ("divide", _named("squares", ("sum", [("multiply", x, x), ("power", x, 2)])), "count")
 
 
+def _at_least(x: Any, low: Any) -> Any:
+    return ("where", ("less", x, low), low, x)
+
+
+def _at_most(x: Any, high: Any) -> Any:
+    return ("where", ("less", high, x), high, x)
+
+
+def _clipped(x: Any, low: Any, high: Any) -> Any:
+    return _at_most(_at_least(x, low), high)
+
+
 _CENTRED = ("subtract", "x", ("divide", _named("total", ("sum", "x")), "count"))
 _NORMALISED = _over_root(_CENTRED, _mean_square(_CENTRED))
 _DEVIATION = ("subtract", "x", "mean")
+_GAIN = ("divide", "weight", ("sqrt", ("add", "variance", "#epsilon")))
 _BY_STATISTICS = [
     ("multiply", _DEVIATION, ("multiply", _inverse_root(("add", "variance", "#epsilon")), "weight")),
-    ("multiply", _DEVIATION, ("divide", "weight", ("sqrt", ("add", "variance", "#epsilon")))),
+    ("multiply", _DEVIATION, [_GAIN, _named("gain", ("reshape", _GAIN))]),
 ]
+_LRN_BASE = ("add", "#bias", [("multiply", "#gain", "window"), "window"])
 _POWERS = ("exp", ("subtract", "x", _named("largest", ("max", "x"))))
 _TOTAL = _named("total", ("sum", _POWERS))
 _ERF_GATE = ("add", 1, ("erf", [("multiply", "x", math.sqrt(0.5)), ("divide", "x", math.sqrt(2))]))
@@ -154,14 +82,9 @@ _CUBIC = [("multiply", ("multiply", ("multiply", 0.044715, "x"), "x"), "x"), ("m
 _TANH_GATE = ("add", 1, ("tanh", ("multiply", math.sqrt(2 / math.pi), ("add", "x", _CUBIC))))
 _RAMP = ("add", ("multiply", "x", 1 / 6), 0.5)
 _HARD_SIGMOID = ("where", ("less_equal", "x", -3), 0, ("where", ("less_equal", 3, "x"), 1, _RAMP))
-_ABOVE_LOW = ("where", ("less", "x", "#low"), "#low", "x")
 
 
-def _below_high(x: Any) -> Any:
-    return ("where", ("less", "#high", x), "#high", x)
-
-
-def _normalisation(add: Builder, match: _Match) -> str | None:
+def _normalisation(add: Builder, match: Match) -> str | None:
     shape, axes, epsilon = match.result.shape, match.axes("total"), match.number("#epsilon")
     if axes != match.axes("squares") or not match.is_mean("total", "count") or shape != match.nodes["x"].shape:
         return None
@@ -179,7 +102,7 @@ def _normalisation(add: Builder, match: _Match) -> str | None:
     return None
 
 
-def _rms_normalisation(add: Builder, match: _Match) -> str | None:
+def _rms_normalisation(add: Builder, match: Match) -> str | None:
     """ONNX has an operator only from opset 23 on. This is the form that onnxruntime fuses."""
     if not match.is_mean("squares", "count"):
         return None
@@ -188,29 +111,57 @@ def _rms_normalisation(add: Builder, match: _Match) -> str | None:
     return add("Div", match["x"], add("Sqrt", add("Add", mean, match["#epsilon"])))
 
 
-def _batch_normalisation(add: Builder, match: _Match) -> str | None:
+def _batch_normalisation(add: Builder, match: Match) -> str | None:
     if len(match.result.shape) < 2 or match.result.shape != match.nodes["x"].shape:
         return None
     defaults = {"weight": 1, "bias": 0, "mean": None, "variance": None}
     vectors = [match.vector(add, key, (1,), default) for key, default in defaults.items()]
+    if "gain" in match.nodes:  # The weight and the variance were vectors, and only their quotient was reshaped.
+        shapes = {match.nodes[key].shape for key in ("weight", "variance")}
+        if shapes != {match.result.shape[1:2]} or not match.vector(add, "gain", (1,)):
+            return None
+        vectors[0], vectors[3] = match["weight"], match["variance"]
     return add("BatchNormalization", match["x"], *vectors, epsilon=match.number("#epsilon")) if all(vectors) else None
 
 
-def _softmax(operator: str) -> Callable[[Builder, _Match], str | None]:
-    def write(add: Builder, match: _Match) -> str | None:
+def _local_response(add: Builder, match: Match) -> str | None:
+    """The window must be a sum of x², padded along the channels, at each shift."""
+    x, rest, parts = match.nodes["x"], match.nodes["window"], []
+    while function_of(rest) == "add":
+        rest, last = rest.inputs
+        parts.append(last)
+    parts, padded = [rest, *parts[::-1]], rest.inputs[0] if isinstance(rest.op, ops.Slice) else rest
+    margin, unpadded = len(parts) // 2, (0, 0)
+    if len(x.shape) != 4 or padded.op != ops.Pad((unpadded, (margin, margin), unpadded, unpadded)):
+        return None
+    if len(parts) % 2 == 0 or not any(matches(("multiply", "x", "x"), padded.inputs[0], {"x": x})):
+        return None
+    for shift, part in enumerate(parts):
+        spans = tuple(Span(shift if axis == 1 else 0, size, 1, False) for axis, size in enumerate(x.shape))
+        if not isinstance(part.op, ops.Slice) or part.inputs != (padded,) or spans_of(part.op) != spans:
+            return None
+    alpha = len(parts) * (match.number("#gain") if "#gain" in match.nodes else 1.0)
+    beta = -match.number("#exponent")
+    if alpha <= 0 or beta <= 0:  # Runtimes refuse these.
+        return None
+    return add("LRN", match["x"], size=len(parts), alpha=alpha, beta=beta, bias=match.number("#bias"))
+
+
+def _softmax(operator: str) -> Callable[[Builder, Match], str | None]:
+    def write(add: Builder, match: Match) -> str | None:
         axes = match.axes("total")
         return add(operator, match["x"], axis=axes[0]) if len(axes) == 1 and axes == match.axes("largest") else None
 
     return write
 
 
-def _gelu(add: Builder, match: _Match) -> str:
+def _gelu(add: Builder, match: Match) -> str:
     """ONNX has an operator only from opset 20 on. This is the form that runtimes fuse."""
     gate = add("Add", add("Erf", add("Div", match["x"], np.float32(math.sqrt(2)))), np.float32(1))
     return add("Mul", add("Mul", match["x"], gate), np.float32(0.5))
 
 
-def _mean(add: Builder, match: _Match) -> str | None:
+def _mean(add: Builder, match: Match) -> str | None:
     if not match.is_mean("total", "count"):
         return None
     shape, axes = match.nodes["x"].shape, match.axes("total")
@@ -219,22 +170,28 @@ def _mean(add: Builder, match: _Match) -> str | None:
     return y if match.nodes["total"].shape == match.result.shape else add.reshape(y, match.result.shape)
 
 
-def _clip(add: Builder, match: _Match) -> str:
-    """A bound that is left out would be the largest finite number, and not infinity."""
+def _hard_sigmoid(add: Builder, match: Match) -> str:
+    return add("HardSigmoid", match["x"], alpha=match.number("#slope"), beta=match.number("#shift"))
+
+
+def _clip(add: Builder, match: Match) -> str | None:
+    if any(match.nodes[key].shape for key in ("low", "high") if key in match.nodes):
+        return None
+    # A bound that is left out would be the largest finite number, and not infinity.
     low, high = (
-        match[key] if key in match.nodes else np.float32(end) for key, end in (("#low", -np.inf), ("#high", np.inf))
+        match[key] if key in match.nodes else np.float32(end) for key, end in (("low", -np.inf), ("high", np.inf))
     )
     return add("Clip", match["x"], low, high)
 
 
-def _leaky_relu(add: Builder, match: _Match) -> str | None:
+def _leaky_relu(add: Builder, match: Match) -> str | None:
     if match.result.shape != match.nodes["x"].shape:
         return None
     slope = match.number("slope")
     return add("PRelu", match["x"], match["slope"]) if slope is None else add("LeakyRelu", match["x"], alpha=slope)
 
 
-def _with_bias(add: Builder, match: _Match) -> str | None:
+def _with_bias(add: Builder, match: Match) -> str | None:
     node = match.nodes["product"]
     if not isinstance(node.op, ops.Contract | image_ops.TransposedConvolution) or node.shape != match.result.shape:
         return None
@@ -246,7 +203,7 @@ def _with_bias(add: Builder, match: _Match) -> str | None:
     return write_transposed_convolution(add, node, node.op, *inputs, bias)
 
 
-def _look_up(add: Builder, match: _Match) -> str | None:
+def _look_up(add: Builder, match: Match) -> str | None:
     """Indexing by a tensor is recorded as a sum over all rows of the one that is wanted."""
     rows, wanted, numbers = (match.nodes[key] for key in ("rows", "wanted", "numbers"))
     if len(rows.shape) != 2 or wanted.shape[-2:] != (1, 1) or match.axes("total") != (len(wanted.shape) - 2,):
@@ -261,7 +218,7 @@ def _look_up(add: Builder, match: _Match) -> str | None:
     return add("Where", add("Equal", index, match["wanted"]), found, np.float32(0))
 
 
-_PATTERNS: list[tuple[Any, Callable[[Builder, _Match], str | None]]] = [
+_PATTERNS: list[tuple[Any, Callable[[Builder, Match], str | None]]] = [
     (_affine(_NORMALISED), _normalisation),
     (
         [("add", _BY_STATISTICS, "bias"), _BY_STATISTICS, *_affine(_over_root(_DEVIATION, "variance"))],
@@ -272,9 +229,11 @@ _PATTERNS: list[tuple[Any, Callable[[Builder, _Match], str | None]]] = [
     (("subtract", _POWERS[1], ("log", _TOTAL)), _softmax("LogSoftmax")),
     (_product_of(0.5, "x", _ERF_GATE), _gelu),
     (_product_of(0.5, "x", _TANH_GATE), lambda add, match: add("Gelu", match["x"], approximate="tanh", opset=20)),
-    (("multiply", "x", _HARD_SIGMOID), lambda add, match: add("HardSwish", match["x"])),
+    (("multiply", "x", ("power", _LRN_BASE, "#exponent")), _local_response),
+    (("multiply", "x", [_HARD_SIGMOID, _clipped(_RAMP, 0, 1)]), lambda add, match: add("HardSwish", match["x"])),
     (_HARD_SIGMOID, lambda add, match: add("HardSigmoid", match["x"], alpha=1 / 6, beta=0.5)),
-    ([_below_high(_ABOVE_LOW), _ABOVE_LOW, _below_high("x")], _clip),
+    (_clipped(("add", ("multiply", "x", "#slope"), "#shift"), 0, 1), _hard_sigmoid),
+    ([_clipped("x", "low", "high"), _at_least("x", "low"), _at_most("x", "high")], _clip),
     (("where", [("less_equal", "x", 0), ("less", "x", 0)], ("multiply", "slope", "x"), "x"), _leaky_relu),
     (("where", [("less", 0, "x"), ("less_equal", 0, "x")], "x", ("multiply", "slope", "x")), _leaky_relu),
     (("divide", [_named("total", ("sum", "x")), ("reshape", _named("total", ("sum", "x")))], "count"), _mean),

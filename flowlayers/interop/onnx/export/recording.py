@@ -13,6 +13,7 @@ from flowlayers.compiler.differentiate import Group
 from flowlayers.interop.inference_graph import NotExportable
 from flowlayers.interop.onnx.export.elementwise import has_operator
 from flowlayers.layers.call import RANDOM_KEY
+from flowlayers.layers.elementwise import per_channel
 from flowlayers.layers.layer import overrides
 from flowlayers.net.node import LayerNode
 from flowlayers.net.recording import Recording
@@ -36,14 +37,6 @@ class Take(Op):
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return np.take(x, indices, self.axis)
-
-
-@dataclass(frozen=True)
-class Operator(Op):
-    """One of ONNX's operators, whose result has the shape and the type of its first input."""
-
-    name: str
-    attributes: tuple[tuple[str, Any], ...]
 
 
 def record_layer(net: Topology, node: LayerNode, sources: Mapping[str, tuple[Shape, np.dtype]]) -> Graph:
@@ -150,19 +143,9 @@ def _as_operator(layer: layers.Layer) -> Callable[..., Any] | None:
     """Another forward for a built-in layer whose own graph does not show the operator that runtimes have for it."""
     if overrides(layer, "forward"):
         return None
-    if isinstance(layer, layers.LRN) and layer.region == "across" and layer.alpha > 0 and layer.beta > 0:
-        return _lrn  # Runtimes refuse other settings in their own LRN.
     if isinstance(layer, layers.InnerProduct) and layer.per_pixel:
         return _per_pixel
     return _batch_statistics if isinstance(layer, layers.BatchNorm) and layer.running is False else None
-
-
-def _lrn(layer: layers.LRN, x: Any) -> Any:
-    size = min(layer.size, 2 * x.shape[1] - 1)  # Any more of the window holds only zeros, and onnxruntime refuses it.
-    alpha = layer.alpha * size / layer.size
-    return x.apply(
-        Operator("LRN", (("size", size), ("alpha", alpha), ("beta", float(layer.beta)), ("bias", float(layer.k))))
-    )
 
 
 def _per_pixel(layer: layers.InnerProduct, x: Any, weight: Any, bias: Any = None) -> Any:
@@ -171,12 +154,10 @@ def _per_pixel(layer: layers.InnerProduct, x: Any, weight: Any, bias: Any = None
 
 
 def _batch_statistics(layer: layers.BatchNorm, x: Any, **parameters: Any) -> Any:
-    """The whole batch is normalised as one instance."""
-    channels, by_channel = x.shape[1], x.swapaxes(0, 1)
-    affine = [
-        parameters.get(name, as_tensor(np.full(channels, start))) for name, start in (("weight", 1.0), ("bias", 0.0))
-    ]
-    y = by_channel.reshape(1, channels, -1).apply(
-        Operator("InstanceNormalization", (("epsilon", float(layer.epsilon)),)), *affine
-    )
+    """The whole batch is normalised as one instance. The layer's own sums take other steps at each batch size."""
+    by_channel = x.swapaxes(0, 1)
+    values = by_channel.reshape(1, x.shape[1], 1, -1)
+    y = (values - values.mean(3, keepdims=True)) / np.sqrt(values.var(3, keepdims=True) + layer.epsilon)
+    y = y * per_channel(parameters["weight"], y) if layer.weight else y
+    y = y + per_channel(parameters["bias"], y) if layer.bias else y
     return y.reshape(by_channel.shape).swapaxes(0, 1)
