@@ -13,8 +13,13 @@ from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
 from flowlayers.net.node import LayerNode
+from flowlayers.onnx_import import graph as onnx_graph
+from flowlayers.onnx_import.checking import check_graph
+from flowlayers.onnx_import.layer import OnnxGraph
 
 MOST_NAMED_VALUES = 2**17
+ONNX_GRAPH = "ONNX graph"
+"""The type of a layer that was read from an ONNX file. No class in the registry can have this name."""
 
 
 def describe(net: Net) -> dict[str, Any]:
@@ -39,7 +44,8 @@ def describe(net: Net) -> dict[str, Any]:
 
 
 def rebuild(description: dict[str, Any]) -> Net:
-    if missing := sorted({node["type"] for node in description["nodes"] if "type" in node} - REGISTRY.keys()):
+    types = {node["type"] for node in description["nodes"] if "type" in node}
+    if missing := sorted(types - {ONNX_GRAPH, *REGISTRY}):
         raise ModelFileError(f"needs the layer types {', '.join(missing)}; first import the module that registers them")
     values: dict[str, Any] = {entry["name"]: Input(**entry) for entry in description["inputs"]}
     parameters = {name: Parameter(name=name, **settings) for name, settings in description["parameters"].items()}
@@ -52,8 +58,11 @@ def rebuild(description: dict[str, Any]) -> Net:
             )
         if "same_as" in entry:
             layer = layers[entry["same_as"]]
+        elif entry["type"] == ONNX_GRAPH:
+            check_graph(graph := onnx_graph.from_json(entry["graph"]))
+            layer = layers[name] = OnnxGraph(graph, name=name, **_settings(entry))
         else:
-            settings = {field: _from_json(value) for field, value in entry["settings"].items()}
+            settings = _settings(entry)
             learned = {field: parameters[key] for field, key in entry["parameters"].items()}
             layer = layers[name] = REGISTRY[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
         outputs = as_list(layer(*(values[source] for source in entry["inputs"]), name=name))
@@ -63,7 +72,14 @@ def rebuild(description: dict[str, Any]) -> Net:
     return Net(*(values[name] for name in description["outputs"]), partition_dim=description.get("partition_dim", 0))
 
 
+def _settings(entry: dict[str, Any]) -> dict[str, Any]:
+    return {field: _from_json(value) for field, value in entry["settings"].items()}
+
+
 def _describe_layer(node: LayerNode) -> dict[str, Any]:
+    if isinstance(node.layer, OnnxGraph):
+        graph = onnx_graph.to_json(node.layer.graph)
+        return {"type": ONNX_GRAPH, "settings": _fields(node.layer, "graph"), "graph": graph}
     kind = type(node.layer).__name__
     if kind not in REGISTRY or REGISTRY[kind].__module__ != type(node.layer).__module__:
         raise ModelFileError(f"{node.name}: a model file cannot hold a {kind} until its class has @fl.layers.register")

@@ -39,6 +39,8 @@ class LayerNode:
 
     @property
     def outputs(self) -> tuple[str, ...]:
+        if names := getattr(self.layer, "output_names", None):  # An ONNX graph names its own outputs.
+            return names
         count = self.layer.gives
         return (self.name,) if count == 1 else tuple(f"{self.name}:{index}" for index in range(count))
 

@@ -90,7 +90,9 @@ class Topology:
 
     def _declared_shapes(self) -> dict[str, Shape]:
         batch = max(source.batch_size for source in self.inputs.values())
-        return {name: (batch, *source.shape) for name, source in self.inputs.items()}
+        # The inputs of an ONNX graph need not be of one length.
+        own = {name for node in self.nodes if hasattr(node.layer, "output_names") for name in node.inputs}
+        return {name: (x.batch_size if name in own else batch, *x.shape) for name, x in self.inputs.items()}
 
     def _name_parameters(self) -> None:
         shapes = self._declared_shapes()

@@ -1,0 +1,1 @@
+"""Reads ONNX files, and runs their graphs as a layer. It needs no `onnx` package."""
