@@ -19,13 +19,13 @@ from flowlayers.interop.onnx.export.builder import Builder
 from flowlayers.interop.onnx.export.formulas import BATCH, Size, value_at
 from flowlayers.interop.onnx.export.free_batch import FixedBatch, free_batch, recordings
 from flowlayers.interop.onnx.export.operations import write_graph
+from flowlayers.interop.onnx.export.ports import input_ports, output_types
 from flowlayers.interop.onnx.export.recording import record_layer
 from flowlayers.model.model import Model
 from flowlayers.net.node import LayerNode
-from flowlayers.net.topology import input_types
 from flowlayers.tensor.effects import Output
 from flowlayers.tensor.graph import Graph
-from flowlayers.tensor.shapes import FLOAT, MOST_VALUES
+from flowlayers.tensor.shapes import FLOAT, INT, MOST_VALUES
 
 BATCH_AXIS = "batch"
 _LARGEST_FILE = 2**31 - 2**20
@@ -49,14 +49,14 @@ class _Value(NamedTuple):
 def write_onnx(model: Model, path: Path) -> None:
     """Writes the file. Inputs and outputs keep their names. The preprocessing and classes are JSON metadata."""
     inference, parameters = InferenceGraph(model.net), masked_parameters(model)
-    declared = inference.shapes[inference.inputs[0]][0]
     # Going through the net at its own batch size first finds every layer that cannot be exported at any.
-    export, note = _Export(inference, parameters, [declared]), ""
+    export, note = _Export(inference, parameters), ""
     inference.translate("ONNX", export.add_layer)
-    try:
-        export = _for_any_batch(inference, parameters, declared)
-    except FixedBatch as error:
-        note = f"the batch size is fixed at {declared}, since {error}"
+    if lengths := [port.shape[0] for port in input_ports(inference).values() if port.has_records]:
+        try:
+            export = _for_any_batch(inference, parameters, lengths[0])
+        except FixedBatch as error:
+            note = f"the batch size is fixed at {lengths[0]}, since {error}"
     exported = export.model_proto(path)
     exported.doc_string = note
     notes = {"preprocessing": model.preprocessing, "classes": model.classes}
@@ -64,7 +64,7 @@ def write_onnx(model: Model, path: Path) -> None:
     export.add.onnx.helper.set_model_props(exported, metadata)
     write_bytes(path, exported.SerializeToString())
     if note:
-        _log.warning(f"{path}: {note}; for another size, give fl.Input that batch_size")
+        _log.warning(f"{path}: {note}. That is the size at which the net's inputs were declared")
 
 
 def _for_any_batch(inference: InferenceGraph, parameters: Mapping[str, np.ndarray], declared: int) -> _Export:
@@ -82,16 +82,22 @@ def _for_any_batch(inference: InferenceGraph, parameters: Mapping[str, np.ndarra
 
 
 class _Export:
-    """The ONNX graph of a net, for one batch size, or for any if there are several `batches` to record it at."""
+    """The ONNX graph of a net: for any batch size if there are `batches` to record it at, or else for its own."""
 
-    def __init__(self, inference: InferenceGraph, parameters: Mapping[str, np.ndarray], batches: Sequence[int]) -> None:
-        self.add = Builder(inference.inputs[0], taken={*inference.shapes, *parameters})
+    def __init__(
+        self, inference: InferenceGraph, parameters: Mapping[str, np.ndarray], batches: Sequence[int] = ()
+    ) -> None:
         self._inference, self._parameters, self._batches = inference, parameters, batches
+        self._ports = input_ports(inference)
+        self._batched = [name for name, port in self._ports.items() if port.has_records and batches]
         self._refused: set[int] = set()
-        batch, types = BATCH if len(batches) > 1 else batches[0], input_types(inference.net)
+        self.add = add = Builder(next(iter(self._batched), ""), taken={*inference.shapes, *parameters})
         self._values = {name: _Value(name, values.shape, FLOAT) for name, values in parameters.items()}
-        for name in inference.inputs:
-            self._values[name] = _Value(name, (batch, *inference.shapes[name][1:]), types[name])
+        for name, (shape, dtype, _) in self._ports.items():
+            add.scope, held = name, FLOAT if dtype == FLOAT else INT
+            x = name if dtype == held else add.cast(name, held)
+            shape = (BATCH, *shape[1:]) if name in self._batched else shape
+            self._values[name] = _Value(x, shape, held) if shape else _Value(add.reshape(x, [1]), (1,), held)
 
     def add_layer(self, node: LayerNode) -> None:
         self.add.scope = node.name
@@ -108,8 +114,8 @@ class _Export:
                 self._values[each.op.name] = _Value(names[each.op.name], each.inputs[0].shape, each.inputs[0].dtype)
 
     def _recordings(self, node: LayerNode) -> dict[int, Graph]:
-        if len(self._batches) == 1:
-            return {self._batches[0]: self._recorded(node, self._batches[0])}
+        if not self._batches:
+            return {1: self._recorded(node, 1)}  # No shape depends on the number.
         # A layer that refuses the largest size may just find an array too large, which says nothing of later layers.
         batches = [batch for batch in self._batches if batch not in self._refused or batch == self._batches[-1]]
         graphs, refused = recordings(functools.partial(self._recorded, node), batches)
@@ -130,7 +136,7 @@ class _Export:
             return
         add, later = self.add, self.add.nodes[:]
         checked = {}
-        for name in self._inference.inputs:
+        for name in self._batched:
             add.scope, rest = f"{name}/needs a multiple of {unit} records", self._values[name].shape[1:]
             # Runtimes merge two Reshapes in a row, and would drop the check.
             groups = add("Slice", add("Reshape", name, [-1, unit, *rest]), [0], [unit], [1])
@@ -141,18 +147,24 @@ class _Export:
 
     def model_proto(self, path: Path) -> Any:
         add, helper, inference = self.add, self.add.onnx.helper, self._inference
+        types = output_types(inference) | {name: port.dtype for name, port in self._ports.items()}
+        inputs = [
+            self._declaration(name, self._values[name].shape if port.shape else (), port.dtype)
+            for name, port in self._ports.items()
+        ]
+        outputs = []
         for name in inference.outputs:
-            if self._values[name].name != name:
-                add.nodes.append(helper.make_node("Identity", [self._values[name].name], [name], f"{name}/output"))
+            add.scope, (x, shape, dtype) = name, self._values[name]
+            outputs.append(self._declaration(name, shape, types.get(name, dtype)))
+            if name not in self._ports:
+                x = x if types.get(name, dtype) == dtype else add.cast(x, types[name])
+                add.nodes.append(helper.make_node("Identity", [x], [name], f"{name}/output"))
         nodes = add.finished(inference.outputs)
         read = {name for node in nodes for name in node.input}
         arrays = {name: values for name, values in {**self._parameters, **add.constants}.items() if name in read}
         if sum(values.nbytes for values in arrays.values()) > _LARGEST_FILE:
             raise ModelFileError(f"{path}: the weights are over the 2 GB that one ONNX file can hold")
         initializers = [add.onnx.numpy_helper.from_array(np.asarray(values), name) for name, values in arrays.items()]
-        inputs, outputs = (
-            [self._declaration(name) for name in names] for names in (inference.inputs, inference.outputs)
-        )
         opsets = [helper.make_opsetid("", add.opset)]
         return helper.make_model(
             helper.make_graph(nodes, path.stem, inputs, outputs, initializers),
@@ -161,7 +173,6 @@ class _Export:
             producer_name="flowlayers",
         )
 
-    def _declaration(self, name: str) -> Any:
-        _, shape, dtype = self._values[name]
+    def _declaration(self, name: str, shape: Sequence[Size], dtype: np.dtype) -> Any:
         sizes = [BATCH_AXIS if size == BATCH else size if isinstance(size, int) else None for size in shape]
         return self.add.onnx.helper.make_tensor_value_info(name, self.add.type_of(dtype), sizes)
