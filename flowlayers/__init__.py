@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flowlayers import data, errors, init, interop, layers, optim, parsers, report, testing
+    from flowlayers.backbones.loading import pretrained
     from flowlayers.layers.parameter import Parameter
     from flowlayers.layers.wiring import Input
     from flowlayers.model.loading import load
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "optim",
     "parsers",
+    "pretrained",
     "report",
     "testing",
 ]
@@ -50,6 +52,7 @@ _MODULES = {
     "Progress": "training.progress",
     "Stream": "stream",
     "load": "model.loading",
+    "pretrained": "backbones.loading",
 }
 
 

@@ -1,8 +1,8 @@
-"""Finds the Softmax layer whose probabilities a value holds."""
+"""Finds a net's class scores: the Softmax layer whose probabilities a value holds, or a pretrained head."""
 
 from __future__ import annotations
 
-from flowlayers.layers import Dropout, Flatten, Identity, Reshape, Softmax, Split, StopGradient
+from flowlayers.layers import Dropout, Flatten, Identity, InnerProduct, Reshape, Softmax, Split, StopGradient
 from flowlayers.net.node import LayerNode
 from flowlayers.net.topology import Topology
 
@@ -18,3 +18,10 @@ def softmax_behind(net: Topology, name: str) -> LayerNode | None:
                 return node if isinstance(node.layer, Softmax) else None
             name = node.inputs[0]
     return None
+
+
+def pretrained_head(net: Topology) -> LayerNode | None:
+    """The layer that gives the logits, if the net ends as a pretrained model does: in features and their scores."""
+    last = net.nodes[-1]
+    is_head = isinstance(last.layer, InnerProduct) and last.inputs == ("features",)
+    return last if is_head and net.outputs == ("features", "scores") else None

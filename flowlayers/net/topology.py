@@ -17,6 +17,7 @@ from flowlayers.layers.loss import Loss
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input, Output, Use
 from flowlayers.net.node import LayerNode, Variable
+from flowlayers.net.stored import implied_settings
 from flowlayers.tensor.shapes import FLOAT, INT, Shape
 
 
@@ -101,7 +102,7 @@ class Topology:
         for node in self.nodes:
             for field, slot in node.slots(shapes).items():
                 given = getattr(node.layer, field, None)
-                settings = given if isinstance(given, Parameter) else Parameter()
+                settings = given if isinstance(given, Parameter) else implied_settings(node.layer, field)
                 identity = given if isinstance(given, Parameter) else (node.layer, field)
                 if identity not in owners:
                     name = owners[identity] = settings.name or f"{node.name}.{field}"

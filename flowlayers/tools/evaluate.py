@@ -30,7 +30,7 @@ from flowlayers.model.review import Review
 from flowlayers.model.training_model import TrainingModel
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.recording import nodes_for
-from flowlayers.net.scores import softmax_behind
+from flowlayers.net.scores import pretrained_head, softmax_behind
 from flowlayers.parsers import Array, Label, Map
 from flowlayers.parsers.prepare import preparer
 from flowlayers.report.confusion import ClassMetrics, class_metrics
@@ -92,15 +92,18 @@ def _with_metrics(model: Model) -> Model:
 
 
 def _with_loss(net: Net) -> Net:
-    """Returns a copy of a deploy net with a SoftmaxLoss on the input of its last Softmax."""
+    """Returns a copy of a deploy net with a SoftmaxLoss on the input of its last Softmax, or on a pretrained head."""
     shapes, description = net.shapes(), describe(net)
     ends = [node for name in net.outputs if (node := softmax_behind(net, name))]
-    if not (ends := [node for node in ends if math.prod(shapes[node.name][2:]) == 1]):
+    logits = [node.inputs[0] for node in ends if math.prod(shapes[node.name][2:]) == 1]
+    if head := pretrained_head(net):
+        logits.append(head.name)
+    if not logits:
         raise NetError("the net has no loss, no accuracy and no final Softmax over classes to measure; use predict")
     label, loss = (f"{name}_" if name in shapes else name for name in ("label", "loss"))
-    description["inputs"].append({"name": label, "shape": [], "batch_size": shapes[ends[-1].name][0]})
+    description["inputs"].append({"name": label, "shape": [], "batch_size": shapes[logits[-1]][0]})
     layer = {"type": "SoftmaxLoss", "settings": {}, "parameters": {}}
-    description["nodes"].append({"name": loss, "inputs": [ends[-1].inputs[0], label], **layer})
+    description["nodes"].append({"name": loss, "inputs": [logits[-1], label], **layer})
     description["outputs"].append(loss)
     return rebuild(description)
 

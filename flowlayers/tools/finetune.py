@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,11 +12,15 @@ from typing import Any
 import numpy as np
 
 from flowlayers import data, layers, parsers
+from flowlayers.backbones.builder import Builder
+from flowlayers.backbones.config import Config
+from flowlayers.backbones.repository import WEIGHTS, download
+from flowlayers.backbones.resnet import resnet
 from flowlayers.checks import whole
 from flowlayers.data.source import NO_LABEL
 from flowlayers.data.train_test import held_out_part, image_parts, is_labelled
 from flowlayers.errors import DataError, ModelFileError, SettingError
-from flowlayers.layers.parameter import Constant, Msra, Parameter
+from flowlayers.layers.parameter import Constant, Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.model import model_file
 from flowlayers.model.model import Model
@@ -31,35 +36,29 @@ _log = logging.getLogger("flowlayers")
 
 
 def resnet18(image: Any, frozen_stages: int = 0, running: bool | None = None) -> Any:
-    """Returns the 512 pooled features. Layers have PyTorch's names. Stage 0 is the stem, and 1 to 4 are the blocks."""
-
-    def unit(x: Any, names: tuple[str, str], stage: int, filters: int, kernel: int, stride: int = 1) -> Any:
-        frozen, weight = stage < frozen_stages, Parameter(Msra("out"))
-        x = layers.Convolution(
-            filters, kernel, stride, kernel // 2, weight=weight, bias=False, name=names[0], frozen=frozen
-        )(x)
-        return layers.BatchNorm(running=running, name=names[1], frozen=frozen)(x)
-
-    x = layers.Pooling("max", 3, stride=2, pad=1)(layers.ReLU()(unit(image, ("conv1", "bn1"), 0, 64, 7, 2)))
-    for stage, filters in enumerate((64, 128, 256, 512), 1):
-        for block in (0, 1):
-            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-            y = layers.ReLU()(unit(x, (f"{name}.conv1", f"{name}.bn1"), stage, filters, 3, stride))
-            y = unit(y, (f"{name}.conv2", f"{name}.bn2"), stage, filters, 3)
-            if stride == 2:
-                x = unit(x, (f"{name}.downsample.0", f"{name}.downsample.1"), stage, filters, 1, stride)
-            x = layers.ReLU()(layers.Add()(y, x))
-    return layers.Pooling("average", "global", name="features")(x)
+    """Returns the 512 pooled features of a ResNet-18 with no weights yet. Stage 0 is the stem, and 1 to 4 follow."""
+    units = {("conv1", "bn1"): (64, 3, 7, 7)}
+    for stage, (inputs, width) in enumerate(itertools.pairwise((64, 64, 128, 256, 512)), 1):
+        for block, number in itertools.product((0, 1), (1, 2)):
+            name, is_first = f"layer{stage}.{block}", (block, number) == (0, 1)
+            units[f"{name}.conv{number}", f"{name}.bn{number}"] = (width, inputs if is_first else width, 3, 3)
+        if stage > 1:
+            units[f"layer{stage}.0.downsample.0", f"layer{stage}.0.downsample.1"] = (width, inputs, 1, 1)
+    shapes: dict[str, Any] = {f"{convolution}.weight": shape for (convolution, _), shape in units.items()}
+    shapes |= {f"{norm}.{field}": shape[:1] for (_, norm), shape in units.items() for field in ("weight", "bias")}
+    net = Builder(Config("timm", "resnet18"), shapes, None, frozen_stages=frozen_stages, running=running)
+    resnet(net, image)
+    return layers.Pooling("average", "global", name="features")(net.stages[-1])
 
 
 def pretrained_weights() -> str:
     """Returns the path of the ImageNet weights, which are downloaded once (47 MB)."""
-    from huggingface_hub import hf_hub_download
-
     try:
-        return hf_hub_download(PRETRAINED, "model.safetensors")
-    except OSError as error:
-        raise ModelFileError(f"cannot fetch {PRETRAINED}: {error}; pass its model.safetensors as --weights") from error
+        if path := download(PRETRAINED, WEIGHTS):
+            return str(path)
+        raise ModelFileError(f"{PRETRAINED}: has no {WEIGHTS}")
+    except ModelFileError as error:
+        raise ModelFileError(f"{error}; pass its {WEIGHTS} as --weights") from error
 
 
 def build(

@@ -22,7 +22,7 @@ from flowlayers.model.model import Model
 from flowlayers.model.net import Net
 from flowlayers.model.preprocessing import prepare_images, prepare_pixels, takes_any_size
 from flowlayers.net.recording import nodes_for
-from flowlayers.net.scores import softmax_behind
+from flowlayers.net.scores import pretrained_head, softmax_behind
 from flowlayers.parsers import Image
 from flowlayers.tools.normalisation import set_normalisation
 
@@ -203,18 +203,30 @@ def _only_input(model: Model) -> str:
 
 def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, float]] | None:
     """Returns each row's best class and its probability, from the last output that has one score a class."""
-    shapes, names = model.net.shapes(), dict(enumerate(model.classes or ()))
-    for node in reversed(model.net.nodes):
+    probabilities, names = _probabilities(model.net, outputs), dict(enumerate(model.classes or ()))
+    if probabilities is None:
+        return None
+    return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in probabilities]
+
+
+def _probabilities(net: Net, outputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    if (head := pretrained_head(net)) and outputs[head.name].ndim == 2 and outputs[head.name].shape[1] > 1:
+        return _softmax(outputs[head.name])
+    shapes = net.shapes()
+    for node in reversed(net.nodes):
         is_loss = isinstance(node.layer, SoftmaxLoss)
         key = node.inputs[0] if is_loss else next((name for name in node.outputs if name in outputs), None)
-        if key is None or key not in outputs or not (source := node if is_loss else softmax_behind(model.net, key)):
+        if key is None or key not in outputs or not (source := node if is_loss else softmax_behind(net, key)):
             continue
         scores = shapes[source.inputs[0]]
         axis = getattr(source.layer, "axis", 1) % len(scores)
         if axis == 0 or math.prod(outputs[key].shape[1:]) != scores[axis]:
             continue
-        probabilities = outputs[key].reshape(-1, scores[axis]).astype(np.float64)
-        if is_loss:
-            probabilities = np.exp(probabilities - np.logaddexp.reduce(probabilities, axis=1, keepdims=True))
-        return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in probabilities]
+        rows = outputs[key].reshape(-1, scores[axis])
+        return _softmax(rows) if is_loss else rows
     return None
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    logits = logits.astype(np.float64)
+    return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))

@@ -1,0 +1,1 @@
+"""Pretrained image models: their files, and a file for each family that wires it from the public layers."""
