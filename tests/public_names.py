@@ -7,6 +7,7 @@ import re
 import click
 
 import flowlayers as fl
+from flowlayers.backbones.backbone import Backbone, BackboneOutputs
 from flowlayers.cli import main
 from flowlayers.layers.call import Call
 from flowlayers.model.model import Dump
@@ -18,7 +19,19 @@ from flowlayers.stream.settings import Settings
 from flowlayers.stream.statistics import StageTimes
 from flowlayers.testing.check import Report
 
-HANDED_OUT = (AsyncBatches, Batches, Dump, ForwardPass, LayerTime, LoadReport, Profile, Report, StageTimes)
+HANDED_OUT = (
+    AsyncBatches,
+    Backbone,
+    BackboneOutputs,
+    Batches,
+    Dump,
+    ForwardPass,
+    LayerTime,
+    LoadReport,
+    Profile,
+    Report,
+    StageTimes,
+)
 """Users get these from us, and do not make them."""
 NOT_MADE_BY_USERS = (fl.Batch, fl.Progress, Call, *HANDED_OUT)
 PRIVATE_TO_CALL = (
@@ -71,6 +84,7 @@ def listed():
     for name, value in found:
         yield from of_class(name, value, classes) if inspect.isclass(value) else [f"{name}{signature(value)}"]
     yield from (line for line in of_class("Call", Call, ()) if line.partition(".")[2] not in PRIVATE_TO_CALL)
+    yield f"Backbone.__call__{signature(Backbone.__call__)}"
     yield f"the settings of any source {signature(Settings)}"
     yield f"the options of Lmdb, Shard and Tar {signature(fl.data.Tar.__base__)}"
     net = fl.Net(fl.layers.ReLU()(fl.Input("x")))

@@ -44,5 +44,14 @@ CONVNEXT = Family(
     convnext,
     first=("stem.0",),
     head="head.fc",
-    arguments=("depths", "dims", "kernel_sizes", "conv_mlp", "norm_eps", "head_norm_first", "head_hidden_size"),
+    arguments=(
+        "depths",
+        "dims",
+        "kernel_sizes",
+        "conv_mlp",
+        "ls_init_value",
+        "norm_eps",
+        "head_norm_first",
+        "head_hidden_size",
+    ),
 )

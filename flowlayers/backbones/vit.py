@@ -7,15 +7,21 @@ from typing import Any
 from flowlayers.backbones import tokens
 from flowlayers.backbones.builder import Builder, Family, Tensors, average
 from flowlayers.backbones.config import Config, Size
+from flowlayers.errors import ModelFileError
 from flowlayers.layers import GELU, Add, Multiply, Power, Sigmoid
 
-HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16, "giant": 16, "gigantic": 16}
+SIZES = {"tiny": (192, 3), "small": (384, 6), "medium": (512, 8), "base": (768, 12), "large": (1024, 16)}
+SIZES |= {"huge": (1280, 16), "giant": (1408, 16), "gigantic": (1664, 16)}
+"""The width and the heads that go with each word. No tensor shows the number of heads."""
 
 
 def vit(net: Builder, x: Any) -> Any:
     arguments, words = net.config.arguments, net.config.architecture.split("_")
     is_gated = "giant" in words and "dinov2" in words
-    heads = arguments.get("num_heads") or (24 if is_gated else HEADS[words[1]])
+    width, heads = (1536, 24) if is_gated else SIZES[words[1]]
+    if "num_heads" not in arguments and (found := net.filters("patch_embed.proj")) != arguments.get("embed_dim", width):
+        raise ModelFileError(f"its width of {found} is not the usual {width}, so model_args must state its num_heads")
+    heads = arguments.get("num_heads", heads)
     epsilon = 1e-5 if "clip" in words else 1e-6
     has_scales, has_qkv_bias = net.has("blocks.0.ls1.gamma"), arguments.get("qkv_bias", "miil" not in words)
     is_averaged = arguments.get("global_pool") == "avg"
@@ -69,7 +75,7 @@ def _places_only_patches(config: Config) -> bool:
 
 VIT = Family(
     "timm",
-    rf"(vit|deit3?)_({'|'.join(HEADS)})_patch\d+((_clip(_quickgelu)?)?_\d+(_miil)?|(_reg4)?_dinov2)",
+    rf"(vit|deit3?)_({'|'.join(SIZES)})_patch\d+((_clip(_quickgelu)?)?_\d+(_miil)?|(_reg4)?_dinov2)",
     vit,
     first=("patch_embed.proj",),
     head="head",

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 import flowlayers as fl
 from flowlayers.model.preprocessing import prepare_pixels
 from tests.backbones.inputs import RECORDED, SIZE, images, photo, sample
-from tests.backbones.tiny import CPU, NAMES, assert_close, recorded, tiny
+from tests.backbones.tiny import CPU, NAMES, assert_close, edited, recorded, tiny
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -39,6 +39,22 @@ def test_pixels_are_prepared_as_the_publisher_does(name):
     prepared = prepare_pixels(model.net, model.preprocessing, "image", photo().transpose(2, 0, 1)[None])
     assert_close(sample(prepared), recorded(name, "pixels")["image"], 1e-5)
     assert model.classes == (None if name == "dinov2" else list("abcde"))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "epsilon"),
+    [
+        ("vit_tiny_patch16_224", {}, 1e-6),
+        ("vit_base_patch16_clip_quickgelu_224", {}, 1e-5),
+        ("convnext_atto", {}, 1e-6),
+        ("convnext_atto", {"architecture": "convnext_xxlarge"}, 1e-5),
+        ("dinov2", {"layer_norm_eps": 1e-7}, 1e-7),
+    ],
+)
+def test_layer_norm_has_the_publishers_epsilon(name, changes, epsilon, tmp_path):
+    """Random weights give variances near 1, at which these values cannot be told apart by the outputs."""
+    nodes = fl.pretrained(edited(name, tmp_path, changes), size=SIZE, **CPU).net.nodes
+    assert {node.layer.epsilon for node in nodes if isinstance(node.layer, fl.layers.LayerNorm)} == {epsilon}
 
 
 def test_an_oblong_size_is_cut_from_an_image_that_keeps_its_shape():

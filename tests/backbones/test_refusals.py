@@ -51,6 +51,7 @@ def test_an_unknown_architecture_is_sent_through_onnx_before_its_weights_are_rea
         ("resnet18", {}, {"fc.bias": None}, "needs the tensor fc.bias"),
         ("resnet18", {}, {"fc.weight": None, "fc.bias": None}, "states 5 classes, but fc.weight has 0"),
         ("resnet18", {}, {"fc.bias": ONES}, r"fc.bias is \(8,\), but the net needs \(5,\)"),
+        (VIT, {"model_args": {"img_size": 48}}, {}, "width of 24 is not the usual 192"),
         (VIT, {}, {"blocks.0.attn.q_norm.weight": ONES}, "has no place for blocks.0.attn.q_norm.weight"),
         (VIT, {}, {"pos_embed": np.ones((1, 39, 24), np.float32)}, "38 position embeddings fit neither"),
     ],
