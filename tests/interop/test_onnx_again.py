@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import flowlayers as fl
 from tests.backbones.inputs import images
-from tests.backbones.tiny import NAMES, assert_close, recorded, tiny
+from tests.backbones.tiny import assert_close, recorded, tiny
 from tests.interop.onnx_running import exported, operators
 from tests.interop.writing import CPU, close, noise
 
@@ -96,7 +96,9 @@ def test_our_own_file_can_be_read_and_written_over_and_over(tmp_path):
         close(exported(fl.load(path, **CPU), path).run(None, {"x": noise(9, 2, 4, 4)})[0], expected)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", ["resnet18", "mobilenetv3_small_100", "convnext_atto", "vit_tiny_patch16_224", "dinov2"]
+)
 def test_a_pretrained_family_gives_its_publishers_outputs_in_onnxruntime(name, tmp_path):
     model, expected = tiny(name), recorded(name, "output")
     runtime = exported(model, tmp_path / "net.onnx")

@@ -50,6 +50,7 @@ FREE = {
     "padded with ones": lambda x: np.pad(x, 1, constant_values=1),
     "assigned to": with_last_record_doubled,
     "centred": lambda x: x - x.mean(0),
+    "centred and pooled": lambda x: L.Pooling("max", 2).forward(None, (x - x.mean(0))[:, None]),
     "its largest": lambda x: x.max(0) + x.argmax(0),
     "divided by it": lambda x: x / len(x),
     "times its inverse": lambda x: x * np.float32(0.3 / len(x)),

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import flowlayers as fl
 from flowlayers import layers as L
@@ -166,7 +166,6 @@ def program_model(program, run, shapes, batch_size):
     return fl.Model(fl.Net(*outputs) if len(program.kept) > 1 else fl.Net(outputs), **CPU)
 
 
-@settings(max_examples=60)
 @given(programs())
 def test_a_random_program_exports(tmp_path_factory, program):
     """It works on the mean of the records, since its steps were drawn for arrays of one shape."""
@@ -176,12 +175,10 @@ def test_a_random_program_exports(tmp_path_factory, program):
 
     model = program_model(program, run, {name: x.shape for name, x in program.inputs.items()}, 1)
     runtime = exported(model, tmp_path_factory.mktemp("program") / "net.onnx")
-    # The records are equal, and their number is a power of two, so that their mean is exact.
-    for size in (1, 128):
+    for size in (1, 9):
         compare(runtime, model, {name: np.float32([x] * size) for name, x in program.inputs.items()})
 
 
-@settings(max_examples=60)
 @given(programs(most_steps=4))
 def test_a_random_program_along_the_batch_is_right_at_each_size_that_its_file_takes(tmp_path_factory, program):
     a, b, c = (x.astype(np.float32) for x in program.inputs.values())

@@ -60,7 +60,8 @@ class Span(NamedTuple):
 def recordings(record_at: Callable[[int], Graph], batches: Sequence[int]) -> tuple[dict[int, Graph], set[int]]:
     """Returns the graph at each of the rising batch sizes that is tried, and the sizes that the layer refuses."""
     graphs: dict[int, Graph] = {}
-    refused, costs, known = set(), [0], {}  # type: ignore[var-annotated]
+    known: dict[Hashable, Any] = {}
+    refused, costs = set(), [0]
     for batch in batches:
         if graphs and (costs[-1] - costs[min(3, len(graphs))]) * (batch / max(graphs)) ** 2 > _MOST_GROWTH:
             break
@@ -82,7 +83,7 @@ def _with_shared_tables(graph: Graph, known: dict[Hashable, Any]) -> Graph:
     def shared(value: Any) -> Any:
         parts = vars(value).values() if isinstance(value, PixelMatrix) else [value]
         arrays = [np.ascontiguousarray(part) for part in parts]
-        return known.setdefault(tuple((x.shape, x.dtype, hashlib.sha256(x).digest()) for x in arrays), value)
+        return known.setdefault(tuple((x.shape, x.dtype, hashlib.sha256(x.data).digest()) for x in arrays), value)
 
     def rule(node: Node, inputs: list[Node]) -> Node | None:
         tables = {key: shared(x) for key, x in _settings(node.op).items() if isinstance(x, np.ndarray | PixelMatrix)}
@@ -121,7 +122,7 @@ def _changed(op: Any, settings: Mapping[str, Any]) -> Op:
     return dataclasses.replace(op, **settings)
 
 
-def _structure(graph: Graph) -> Hashable:
+def _structure(graph: Graph) -> tuple[Any, ...]:
     numbers = {node: number for number, node in enumerate(graph.nodes)}
     return tuple(
         (

@@ -13,7 +13,7 @@ from flowlayers.interop.onnx.export.elementwise import write_function
 from flowlayers.interop.onnx.export.formulas import Formula, Size, plus, product, times
 from flowlayers.interop.onnx.export.free_batch import Span, spans_of
 from flowlayers.interop.onnx.export.patterns import write_pattern
-from flowlayers.interop.onnx.export.recording import Take
+from flowlayers.interop.onnx.export.recording import Maxima, Take
 from flowlayers.tensor import image_ops, ops
 from flowlayers.tensor.effects import Output
 from flowlayers.tensor.elementwise import Elementwise
@@ -104,6 +104,6 @@ _RULES: dict[type, Callable[..., str]] = {
     image_ops.Convolution: products.write_convolution,
     image_ops.TransposedConvolution: products.write_transposed_convolution,
     image_ops.Resample: lambda add, node, op, x: pixels.write_resample(add, x, node.shape, op.matrix),
-    image_ops.MaxPool: lambda add, node, op, x: pixels.write_maxima(add, x, node.shape, op.matrix),
+    Maxima: lambda add, node, op, x: pixels.write_maxima(add, x, node.shape, op.matrix),
     Take: lambda add, node, op, x, indices: add("Gather", x, indices, axis=op.axis),
 }

@@ -149,7 +149,7 @@ def _resize(add: Builder, x: str, shape: Sequence[Size], axes: Sequence[np.ndarr
             opset = 18 if settings.get("antialias") else 17
             scales = [len(weights) / weights.shape[1] for weights in axes]
             if all(float(np.float32(scale)) == scale for scale in scales):
-                return add("Resize", x, None, np.float32([1, 1, *scales]), opset=opset, **settings)
+                return add("Resize", x, None, np.array([1, 1, *scales], np.float32), opset=opset, **settings)
             return add("Resize", x, None, None, list(shape), opset=opset, **settings)
     return None
 
@@ -168,7 +168,7 @@ def _resize_settings() -> Iterator[dict[str, Any]]:
 
 def _resize_weights(new: int, old: int, mode: str, coordinate_transformation_mode: str, **settings: Any) -> np.ndarray:
     """The (new, old) matrix of ONNX's Resize along one axis."""
-    number = np.float32 if mode == "nearest" else np.float64  # Runtimes choose the nearest pixel in float32.
+    number: Any = np.float32 if mode == "nearest" else np.float64  # Runtimes choose the nearest pixel in float32.
     index, scale = np.arange(new, dtype=number), number(new) / number(old)
     centres = {
         "half_pixel": (index + 0.5) / scale - 0.5,

@@ -39,6 +39,19 @@ class Take(Op):
         return np.take(x, indices, self.axis)
 
 
+@dataclass(frozen=True)
+class Maxima(Op):
+    """The first of a MaxPool's two results."""
+
+    matrix: PixelMatrix
+
+    def shape(self, x: Shape) -> Shape:
+        return image_ops.MaxPool(self.matrix).shape(x)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return image_ops.MaxPool(self.matrix).evaluate(x)[0]
+
+
 def record_layer(net: Topology, node: LayerNode, sources: Mapping[str, tuple[Shape, np.dtype]]) -> Graph:
     """`sources` has the shape and type of the node's inputs and parameters. The graph's Outputs are the node's."""
     with Tape() as tape:
@@ -79,6 +92,7 @@ def _ungrouped(node: Node, inputs: list[Node]) -> Node | None:
 def _lowered(node: Node, inputs: list[Node]) -> Node | None:
     """Writes the operations that ONNX lacks in terms of others."""
     op = node.op
+    result: Any
     x: list[Any] = [Tensor(source) for source in inputs]
     if isinstance(op, Elementwise) and not has_operator(op.name, node.dtype):
         if (definition := FUNCTIONS[op.name].definition) is None:
@@ -87,8 +101,9 @@ def _lowered(node: Node, inputs: list[Node]) -> Node | None:
     elif isinstance(op, image_ops.Resample) and _only_picks(op.matrix):
         result = _picked(x[0], op.matrix.sources).reshape(node.shape)
     elif isinstance(op, ops.Item) and isinstance(pool := inputs[0].op, image_ops.MaxPool):
-        # From here on, a MaxPool node stands for its first result.
-        result = _choices(pool.matrix, Tensor(inputs[0].inputs[0]), x[0]) if op.index else x[0]
+        images = Tensor(inputs[0].inputs[0])
+        largest = images.apply(Maxima(pool.matrix))
+        result = _choices(pool.matrix, images, largest) if op.index else largest
     elif isinstance(op, image_ops.Unfold):
         result = _unfolded(op.windows, x[0])
     elif isinstance(op, image_ops.WeightGradient):
@@ -99,12 +114,14 @@ def _lowered(node: Node, inputs: list[Node]) -> Node | None:
         matrix = PixelMatrix.picking(op.size, places.ravel()).transposed()
         result = x[0].transpose(0, 3, 6, 1, 2, 4, 5).reshape(*node.shape[:2], 1, -1).apply(image_ops.Resample(matrix))
     elif isinstance(op, image_ops.MaxUnpool):
-        shares = np.where(_picked(x[1], op.matrix.sources) == op.matrix.targets, _picked(x[0], op.matrix.sources), 0)
+        shares: Any = np.where(
+            _picked(x[1], op.matrix.sources) == op.matrix.targets, _picked(x[0], op.matrix.sources), 0
+        )
         matrix = PixelMatrix.picking(op.matrix.target_size, op.matrix.targets).transposed()
         result = shares[:, :, None].apply(image_ops.Resample(matrix))
     else:
         return None
-    return result.node  # type: ignore[attr-defined]
+    return result.node
 
 
 def _only_picks(matrix: PixelMatrix) -> bool:
@@ -121,7 +138,7 @@ def _choices(matrix: PixelMatrix, x: Any, largest: Any) -> Any:
     """The number of the first source of each output pixel that has the largest value."""
     scores: Any = np.where(_picked(x, matrix.sources) == _picked(largest, matrix.targets), -matrix.sources, -np.inf)
     by_target = PixelMatrix.picking(matrix.target_size, matrix.targets).transposed()
-    return -scores[:, :, None].apply(image_ops.MaxPool(by_target))
+    return -scores[:, :, None].apply(Maxima(by_target))
 
 
 def _window_places(windows: Windows, size: Shape, count: Shape) -> np.ndarray:
