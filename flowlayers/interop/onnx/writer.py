@@ -96,7 +96,7 @@ class _Export:
         for name, (shape, dtype, _) in self._ports.items():
             add.scope, held = name, FLOAT if dtype == FLOAT else INT
             x = name if dtype == held else add.cast(name, held)
-            sizes = (BATCH, *shape[1:]) if name in self._batched else shape
+            sizes: tuple[Size, ...] = (BATCH, *shape[1:]) if name in self._batched else shape
             self._values[name] = _Value(x, sizes, held) if shape else _Value(add.reshape(x, [1]), (1,), held)
 
     def add_layer(self, node: LayerNode) -> None:

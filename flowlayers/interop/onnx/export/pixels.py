@@ -159,10 +159,12 @@ def _resize_settings() -> Iterator[dict[str, Any]]:
     grids = [{"coordinate_transformation_mode": name} for name in ("half_pixel", "asymmetric", "align_corners")]
     for rounding, grid in itertools.product(("round_prefer_floor", "floor", "round_prefer_ceil", "ceil"), grids):
         yield {"mode": "nearest", "nearest_mode": rounding, **grid}
+    cubics: list[dict[str, Any]]
     cubics = [{"mode": "cubic", "cubic_coeff_a": a, "exclude_outside": edge} for a in (-0.75, -0.5) for edge in (0, 1)]
-    for kernel, grid in itertools.product([{"mode": "linear"}, *cubics], grids):
+    linear: dict[str, Any] = {"mode": "linear"}
+    for kernel, grid in itertools.product([linear, *cubics], grids):
         yield {**kernel, **grid}
-    for kernel in [{"mode": "linear", "exclude_outside": 1}, *cubics[1::2]]:
+    for kernel in [{**linear, "exclude_outside": 1}, *cubics[1::2]]:
         yield {**kernel, **grids[0], "antialias": 1}
 
 
