@@ -42,7 +42,7 @@ class PartPlan(Plan):
         self._whole, self._rewiring = uncut_and_rewired(placement, request, algorithm)
         self._messages = Messages(store.ranks)
         self._replicated = [name for name in self._whole.gradient_names if name not in store.spreads]
-        self.has_loss, self.classifiers = self._whole.has_loss, self._whole.classifiers
+        self.has_loss, self.indices = self._whole.has_loss, self._whole.indices
         super().__init__(store, request, algorithm, fuse)
 
     def _record(self) -> None:

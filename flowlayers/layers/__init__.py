@@ -24,13 +24,21 @@ from flowlayers.layers.batch_norm import BatchNorm
 from flowlayers.layers.channelwise import Bias, PReLU, Scale
 from flowlayers.layers.classification import Accuracy, SoftmaxLoss
 from flowlayers.layers.convolution import Convolution, Deconvolution, LocallyConnected
+from flowlayers.layers.dice import DiceLoss
 from flowlayers.layers.elementwise import Elementwise
 from flowlayers.layers.embeddings import Embedding, Prepend
 from flowlayers.layers.features import FeatureMemory, FeatureSum
 from flowlayers.layers.layer import Layer, register
 from flowlayers.layers.linear import InnerProduct, MatMul
 from flowlayers.layers.loss import Loss
-from flowlayers.layers.losses import ContrastiveLoss, EuclideanLoss, SigmoidCrossEntropyLoss, SumLoss
+from flowlayers.layers.losses import (
+    ContrastiveLoss,
+    EuclideanLoss,
+    FocalLoss,
+    HuberLoss,
+    SigmoidCrossEntropyLoss,
+    SumLoss,
+)
 from flowlayers.layers.lrn import LRN
 from flowlayers.layers.normalisation import GroupNorm, LayerNorm, RMSNorm
 from flowlayers.layers.parameter import Slot
@@ -59,6 +67,7 @@ __all__ = [
     "Convolution",
     "Crop",
     "Deconvolution",
+    "DiceLoss",
     "DropPath",
     "Dropout",
     "Elementwise",
@@ -67,9 +76,11 @@ __all__ = [
     "FeatureMemory",
     "FeatureSum",
     "Flatten",
+    "FocalLoss",
     "GroupNorm",
     "HardSigmoid",
     "HardSwish",
+    "HuberLoss",
     "Identity",
     "InnerProduct",
     "Layer",

@@ -73,6 +73,11 @@ class Loss(Layer):
         ]
 
 
+def counted(targets: Any, ignore_label: int | None) -> Any:
+    """1 for each target that counts, and 0 for each that is ignored."""
+    return np.ones_like(targets, float) if ignore_label is None else np.where(targets == ignore_label, 0, 1)
+
+
 def divisor(call: Call, normalization: Normalization, valid: Any) -> Any:
     """Over all ranks. `valid` is 1 for each term that counts, and 0 for each that is ignored."""
     if normalization == "valid" and valid.constant_value is None:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, get_args
 
 import numpy as np
 
 from flowlayers.layers import validation
 from flowlayers.layers.call import Call
+from flowlayers.layers.elementwise import per_channel
 from flowlayers.layers.layer import register
-from flowlayers.layers.loss import Loss, Normalization, divisor
-from flowlayers.tensor.shapes import Shape
-from flowlayers.tensor.tensor import Tensor, stop_gradient
+from flowlayers.layers.loss import Loss, Normalization, counted, divisor
+from flowlayers.tensor.functions import sigmoid
+from flowlayers.tensor.shapes import FLOAT, Shape
+from flowlayers.tensor.tensor import Tensor, as_tensor, stop_gradient
 
 
 def check_alike(a: Shape, b: Shape) -> None:
@@ -37,24 +40,104 @@ class EuclideanLoss(Loss):
 
 
 @register
+class HuberLoss(Loss):
+    """The mean of d² / 2 where |d| < delta, and of delta·(|d| - delta / 2) elsewhere, for d = a - b.
+
+    Both inputs get a gradient. With a `delta` of 1 this is also the smooth L1 loss.
+    """
+
+    delta: float = 1.0
+    normalization: Normalization = "all"
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        validation.positive("delta", self.delta)
+        validation.one_of("normalization", self.normalization, *get_args(Normalization))
+        check_alike(a, b)
+        return ()
+
+    def value(self, call: Call, a: Any, b: Any) -> Any:
+        distance = abs(a - b.reshape(a.shape).astype(float))
+        terms = np.where(distance < self.delta, distance**2 / 2, self.delta * (distance - self.delta / 2))
+        return terms.sum() / divisor(call, self.normalization, np.ones_like(terms))
+
+
+def _check_binary(loss: SigmoidCrossEntropyLoss | FocalLoss, logits: Shape, targets: Shape) -> Shape:
+    validation.one_of("normalization", loss.normalization, *get_args(Normalization))
+    validation.number("ignore_label", 0 if loss.ignore_label is None else loss.ignore_label)
+    check_alike(logits, targets)
+    return ()
+
+
+def _binary_targets(logits: Any, targets: Any, ignore_label: int | None) -> tuple[Any, Any]:
+    """The targets in the shape of the logits, with 0 for those that are ignored; and 1 or 0 for whether each counts."""
+    targets = stop_gradient(targets.reshape(logits.shape).astype(float))
+    valid = counted(targets, ignore_label)
+    return targets * valid, valid
+
+
+def _cross_entropy(logits: Any, negative: Any, positive: Any) -> Any:
+    """-negative·log(1 - p) - positive·log p, for p = sigmoid(logits)."""
+    return negative * np.logaddexp(0, logits) + positive * np.logaddexp(0, -logits)
+
+
+@register
 class SigmoidCrossEntropyLoss(Loss):
-    """The cross-entropy of sigmoid(logits) against targets from 0 to 1. Those equal to `ignore_label` do not count."""
+    """The cross-entropy of sigmoid(logits) against targets from 0 to 1. Those equal to `ignore_label` do not count.
+
+    `positive_weight` multiplies the terms of positive targets. It is one number, or one for each channel.
+    """
 
     ignore_label: int | None = None
     normalization: Normalization = "batch"
+    positive_weight: float | tuple[float, ...] = 1.0
 
     separable: ClassVar[tuple[int, ...]] = (0,)
 
     def shape(self, logits: Shape, targets: Shape) -> Shape:
-        validation.one_of("normalization", self.normalization, *get_args(Normalization))
-        validation.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
-        check_alike(logits, targets)
-        return ()
+        if isinstance(self.positive_weight, Sequence | np.ndarray):
+            validation.weights("positive_weight", self.positive_weight, validation.channels(logits))
+        else:
+            validation.not_negative("positive_weight", self.positive_weight)
+        return _check_binary(self, logits, targets)
 
     def value(self, call: Call, logits: Any, targets: Any) -> Any:
-        targets = stop_gradient(targets.reshape(logits.shape).astype(float))
-        valid = np.ones_like(targets) if self.ignore_label is None else np.where(targets == self.ignore_label, 0, 1)
-        terms = (1 - targets) * np.logaddexp(0, logits) + targets * np.logaddexp(0, -logits)
+        targets, valid = _binary_targets(logits, targets, self.ignore_label)
+        weight = as_tensor(self.positive_weight, FLOAT)
+        terms = _cross_entropy(logits, 1 - targets, targets * (per_channel(weight, logits) if weight.ndim else weight))
+        return (terms * valid).sum() / divisor(call, self.normalization, valid)
+
+
+@register
+class FocalLoss(Loss):
+    """The cross-entropy of p = sigmoid(logits) against targets t, with each term times (p·(1 - t) + t·(1 - p))^gamma.
+
+    `alpha` weighs positive targets, and 1 - alpha negative ones; None weighs both by 1. For classes that exclude each
+    other, give SoftmaxLoss a `gamma`.
+    """
+
+    gamma: float = 2.0
+    alpha: float | None = 0.25
+    ignore_label: int | None = None
+    normalization: Normalization = "valid"
+
+    separable: ClassVar[tuple[int, ...]] = (0,)
+
+    def shape(self, logits: Shape, targets: Shape) -> Shape:
+        validation.not_negative("gamma", self.gamma)
+        if self.alpha is not None:
+            validation.number("alpha", self.alpha)
+            validation.require(0 <= self.alpha <= 1, f"alpha must be from 0 to 1, or None, but is {self.alpha}")
+        return _check_binary(self, logits, targets)
+
+    def value(self, call: Call, logits: Any, targets: Any) -> Any:
+        targets, valid = _binary_targets(logits, targets, self.ignore_label)
+        # The floor keeps the power's slope finite for a gamma under 1, where the sigmoid is saturated.
+        error = np.maximum(sigmoid(logits) * (1 - targets) + sigmoid(-logits) * targets, 1e-18)
+        terms = _cross_entropy(logits, 1 - targets, targets) * error**self.gamma
+        if self.alpha is not None:
+            terms = terms * (self.alpha * targets + (1 - self.alpha) * (1 - targets))
         return (terms * valid).sum() / divisor(call, self.normalization, valid)
 
 

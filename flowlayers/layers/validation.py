@@ -42,16 +42,23 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def not_negative(name: str, value: Any) -> None:
+    number(name, value)
+    require(0 <= value < math.inf, f"{name} must be finite and from 0 up, but is {value}")
+
+
 def share(name: str, value: float) -> None:
     require(0 <= value < 1, f"{name} must be at least 0 and under 1, but is {value}")
 
 
 def weights(name: str, values: Any, count: int) -> None:
     """There is a finite weight from 0 up for each of `count` classes."""
-    require(np.shape(values) == (count,), f"{name} must have a number for each of {count} classes, but is {values!r}")
+    require(
+        isinstance(values, Sequence | np.ndarray) and len(values) == count,
+        f"{name} must have a number for each of {count} classes, but is {values!r}",
+    )
     for value in values:
-        number(f"each entry of {name}", value)
-        require(0 <= value < math.inf, f"{name} must be finite and from 0 up, but has {value}")
+        not_negative(f"each entry of {name}", value)
 
 
 def fits_an_array(name: str, shape: Shape) -> None:

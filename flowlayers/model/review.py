@@ -73,7 +73,7 @@ class Review:
             for node in nodes_for(net, phase, net.outputs)
             if isinstance(node.layer, Classifier)
             and node.inputs[1] in net.inputs
-            and math.prod(shapes[node.inputs[0]][2:]) == 1
+            and math.prod(shapes[node.inputs[0]][2:]) == math.prod(shapes[node.inputs[1]][1:]) == 1
             and shapes[node.inputs[0]][0] == shapes[node.inputs[1]][0]
         ]
         if not found:

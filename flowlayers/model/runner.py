@@ -111,7 +111,7 @@ def arrays_for(
 
 
 def check_labels(plan: Plan, arrays: Mapping[str, np.ndarray], batch: Mapping[str, Any]) -> None:
-    for layer, field, classes, ignored in plan.classifiers:
+    for layer, field, classes, ignored, are_labels in plan.indices:
         labels = arrays[field]
         bad = ~((labels >= 0) & (labels < classes))
         if labels.dtype.kind == "f":
@@ -119,9 +119,10 @@ def check_labels(plan: Plan, arrays: Mapping[str, np.ndarray], batch: Mapping[st
         if bad.any() and (bad := bad & (labels != ignored)).any():
             place = tuple(np.argwhere(bad)[0])
             record = batch.describe(int(place[0])) if isinstance(batch, Batch) else f"row {place[0]} of the batch"
+            kind, limit = ("labels", "the number of scores") if are_labels else ("indices", "the layer's count")
             raise DataError(
-                f"{layer}: expects labels from 0 to {classes - 1}, but {record} has {labels[place]}; "
-                "check the labels and the number of scores"
+                f"{layer}: expects {kind} from 0 to {classes - 1}, but {record} has {labels[place]}; "
+                f"check the {kind} and {limit}"
             )
 
 

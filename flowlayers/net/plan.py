@@ -17,9 +17,9 @@ from flowlayers.compiler.views import View, channels_last
 from flowlayers.errors import SettingError
 from flowlayers.layers import validation
 from flowlayers.layers.call import RANDOM_KEY, Region
-from flowlayers.layers.classification import Classifier
 from flowlayers.layers.loss import Loss
 from flowlayers.net.algorithms import Algorithm, ForwardPass
+from flowlayers.net.indices import indices_of
 from flowlayers.net.node import LayerNode
 from flowlayers.net.recording import Recording, nodes_for
 from flowlayers.net.store import Store, array_input
@@ -152,12 +152,9 @@ class Plan:
         for name in shown:
             if name in recording.values:
                 output(name, recording.values[name])
-        self.classifiers = [
-            (node.name, node.inputs[1], recording.shapes[node.inputs[0]][1], node.layer.ignore_label)
-            for node in self.nodes
-            if isinstance(node.layer, Classifier) and node.inputs[1] in self.inputs
-        ]
-        """(layer, input, classes, ignored label) for each layer that takes its labels straight from the batch."""
+        found = (indices_of(node, recording.shapes) for node in self.nodes)
+        self.indices = [indices for indices in found if indices and indices.source in self.inputs]
+        """The labels and indices that layers take straight from the batch."""
         calls = {node.name: call for node, call in recording.calls.items()}
         self._forward_pass = ForwardPass(self.nodes, calls, recording.values, self._backpropagate)
         loss = self._loss() if request.measured else None

@@ -16,6 +16,7 @@ from flowlayers.layers.layer import Span, overrides
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input, Output, Use
+from flowlayers.net.indices import indices_of
 from flowlayers.net.node import LayerNode, Variable
 from flowlayers.tensor.shapes import FLOAT, INT, Shape
 
@@ -127,15 +128,15 @@ def check_names(net: Topology, names: Iterable[str]) -> None:
 
 
 def input_types(net: Topology) -> dict[str, np.dtype]:
-    """Each input's type: as declared, or else whole numbers if it is read only as labels, and otherwise floats."""
+    """Each input's type: as declared, or else whole numbers if it is read only as indices, and otherwise floats."""
     types: dict[str, np.dtype] = dict.fromkeys(net.inputs, INT)
+    shapes = net.shapes()
     for node in net.nodes:
-        layer = node.layer
-        takes_labels = isinstance(layer, Classifier) and not (overrides(layer, "forward") or overrides(layer, "value"))
-        ignored = getattr(layer, "ignore_label", None) or 0
-        as_floats = (
-            node.inputs[:1] if takes_labels and validation.is_whole(ignored) and abs(ignored) < 2**31 else node.inputs
-        )
+        indices, as_floats = indices_of(node, shapes), list(node.inputs)
+        if indices and not (overrides(node.layer, "forward") or overrides(node.layer, "value")):
+            ignored = indices.ignored or 0
+            if validation.is_whole(ignored) and abs(ignored) < 2**31:
+                as_floats.remove(indices.source)
         types.update({name: FLOAT for name in as_floats if name in types})
     return {name: types[name] if source.dtype is None else source.dtype for name, source in net.inputs.items()}
 

@@ -1,5 +1,6 @@
 """Each layer in float64 NumPy, as a function of the layer, its inputs and its parameters. No kernel code is used."""
 
+import math
 import zlib
 
 import numpy as np
@@ -91,9 +92,82 @@ def pad(layer, x):
 
 
 def crop(layer, x, like=None):
-    size = two(layer.size if like is None else like.shape[2:])
-    top, left = (x.shape[2:] - size) // 2 if layer.offset is None else two(layer.offset)
-    return x[:, :, top : top + size[0], left : left + size[1]]
+    for axis in range(first := layer.axis % x.ndim, x.ndim):
+        size = like.shape[axis] if like is not None else np.broadcast_to(layer.size, x.ndim - first)[axis - first]
+        offsets = (x.shape[axis] - size) // 2 if layer.offset is None else layer.offset
+        x = x.take(np.arange(size) + np.broadcast_to(offsets, x.ndim - first)[axis - first], axis)
+    return x
+
+
+def adaptive_pooling(layer, x):
+    for axis, count in zip((2, 3), two(layer.size), strict=True):
+        size = x.shape[axis]
+        parts = (
+            x.take(range(math.floor(i * size / count), math.ceil((i + 1) * size / count)), axis) for i in range(count)
+        )
+        x = np.stack([part.max(axis) if layer.kind == "max" else part.mean(axis) for part in parts], axis)
+    return x
+
+
+def interpolation(old, new, step, mode, align_corners, antialias):
+    """The matrix (new, old) for one axis."""
+    if mode == "nearest":
+        return np.eye(old)[np.minimum(np.arange(new) * step + 1e-9, old - 1).astype(int)]
+    centres = np.arange(new) * step if align_corners and not antialias else (np.arange(new) + 0.5) * step - 0.5
+    pixels = np.arange(old) if antialias else np.arange(-4, old + 4)
+    d, a = abs(pixels - centres[:, None]) / (max(step, 1) if antialias else 1), -0.5 if antialias else -0.75
+    cubic = np.select([d < 1, d < 2], [np.polyval([a + 2, -a - 3, 0, 1], d), a * np.polyval([1, -5, 8, -4], d)])
+    weights = np.maximum(1 - d, 0) if mode == "bilinear" else cubic
+    return weights / weights.sum(1, keepdims=True) @ np.eye(old)[pixels.clip(0, old - 1)]
+
+
+def resize(layer, x, like=None):
+    old = np.array(x.shape[2:])
+    new = (old * two(layer.scale)).astype(int) if layer.scale else two(layer.size or like.shape[2:])
+    steps = 1 / two(layer.scale) if layer.scale else old / new
+    if layer.align_corners:
+        steps = (old - 1) / np.maximum(new - 1, 1) * (new > 1)
+    settings = layer.mode, layer.align_corners, layer.antialias
+    down, across = (interpolation(*axis, *settings) for axis in zip(old, new, steps, strict=True))
+    return down @ x @ across.T
+
+
+def layer_norm(layer, x, weight=1, bias=0, centred=True):
+    axes = tuple(range(x.ndim)[layer.axis :][: None if layer.axes == -1 else layer.axes])
+    last = tuple(range(-len(axes), 0))
+    x = np.moveaxis(x, axes, last)
+    mean = x.mean(last, keepdims=True) if centred else 0
+    y = (x - mean) / np.sqrt(np.square(x - mean).mean(last, keepdims=True) + layer.epsilon)
+    return np.moveaxis(y * weight + bias, last, axes)
+
+
+def group_norm(layer, x, weight=1, bias=0):
+    rows = x.reshape(len(x) * layer.groups, -1).T
+    normal = ((rows - rows.mean(0)) / np.sqrt(rows.var(0) + layer.epsilon)).T.reshape(x.shape)
+    return normal * by_channel(weight, x) + by_channel(bias, x)
+
+
+def gelu(layer, x):
+    if layer.approximate:
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+
+
+def attention(layer, x, context=None, *, qkv_weight, out_weight, qkv_bias=0, out_bias=0):
+    context, width = x if context is None else context, x.shape[2]
+    own, other = (tokens @ qkv_weight.T + qkv_bias for tokens in (x, context))
+    kept = draws((len(x), layer.heads, x.shape[1], context.shape[1])) >= layer.dropout
+    heads = []
+    for head, columns in enumerate(np.arange(width).reshape(layer.heads, -1)):
+        powers = np.exp(np.einsum("ntd,nsd->nts", own[..., columns], other[..., width + columns]) / len(columns) ** 0.5)
+        powers = np.tril(powers) if layer.causal else powers
+        weights = powers / powers.sum(2, keepdims=True) * kept[:, head] / (1 - layer.dropout)
+        heads.append(weights @ other[..., 2 * width + columns])
+    return np.concatenate(heads, 2) @ out_weight.T + out_bias
+
+
+def argmax(layer, x):
+    return np.argsort(-x, layer.axis, kind="stable").take(range(layer.top_k) if layer.top_k else 0, layer.axis)
 
 
 def lrn(layer, x):
@@ -121,7 +195,7 @@ def softmax(layer, x):
     return np.exp(x) / np.exp(x).sum(layer.axis, keepdims=True)
 
 
-def dropout(layer, x):
+def draws(shape):
     """The draws of a layer named "layer" at seed 0, step 0."""
 
     def scramble(bits):
@@ -131,8 +205,16 @@ def dropout(layer, x):
 
     first, second = (int(word) >> 8 for word in np.random.SeedSequence([0, 0, 0]).generate_state(2))
     salted = scramble((first + (zlib.crc32(b"layer 1") & 0xFFFFFE) * 0x1000193) % 2**32)
-    bits = scramble((scramble(np.arange(x.size, dtype=np.uint64) ^ salted) + second) % 2**32)
-    return x * ((bits % 2**23 + 0.5) / 2**23 >= layer.ratio).reshape(x.shape) / (1 - layer.ratio)
+    bits = scramble((scramble(np.arange(math.prod(shape), dtype=np.uint64) ^ salted) + second) % 2**32)
+    return ((bits % 2**23 + 0.5) / 2**23).reshape(shape)
+
+
+def dropout(layer, x):
+    return x * (draws(x.shape) >= layer.ratio) / (1 - layer.ratio)
+
+
+def drop_path(layer, x):
+    return (x.T * (draws((len(x),)) >= layer.ratio)).T / (1 - layer.ratio)
 
 
 def range_lookup(layer, x):
@@ -153,12 +235,50 @@ def normalized(layer, terms, valid):
     return layer.scale * terms[valid].sum() / divisors[layer.normalization]
 
 
+def targets_of(layer, scores, labels):
+    """The targets with the classes last, and whether each counts."""
+    if labels.shape == scores.shape:
+        return np.moveaxis(labels, 1, -1), np.ones(labels[:, 0].shape, bool)
+    return labels[..., None] == np.arange(scores.shape[1]), labels != layer.ignore_label
+
+
 def softmax_loss(layer, scores, labels):
-    logs = np.moveaxis(scores - np.log(np.exp(scores).sum(1, keepdims=True)), 1, -1)
-    target = (labels[..., None] == np.arange(scores.shape[1])) * (1 - layer.smoothing) + layer.smoothing / scores.shape[
-        1
-    ]
-    return normalized(layer, -(target * logs).sum(-1), labels != layer.ignore_label)
+    p = np.moveaxis(np.exp(scores) / np.exp(scores).sum(1, keepdims=True), 1, -1)
+    (target, valid), weights = targets_of(layer, scores, labels), np.array(layer.class_weights or 1.0)
+    smoothed = target * (1 - layer.smoothing) + layer.smoothing / scores.shape[1]
+    terms = -(weights * smoothed * (1 - p) ** layer.gamma * np.log(p)).sum(-1)
+    if layer.class_weights and layer.normalization == "valid" and labels.shape != scores.shape:
+        return layer.scale * terms[valid].sum() / (weights[labels[valid].astype(int)].sum() or 1)
+    return normalized(layer, terms, valid)
+
+
+def dice_loss(layer, scores, labels):
+    if layer.sigmoid:
+        p, target, valid = (
+            np.moveaxis(each, 1, -1) for each in (sigmoid(scores), labels, labels != layer.ignore_label)
+        )
+    else:
+        p = np.moveaxis(np.exp(scores) / np.exp(scores).sum(1, keepdims=True), 1, -1)
+        target, valid = targets_of(layer, scores, labels)
+        valid = np.broadcast_to(valid[..., None], p.shape)
+    pairs = [(p[..., c][valid[..., c]], target[..., c][valid[..., c]]) for c in range(scores.shape[1])]
+    return layer.scale * (
+        1 - np.mean([(2 * a @ b + layer.epsilon) / ((a + b).sum() + layer.epsilon) for a, b in pairs])
+    )
+
+
+def huber_loss(layer, a, b):
+    distance = abs(a - b.reshape(a.shape))
+    near = np.minimum(distance, layer.delta)
+    return normalized(layer, near**2 / 2 + layer.delta * (distance - near), np.ones(a.shape, bool))
+
+
+def focal_loss(layer, logits, targets):
+    p, valid = sigmoid(logits), targets != layer.ignore_label
+    targets = targets * valid
+    entropy = -targets * np.log(p) - (1 - targets) * np.log(1 - p)
+    weights = 1 if layer.alpha is None else np.interp(targets, [0, 1], [1 - layer.alpha, layer.alpha])
+    return normalized(layer, weights * (p + targets - 2 * p * targets) ** layer.gamma * entropy, valid)
 
 
 def accuracy(layer, scores, labels):
@@ -169,7 +289,9 @@ def accuracy(layer, scores, labels):
 
 
 def sigmoid_cross_entropy_loss(layer, logits, targets):
-    terms = -targets * np.log(sigmoid(logits)) - (1 - targets) * np.log(sigmoid(-logits))
+    terms = -by_channel(layer.positive_weight, logits) * targets * np.log(sigmoid(logits)) - (1 - targets) * np.log(
+        sigmoid(-logits)
+    )
     return normalized(layer, terms, targets != layer.ignore_label)
 
 
@@ -185,36 +307,56 @@ def unchanged(layer, x, *others):
 
 REFERENCES = {
     "Accuracy": accuracy,
+    "AdaptivePooling": adaptive_pooling,
     "Add": lambda layer, *xs: sum(c * x for c, x in zip(layer.coefficients or [1] * len(xs), xs, strict=True)),
+    "ArgMax": argmax,
+    "Attention": attention,
     "BatchNorm": batch_norm,
     "Bias": lambda layer, x, bias: x + by_channel(bias, x),
     "Binarize": lambda layer, x: np.where(x > layer.threshold, layer.high, layer.low),
+    "Clip": lambda layer, x: x.clip(layer.low, layer.high),
     "Concat": lambda layer, *xs: np.concatenate(xs, layer.axis),
     "ContrastiveLoss": contrastive_loss,
     "Convolution": convolution,
     "Crop": crop,
     "Deconvolution": deconvolution,
+    "DiceLoss": dice_loss,
+    "DropPath": drop_path,
     "Dropout": dropout,
+    "Embedding": lambda layer, x, weight: weight[x.astype(int)],
     "EuclideanLoss": lambda layer, a, b: layer.scale * np.square(a.ravel() - b.ravel()).sum() / (2 * len(a)),
     "FeatureMemory": unchanged,  # On a first frame; later ones have a test of their own.
     "FeatureSum": feature_sum,
     "Flatten": flatten,
+    "FocalLoss": focal_loss,
+    "GELU": gelu,
+    "GroupNorm": group_norm,
+    "HardSigmoid": lambda layer, x: (x + 3).clip(0, 6) / 6,
+    "HardSwish": lambda layer, x: x * (x + 3).clip(0, 6) / 6,
+    "HuberLoss": huber_loss,
     "Identity": unchanged,
     "InnerProduct": inner_product,
     "LRN": lrn,
+    "LayerNorm": layer_norm,
     "LocallyConnected": locally_connected,
+    "MatMul": lambda layer, a, b: a @ b,
     "Maximum": lambda layer, *xs: np.max(np.broadcast_arrays(*xs), 0),
     "Multiply": lambda layer, *xs: np.prod(np.broadcast_arrays(*xs), 0),
     "PReLU": lambda layer, x, weight: np.maximum(x, 0) + by_channel(weight, x) * np.minimum(x, 0),
     "Pad": pad,
+    "Permute": lambda layer, x: x.transpose(layer.axes),
     "Pooling": pooling,
     "Power": lambda layer, x: (layer.shift + layer.scale * x) ** layer.power,
+    "Prepend": lambda layer, x, weight: np.stack([np.concatenate([weight, record]) for record in x]),
     "Probe": unchanged,
     "RBM": rbm,
+    "RMSNorm": lambda layer, x, weight=1: layer_norm(layer, x, weight, centred=False),
     "RangeLookup": range_lookup,
     "ReLU": lambda layer, x: np.maximum(x, 0) + layer.slope * np.minimum(x, 0),
     "Reshape": lambda layer, x: x.reshape([size or x.shape[k] for k, size in enumerate(layer.sizes)]),
+    "Resize": resize,
     "Scale": lambda layer, x, weight, bias=0: x * by_channel(weight, x) + by_channel(bias, x),
+    "SiLU": lambda layer, x: x * sigmoid(x),
     "Sigmoid": lambda layer, x: sigmoid(x),
     "SigmoidCrossEntropyLoss": sigmoid_cross_entropy_loss,
     "Slice": lambda layer, x: np.split(x, layer.parts or layer.points, layer.axis),

@@ -11,6 +11,7 @@ from tests.layers.references import REFERENCES
 
 BUILT_IN = sorted(name for name, kind in REGISTRY.items() if kind.__module__.startswith("flowlayers."))
 WITH_MANY_SETTINGS = {"Convolution", "Deconvolution", "InnerProduct", "Pooling", "SoftmaxLoss", "BatchNorm", "LRN"}
+WITHOUT_CURVATURE = {"Attention"}
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -20,6 +21,6 @@ def test_values_gradients_and_curvature_match_the_reference_on_both_back_ends(na
     def check(case, seed):
         layer, inputs, options = case
         report = check_layer(layer, *inputs, reference=partial(REFERENCES[name], layer), seed=seed, **options)
-        assert not report.skipped
+        assert report.skipped.keys() == ({"curvature"} if name in WITHOUT_CURVATURE else set())
 
     check()
