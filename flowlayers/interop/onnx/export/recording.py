@@ -19,6 +19,7 @@ from flowlayers.net.node import LayerNode
 from flowlayers.net.recording import Recording
 from flowlayers.net.topology import Topology
 from flowlayers.tensor import image_ops, ops
+from flowlayers.tensor.effects import CallHost
 from flowlayers.tensor.elementwise import FUNCTIONS, Elementwise
 from flowlayers.tensor.graph import Graph, Node, Op, Tape
 from flowlayers.tensor.image_ops import PixelMatrix, Windows
@@ -73,6 +74,8 @@ def record_layer(net: Topology, node: LayerNode, sources: Mapping[str, tuple[Sha
             values[node.name] = as_operator(node.layer, arguments[node.inputs[0]].astype(float), **parameters)
         for name in node.outputs:
             output(name, values[name])
+    if any(isinstance(each.op, CallHost) for each in tape.nodes):
+        raise NotExportable("that runs Python for each batch")
     graph = tape.graph().rewritten(_ungrouped).rewritten(_lowered)
     read = {source.op.name for each in graph.nodes for source in each.inputs if isinstance(source.op, ops.Input)}
     if RANDOM_KEY in read - sources.keys():
