@@ -15,7 +15,7 @@ from flowlayers.errors import SettingError
 @click.command()
 @click.argument("job")
 @click.option("--data", metavar="PATH", help="For the job's build function; or where a Caffe or SINGA job's data is.")
-@click.option("--weights", metavar="FILE", help="Start from these weights.")
+@click.option("--weights", metavar="FILE", help="Start from these weights, or go on from a Caffe .solverstate.")
 @click.option("--steps", type=click.IntRange(1), help="The number of updates.")
 @hardware
 @click.option("--seed", type=click.IntRange(0), help="For the first weights, dropout, and the training stream.")

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from flowlayers.backends.cpu.device import Cpu
 from flowlayers.compiler.device import Device
-from flowlayers.errors import ModelFileError
+from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.model.model import Model
 from flowlayers.net.ranks import Ranks
 from flowlayers.training.job import Hooks, Job
+from flowlayers.training.job_settings import total_steps
 from flowlayers.training.progress import Callback, Progress
+from flowlayers.training.run_state import RunState
 
 _log = logging.getLogger("flowlayers")
 
@@ -41,6 +45,29 @@ class SnapshotPolicy:
                     return
 
 
+@dataclass(frozen=True)
+class OptimizerState:
+    """How far a foreign run got, as the file `path` says. `arrays` has the optimizer's state by kind and parameter."""
+
+    path: Path
+    step: int
+    arrays: Mapping[tuple[str, str], np.ndarray]
+
+    def restore(self, state: RunState) -> None:
+        job, model = state.job, state.model
+        if self.step >= total_steps(job):
+            raise SettingError(
+                f"{self.path}: is at iteration {self.step}, and the job ends at {total_steps(job)}; "
+                "raise max_iter or --steps to go on"
+            )
+        metadata = model.training_state()[1]
+        metadata["counters"][f"{type(job.optimizer).__name__} updates"] = self.step
+        arrays = {f"optimizer:{kind}:{name}": values for (kind, name), values in self.arrays.items()}
+        model.load_training_state(arrays, metadata)
+        # The step counts as concluded, so that its snapshot, which is being read, is not written again.
+        model.step, state.concluded = self.step, True
+
+
 @dataclass(frozen=True, kw_only=True)
 class ImportedJob(Job):
     hooks: ImportedHooks
@@ -58,6 +85,13 @@ class ImportedHooks(Hooks):
     gpu: int = 0
     workers: int = 1
     """The number of ranks that the file is written for."""
+    resumed: OptimizerState | None = None
+
+    def on_start(self, state: RunState) -> str:
+        if self.resumed is None:
+            return ""
+        self.resumed.restore(state)
+        return f"; going on from {self.resumed.path}, after step {self.resumed.step}"
 
     def callbacks(self, folder: Path | None) -> Sequence[Callback]:
         def save(progress: Progress) -> None:

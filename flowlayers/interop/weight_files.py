@@ -42,7 +42,7 @@ def read_weights(
     """
     values: dict[str, np.ndarray] = {}
     for path in map(Path, paths):
-        if path.suffix == ".solverstate":
+        if path.name.endswith((".solverstate", ".solverstate.h5")):
             raise ModelFileError(f"{path}: holds a solver's history and no weights; give the .caffemodel beside it")
         kind = format_of(path)
         if kind == "safetensors":

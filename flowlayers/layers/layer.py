@@ -147,7 +147,7 @@ def overrides(layer: Layer, method: str) -> bool:
 def derivative_of(layer: Layer, formula: str, derivative: str) -> Callable[..., Any]:
     """The layer's method `derivative`. One that a built-in layer wrote does not hold for a subclass's own `formula`."""
     first, *others = (kind for kind in type(layer).__mro__ if derivative in vars(kind))
-    is_outdated = overrides(layer, formula) and _is_built_in(first) and first in REGISTRY.values()
+    is_outdated = overrides(layer, formula) and _is_built_in(first) and first in _BUILT_IN.values()
     return getattr(others[0] if is_outdated else first, derivative)
 
 
@@ -218,14 +218,36 @@ def parameter_fields(layer: Layer) -> list[str]:
 
 
 REGISTRY: dict[str, type[Layer]] = {}
+"""The registered layers by the name of their class. A user's class takes over any name that is not reserved."""
+_BUILT_IN: dict[str, type[Layer]] = {}
+_RESERVED = """
+    Accuracy Add BatchNorm Bias Binarize Concat ContrastiveLoss Convolution Crop Deconvolution Dropout EuclideanLoss
+    FeatureMemory FeatureSum Flatten Identity InnerProduct LRN LocallyConnected Maximum Multiply PReLU Pad Pooling
+    Power Probe RBM RangeLookup ReLU Reshape Scale Sigmoid SigmoidCrossEntropyLoss Slice Softmax SoftmaxLoss Split
+    StopGradient Subtract SumLoss Tanh Threshold Upsample
+""".split()  # noqa: SIM905
+"""Users may have given any other name to layers of their own, so in files the other built-in layers have a prefix."""
+_PREFIX = "flowlayers."
 
 Kind = TypeVar("Kind", bound=type[Layer])
 
 
 def register(kind: Kind) -> Kind:
     """A class decorator that lets model files hold the layer, under the name of its class."""
-    known = REGISTRY.get(kind.__name__)
-    if known and known.__module__ != kind.__module__ and _is_built_in(known):
+    if _is_built_in(kind):
+        _BUILT_IN[name_in_files(kind)] = kind
+        REGISTRY.setdefault(kind.__name__, kind)
+    elif kind.__name__ in _RESERVED:
         raise SettingError(f"{kind.__name__} is the name of a built-in layer; give the class another")
-    REGISTRY[kind.__name__] = kind
+    else:
+        REGISTRY[kind.__name__] = kind
     return kind
+
+
+def name_in_files(kind: type[Layer]) -> str:
+    return _PREFIX + kind.__name__ if _is_built_in(kind) and kind.__name__ not in _RESERVED else kind.__name__
+
+
+def types_in_files() -> dict[str, type[Layer]]:
+    """The layers that a model file can hold, by the name that it gives them."""
+    return {name_in_files(kind): kind for kind in REGISTRY.values()} | _BUILT_IN

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.errors import ModelFileError
-from flowlayers.layers.layer import REGISTRY, Layer, as_list
+from flowlayers.layers.layer import Layer, as_list, name_in_files, types_in_files
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
@@ -39,7 +39,8 @@ def describe(net: Net) -> dict[str, Any]:
 
 
 def rebuild(description: dict[str, Any]) -> Net:
-    if missing := sorted({node["type"] for node in description["nodes"] if "type" in node} - REGISTRY.keys()):
+    types = types_in_files()
+    if missing := sorted({node["type"] for node in description["nodes"] if "type" in node} - types.keys()):
         raise ModelFileError(f"needs the layer types {', '.join(missing)}; first import the module that registers them")
     values: dict[str, Any] = {entry["name"]: Input(**entry) for entry in description["inputs"]}
     parameters = {name: Parameter(name=name, **settings) for name, settings in description["parameters"].items()}
@@ -55,7 +56,7 @@ def rebuild(description: dict[str, Any]) -> Net:
         else:
             settings = {field: _from_json(value) for field, value in entry["settings"].items()}
             learned = {field: parameters[key] for field, key in entry["parameters"].items()}
-            layer = layers[name] = REGISTRY[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
+            layer = layers[name] = types[entry["type"]](name=name, **settings, **learned)  # type: ignore[arg-type]
         outputs = as_list(layer(*(values[source] for source in entry["inputs"]), name=name))
         values.update(zip(LayerNode(name, layer, (), {}).outputs, outputs, strict=True))
         if len(values) > MOST_NAMED_VALUES:
@@ -64,8 +65,8 @@ def rebuild(description: dict[str, Any]) -> Net:
 
 
 def _describe_layer(node: LayerNode) -> dict[str, Any]:
-    kind = type(node.layer).__name__
-    if kind not in REGISTRY or REGISTRY[kind].__module__ != type(node.layer).__module__:
+    kind, types = name_in_files(type(node.layer)), types_in_files()
+    if kind not in types or types[kind].__module__ != type(node.layer).__module__:
         raise ModelFileError(f"{node.name}: a model file cannot hold a {kind} until its class has @fl.layers.register")
     learned = {field: name for field, name in node.parameters.items() if hasattr(node.layer, field)}
     try:

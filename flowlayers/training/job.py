@@ -99,6 +99,10 @@ class Hooks:
         """Returns callbacks to run before the job's own."""
         return ()
 
+    def on_start(self, state: RunState) -> str:
+        """Runs on every rank once a new run has its weights. Returns a note for the run's first message."""
+        return ""
+
     def on_finish(self, model: Model, folder: Path | None) -> None:
         """Runs on rank 0, after the final model has been saved."""
 
@@ -136,7 +140,7 @@ def run_on(ranks: Ranks, job: Job, options: RunOptions) -> Model:
         )
         model = _new_model(job, ranks, device)
         state = RunState(job, model)
-        start_note = _load_start(state, folder if resume else None)
+        start_note = _load_start(state, folder if resume else None, hooks)
         stream = model.device_stream(job.train)
         batches = stack.enter_context(stream.run(epochs=None, workers=threads, start=state.position))
         sinks = []
@@ -175,7 +179,7 @@ def _new_model(job: Job, ranks: Ranks, device: Device) -> TrainingModel:
     return model
 
 
-def _load_start(state: RunState, resume_from: Path | None) -> str:
+def _load_start(state: RunState, resume_from: Path | None, hooks: Hooks) -> str:
     """Loads the newest checkpoint, or else the job's initial weights. Returns a note for the run's first message."""
     job, model, ranks = state.job, state.model, state.model.ranks
     note = ""
@@ -186,6 +190,7 @@ def _load_start(state: RunState, resume_from: Path | None) -> str:
         note += "; no checkpoint to resume from, so from the start"
     if job.weights is not None:
         note += f"; {model.load_weights(job.weights, partial=job.partial)}"
+    note += hooks.on_start(state)
     if ranks.size > 1:
         hashes = {
             f"first values of {name}": hashlib.blake2b(values.tobytes(), digest_size=4).hexdigest()

@@ -122,8 +122,10 @@ class Loop:
         """Logs the training metrics and runs the evaluations that are due at this step, unless already logged."""
         job, state, step = self._job, self._state, self._model.step
         written = {line["phase"] for line in self._history.at(step)}
-        if step and (last or step % job.log_every == 0) and "train" not in written:
-            self._record("train", self._model.take_metrics(), rate=state.rate)
+        # A run that takes over from a foreign one has no metrics at its first step.
+        is_due = step and (last or step % job.log_every == 0) and "train" not in written
+        if is_due and (metrics := self._model.take_metrics()):
+            self._record("train", metrics, rate=state.rate)
         if state.average and step:
             state.average.snapshot_if_needed(
                 lambda at: (last and at == step) or at == self._steps or bool(phases_due(job, at))

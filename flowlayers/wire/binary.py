@@ -82,6 +82,11 @@ _WEIGHTS = build_messages(
             Field("layers", 2, "V1Layer", True),
             Field("layer", 100, "Layer", True),
         ],
+        "SolverState": [
+            Field("iter", 1, "int32"),
+            Field("learned_net", 2, "bytes"),
+            Field("history", 3, "CaffeBlob", True),
+        ],
         "SingaBlob": [Field("shape", 1, "int32", repeated=True), Field("data", 2, "bytes", repeated=True)],
         "Checkpoint": [
             Field("id", 2, "int32", repeated=True),
@@ -96,6 +101,7 @@ _WEIGHTS = build_messages(
 _MOST_AXES = 32
 
 CaffeModel = _WEIGHTS["CaffeModel"]
+CaffeSolverState = _WEIGHTS["SolverState"]
 Checkpoint = _WEIGHTS["Checkpoint"]
 
 

@@ -8,12 +8,14 @@ _FILLED = "num_output:uint32 bias_term:bool=true weight_filler:Filler bias_fille
 
 _BLOCKS = {
     "accuracy_param": "top_k:uint32=1 axis:int32=1 ignore_label:int32",
+    "argmax_param": "out_max_val:bool top_k:uint32=1 axis:int32",
     "batch_norm_param": "use_global_stats:bool moving_average_fraction:double=0.999 eps:double=1e-5",
     "bias_param": "axis:int32=1 num_axes:int32=1 filler:Filler",
     "concat_param": "axis:int32=1 concat_dim:uint32=1",
     "contrastive_loss_param": "margin:double=1 legacy_version:bool",
     "convolution_param": f"""{_FILLED} kernel_size:uint32* stride:uint32* pad:uint32* dilation:uint32* {_SIDES}
         group:uint32=1 axis:int32=1 engine:Engine force_nd_im2col:bool""",
+    "crop_param": "axis:int32=2 offset:uint32*",
     "data_param": f"""source:string batch_size:uint32 backend:Backend prefetch:uint32=4 rand_skip:uint32
         force_encoded_color:bool {_OLD_TRANSFORM}""",
     "dropout_param": "dropout_ratio:double=0.5",
@@ -39,6 +41,20 @@ _BLOCKS = {
     "threshold_param": "threshold:double",
     "transform_param": f"{_OLD_TRANSFORM} mean_value:double* force_color:bool force_gray:bool",
 }
+_BLOCKS |= {  # These are the settings of layer types that only forks have.
+    "detection_output_param": """num_classes:uint32 share_location:bool=true background_label_id:int32 nms_param:Nms
+        code_type:Coding variance_encoded_in_target:bool keep_top_k:int32=-1 confidence_threshold:double clip:bool
+        save_output_param:SaveOutput visualize:bool visualize_threshold:double save_file:string""",
+    "interp_param": "height:int32 width:int32 zoom_factor:int32=1 shrink_factor:int32=1 pad_beg:int32 pad_end:int32",
+    "norm_param": "across_spatial:bool=true scale_filler:Filler channel_shared:bool=true eps:double=1e-10",
+    "permute_param": "order:uint32*",
+    "prior_box_param": """min_size:double* max_size:double* aspect_ratio:double* flip:bool=true clip:bool
+        variance:double* img_size:uint32 img_h:uint32 img_w:uint32 step:double step_h:double step_w:double
+        offset:double=0.5""",
+    "shuffle_channel_param": "group:uint32=1",
+    "upsample_param": """scale:uint32=2 scale_h:uint32 scale_w:uint32 pad_out_h:bool pad_out_w:bool upsample_h:uint32
+        upsample_w:uint32""",
+}
 _FORK_FIELDS = {
     "batch_norm_param": "scale_bias:bool use_weight_bias:bool",
     "convolution_param": "hole:uint32=1 hole_h:uint32=1 hole_w:uint32=1 relu:bool",
@@ -63,6 +79,9 @@ SCHEMA = TextSchema(
         "Shape": "dim:int64*",
         "Filler": """type:string=constant value:double min:double max:double=1 mean:double std:double=1 sparse:int32=-1
             variance_norm:Fan""",
+        "Nms": "nms_threshold:double=0.3 top_k:int32=-1 eta:double=1",
+        "SaveOutput": """output_directory:string output_name_prefix:string output_format:string label_map_file:string
+            name_size_file:string num_test_image:uint32""",
         "param": "name:string lr_mult:double=1 decay_mult:double=1 share_mode:Sharing",
         "Rule": "phase:Phase min_level:int32 max_level:int32 stage:string* not_stage:string*",
         "State": "phase:Phase level:int32 stage:string*",
@@ -82,6 +101,7 @@ SCHEMA = TextSchema(
     },
     {
         "Backend": "LEVELDB=0 LMDB=1",
+        "Coding": "CORNER=1 CENTER_SIZE=2 CORNER_SIZE=3",
         "Engine": "DEFAULT=0 CAFFE=1 CUDNN=2 LIBDNN MKL2017 MKLDNN",
         "Fan": "FAN_IN=0 FAN_OUT=1 AVERAGE=2",
         "Format": "BINARYPROTO=1 HDF5=0",

@@ -10,8 +10,23 @@ import numpy as np
 def train(solver_path, steps):
     """Writes initial.caffemodel and final.caffemodel, and gives the total loss of each step's last batch."""
     solver = caffe.get_solver(solver_path)
+    solver.net.save("initial.caffemodel")
+    return follow(solver, steps)
+
+
+def resume(solver_path, steps, state):
+    """Writes a snapshot after so many steps. A new solver restores its `state`, and takes as many again."""
+    first = caffe.get_solver(solver_path)
+    first.step(int(steps))
+    first.snapshot()
+    del first
+    solver = caffe.get_solver(solver_path)
+    solver.restore(state)
+    return follow(solver, steps)
+
+
+def follow(solver, steps):
     net, losses = solver.net, []
-    net.save("initial.caffemodel")
     for _ in range(int(steps)):
         solver.step(1)
         weights = net.blob_loss_weights
@@ -31,4 +46,4 @@ def predict(prototxt, weights, inputs):
 
 
 if __name__ == "__main__":
-    print(json.dumps({"train": train, "predict": predict}[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps({"train": train, "resume": resume, "predict": predict}[sys.argv[1]](*sys.argv[2:])))

@@ -13,6 +13,7 @@ from flowlayers import layers
 from flowlayers.errors import ModelFileError, NetError
 from flowlayers.files import read_bytes, write_bytes
 from flowlayers.interop.net_builder import foreign_name
+from flowlayers.layers.from_caffe import Normalize
 from flowlayers.model.net import Net
 from flowlayers.net.node import LayerNode
 from flowlayers.tensor.shapes import Shape
@@ -102,7 +103,7 @@ def _type(node: LayerNode) -> str | None:
         return None if layer.transposed else "Convolution"
     if isinstance(layer, layers.RBM):
         return "InnerProduct"
-    return type(layer).__name__ if type(layer) in (*_TYPES, layers.BatchNorm) else None
+    return type(layer).__name__ if type(layer) in (*_TYPES, layers.BatchNorm, Normalize) else None
 
 
 def _without_leading_ones(shape: Shape) -> Shape:

@@ -56,7 +56,7 @@ def may_change_result(stray: UnknownField, states: Sequence[Any], training: bool
         return False
     if stray.owner is layer:
         return bool(_CHANGES_LAYER.fullmatch(name))
-    if blocks[-1] in ("Filler", "param") and not training:
+    if blocks[-1] == "SaveOutput" or (blocks[-1] in ("Filler", "param") and not training):
         return False
     return not _HARMLESS.fullmatch(name)
 

@@ -9,93 +9,25 @@ from typing import Any
 from flowlayers import layers
 from flowlayers.errors import NetError
 from flowlayers.interop.caffe.data_layers import BLOCKS
+from flowlayers.interop.caffe.fork_layers import FORK_TYPES
 from flowlayers.interop.caffe.parameters import Parameters
-from flowlayers.interop.caffe.prototxt import layer_key, warn_of_other_blocks
+from flowlayers.interop.caffe.prototxt import layer_key
+from flowlayers.interop.caffe.translator import LOSSES, Translator
 from flowlayers.interop.documents import Notices, problems_by_type
 from flowlayers.interop.net_builder import NetBuilder, Step, Value, merge_phases
-from flowlayers.layers.layer import as_list
-from flowlayers.layers.wiring import Input
+from flowlayers.layers.from_caffe import CaffeArgMax, PoolingMask
 from flowlayers.model.net import Net
 from flowlayers.tensor.shapes import Shape
-from flowlayers.wire.text import given, word
+from flowlayers.wire.text import word
 
-LOSSES = ("SoftmaxWithLoss", "EuclideanLoss", "SigmoidCrossEntropyLoss", "ContrastiveLoss")
 _NORMALIZATIONS = {"VALID": "valid", "FULL": "all", "BATCH_SIZE": "batch", "NONE": "none"}
 _POOLS = {"MAX": "max", "AVE": "average"}
-
-
-class Translator:
-    """Translates steps. Calling it with a step and its bottoms adds our layers to the net, and returns the tops."""
-
-    def __init__(self, builder: NetBuilder, parameters: Parameters, notices: Notices) -> None:
-        self.add, self.notices, self._parameters = builder.add, notices, parameters
-        self.batch_norms: dict[object, layers.BatchNorm] = {}
-        self.step: Step
-        self._blobs = 0
-        self._blob_owners: dict[tuple[str, str], Step] = {}
-
-    def __call__(self, step: Step, *bottoms: Value) -> Sequence[Value]:
-        self.step, self._blobs, layer = step, 0, step.spec
-        translate, (fewest, most), *blocks = TYPES[layer.type]
-        self.require(fewest <= len(bottoms) <= most, f"a {layer.type} layer cannot take {len(bottoms)} bottoms")
-        self.require(len(layer.propagate_down) in (0, len(bottoms)), "needs a propagate_down for each bottom, or none")
-        self.require(len(layer.loss_weight) in (0, len(layer.top) or 1), "needs a loss_weight for each top, or none")
-        warn_of_other_blocks(layer, blocks, self.notices)
-        passed = [
-            value if passes or isinstance(value.symbol, Input) else self.add(layers.StopGradient(), value, role="stop")
-            for value, passes in zip(bottoms, layer.propagate_down or [True] * len(bottoms), strict=True)
-        ]
-        tops = as_list(translate(self, *(getattr(layer, block) for block in blocks), *passed))
-        blobs = 3 if layer.type == "BatchNorm" else self._blobs
-        self.require(len(layer.param) <= blobs, f"has {len(layer.param)} param blocks, but {blobs} parameters")
-        if blobs and any(self._blob_owners.setdefault((phase, step.name), step) is not step for phase in step.specs):
-            raise NetError(f"two layers with parameters are named {step.name!r}; weights go by name, so rename one")
-        for at, (top, weight) in enumerate(zip(tops, layer.loss_weight, strict=False)):
-            if weight and not (at == 0 and layer.type in LOSSES):
-                self.add(layers.SumLoss(scale=weight), top, role="loss")
-        return tops
-
-    @property
-    def loss_weight(self) -> float:
-        return next(iter(self.step.spec.loss_weight), 1.0)
-
-    def learned(self, field: str, block: Any, filler: str, start: float | None = None) -> Any:
-        """Returns the Parameter for the layer's next blob. It starts at `start` unless `block` sets the filler."""
-        self._blobs += 1
-        start = None if block.HasField(filler) else start
-        return self._parameters.of(self.step.spec, self._blobs - 1, field, getattr(block, filler), start)
-
-    def weight_and_bias(self, block: Any) -> dict[str, Any]:
-        self.require(block.num_output > 0, "needs a num_output")
-        weight = self.learned("weight", block, "weight_filler")
-        return {"weight": weight, "bias": block.bias_term and self.learned("bias", block, "bias_filler")}
-
-    def require(self, condition: bool, message: str) -> None:
-        if not condition:
-            raise NetError(f"{self.step.name}: {message}")
-
-    def axis(self, x: Value, axis: int) -> int:
-        self.require(-len(x.shape) <= axis < len(x.shape), f"has no axis {axis} in {x.name}, which is {x.shape}")
-        return axis % len(x.shape)
-
-    def sides(self, block: Any, field: str, default: int | None) -> Any:
-        """Returns (height, width) from `field`, or from its _h and _w forms."""
-        stem, written = field.removesuffix("_size"), given(block)
-        if f"{stem}_h" in written or f"{stem}_w" in written:
-            self.require(field not in written, f"takes {field} or {stem}_h and {stem}_w, not both")
-            return getattr(block, f"{stem}_h"), getattr(block, f"{stem}_w")
-        self.require(field in written or default is not None, f"needs a {field}")
-        value = getattr(block, field) if field in written else default
-        values = [value] if isinstance(value, int) else list(value or ())
-        self.require(len(values) <= 2, f"has {len(values)} {field} values, but only 2-D images are supported")
-        return values[0], values[-1]
 
 
 def _windowed(kind: type[layers.Convolution | layers.Deconvolution]) -> Callable[..., Value]:
     def translate(to: Translator, block: Any, *bottoms: Value) -> Any:
         to.require(to.axis(bottoms[0], block.axis) == 1, f"axis {block.axis} is not supported; channels must be axis 1")
-        fields = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
-        sizes = [to.sides(block, field, default) for field, default in fields.items()]
+        sizes = to.windows(block)
         layer = kind(block.num_output, *sizes, groups=block.group, **to.weight_and_bias(block))  # type: ignore[misc]
         return [to.add(layer, x) for x in bottoms]
 
@@ -109,12 +41,22 @@ def _pooling(to: Translator, block: Any, x: Value) -> Any:
     if block.global_pooling:
         plain = to.sides(block, "kernel_size", 0) == pad == (0, 0) and stride == (1, 1)
         to.require(plain, "global_pooling takes no kernel, stride or pad")
-        return to.add(layers.Pooling(kind, "global"), x)
+        return _pooled(to, x, kind, "global")
     kernel, ceil = to.sides(block, "kernel_size", None), word(block, "round_mode") == "CEIL"
-    y = to.add(layers.Pooling(kind, kernel, stride, pad, "ceil" if ceil else "floor"), x)
-    if ceil and y.shape[2:] != pooled_size(x.shape[2:], kernel, stride, pad):
+    tops = _pooled(to, x, kind, kernel, stride, pad, "ceil" if ceil else "floor")
+    if ceil and tops[0].shape[2:] != pooled_size(x.shape[2:], kernel, stride, pad):
         to.notices.warn(f"{to.step.name}: leaves out a last window that Caffe lays wholly outside the image")
-    return y
+    return tops
+
+
+def _pooled(to: Translator, x: Value, *settings: Any) -> list[Value]:
+    """Adds the pooling, and for a second top the places of its maxima."""
+    layer = layers.Pooling(*settings)
+    tops = [to.add(layer, x)]
+    if len(to.step.tops) > 1:
+        tops.append(to.add(PoolingMask(*settings), x, role="mask"))
+        to.masks[tops[1].name] = layer, x
+    return tops
 
 
 def pooled_size(
@@ -226,6 +168,15 @@ def _concat(to: Translator, block: Any, *bottoms: Value) -> Any:
     return to.add(layers.Concat(block.concat_dim if block.HasField("concat_dim") else block.axis), *bottoms)
 
 
+def _crop(to: Translator, block: Any, x: Value, like: Value) -> Any:
+    offset = tuple(block.offset) if len(block.offset) > 1 else next(iter(block.offset), 0)
+    return to.add(layers.Crop(offset=offset, axis=block.axis), x, like)
+
+
+def _argmax(to: Translator, block: Any, x: Value) -> Any:
+    return to.add(CaffeArgMax(block.axis if block.HasField("axis") else None, block.top_k, block.out_max_val), x)
+
+
 def _reshape(to: Translator, block: Any, x: Value) -> Any:
     first = block.axis if block.axis >= 0 else len(x.shape) + block.axis + 1
     stop = len(x.shape) if block.num_axes == -1 else first + block.num_axes
@@ -312,11 +263,13 @@ _ONE, _TWO, _ANY = (1, 1), (2, 2), (1, math.inf)
 
 TYPES: dict[str, tuple[Any, ...]] = {
     "Accuracy": (_accuracy, _TWO, "accuracy_param"),
+    "ArgMax": (_argmax, _ONE, "argmax_param"),
     "BatchNorm": (_batch_norm, _ONE, "batch_norm_param"),
     "Bias": (_bias, (1, 2), "bias_param"),
     "Concat": (_concat, _ANY, "concat_param"),
     "ContrastiveLoss": (_contrastive_loss, (3, 3), "contrastive_loss_param"),
     "Convolution": (_windowed(layers.Convolution), _ANY, "convolution_param"),
+    "Crop": (_crop, _TWO, "crop_param"),
     "Deconvolution": (_windowed(layers.Deconvolution), _ANY, "convolution_param"),
     "Dropout": (_dropout, _ONE, "dropout_param"),
     "Eltwise": (_eltwise, (2, math.inf), "eltwise_param"),
@@ -339,6 +292,7 @@ TYPES: dict[str, tuple[Any, ...]] = {
     "Split": (lambda to, x: [x] * len(to.step.tops), _ONE),
     "TanH": (_plain(lambda block: layers.Tanh()), _ONE, "tanh_param"),
     "Threshold": (_plain(lambda block: layers.Binarize(block.threshold)), _ONE, "threshold_param"),
+    **FORK_TYPES,
 }
 """For each type: its translation, the fewest and the most bottoms, and the blocks of settings that it is given."""
 
@@ -358,7 +312,7 @@ def build_net(layers: Mapping[str, Sequence[Any]], inputs: Mapping[str, Mapping[
         if step.spec.type != "Silence" and (read := weighted.intersection(step.bottoms)):
             raise NetError(f"{step.name}: reads the loss {read.pop()!r}, which works only if its loss_weight is 1")
     builder = NetBuilder(steps, inputs)
-    return builder.build(Translator(builder, Parameters(steps), notices), _is_metric)
+    return builder.build(Translator(TYPES, builder, Parameters(steps), notices), _is_metric)
 
 
 def _step(layer: Any) -> Step:

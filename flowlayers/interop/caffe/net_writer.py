@@ -13,6 +13,7 @@ from flowlayers.interop.inference_graph import InferenceGraph, NotExportable
 from flowlayers.interop.net_builder import foreign_name
 from flowlayers.layers.arithmetic import coefficients_of
 from flowlayers.layers.convolution import windows_of
+from flowlayers.layers.from_caffe import CaffeArgMax
 from flowlayers.layers.pooling import pooling_windows
 from flowlayers.model.net import Net
 from flowlayers.net.node import LayerNode
@@ -185,6 +186,8 @@ def _slice(to: _Writer, layer: layers.Slice) -> None:
 
 
 def _crop(to: _Writer, layer: layers.Crop) -> None:
+    if len(to.x) != 4 or to.x[:2] != to.y[:2]:
+        raise NotExportable("that cuts other axes than an image's height and width")
     del to.add("Split").bottom[1:]
     to.unused_tops += to.node.inputs[1:]
     starts = (layer.reach(axis, (0, 0), to.x, to.y)[0] for axis in (0, 1))
@@ -193,6 +196,9 @@ def _crop(to: _Writer, layer: layers.Crop) -> None:
 
 _TYPES: dict[type, Callable[[_Writer, Any], Any]] = {
     **dict.fromkeys((layers.Identity, layers.StopGradient, layers.Probe, layers.Split), lambda to, _: to.add("Split")),
+    CaffeArgMax: lambda to, layer: to.add(
+        "ArgMax", "argmax_param", axis=layer.axis, top_k=layer.top_k, out_max_val=layer.values
+    ),
     layers.Add: _eltwise("SUM"),
     layers.BatchNorm: _batch_norm,
     layers.Bias: lambda to, layer: to.add("Bias", "bias_param", axis=layer.axis, num_axes=layer.axes),

@@ -16,7 +16,7 @@ from flowlayers.wire.text import given, word
 _V1_REGULAR = """ACCURACY CONCAT CONTRASTIVE_LOSS CONVOLUTION DATA DECONVOLUTION DROPOUT ELTWISE EUCLIDEAN_LOSS FLATTEN
     IMAGE_DATA INNER_PRODUCT POOLING POWER SIGMOID SIGMOID_CROSS_ENTROPY_LOSS SILENCE SLICE SOFTMAX SPLIT THRESHOLD"""
 _V1_TYPES = {kind: kind.title().replace("_", "") for kind in _V1_REGULAR.split()}
-_V1_TYPES |= {"SOFTMAX_LOSS": "SoftmaxWithLoss", "RELU": "ReLU", "TANH": "TanH"}
+_V1_TYPES |= {"SOFTMAX_LOSS": "SoftmaxWithLoss", "RELU": "ReLU", "TANH": "TanH", "ARGMAX": "ArgMax"}
 _IMPLEMENTATION_CHOICES = ("engine", "force_nd_im2col", "stable_prod_grad")
 _OLD_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
 

@@ -12,6 +12,7 @@ from flowlayers.interop.caffe.data_layers import BLOCKS, feed_of, is_leveldb
 from flowlayers.interop.caffe.forks import honour_fork_fields, may_change_result
 from flowlayers.interop.caffe.net_reader import build_net, unsupported
 from flowlayers.interop.caffe.prototxt import active, layers_of, read_net, state_of, trains
+from flowlayers.interop.caffe.solverstate import SolverState, is_solverstate
 from flowlayers.interop.data_paths import DataPaths
 from flowlayers.interop.documents import Document, Notices, error_prefix, raise_if_unsupported, read_document
 from flowlayers.interop.feeds import batch_shapes, stream_of
@@ -90,6 +91,14 @@ def read_solver(path: Path, paths: DataPaths, weights: Sequence[Path], settings:
             layers["test"], shapes["test"] = list(layers.values())[1], list(shapes.values())[1]
         net = build_net(layers, shapes, notices)
     files = weights or [Path(name.strip()) for entry in solver.weights for name in entry.split(",")]
+    state = None
+    if any(map(is_solverstate, files)):
+        if len(files) > 1:
+            raise SettingError(f"{path}: a .solverstate names its own weights, so give no other file with it")
+        state = SolverState.read(files[0])
+        files = [state.weights_file()]
+    values = read_matching_weights(net, files) if files else None
+    resumed = state.for_optimizer(optimizer, net, layers["train"], files[0]) if state else None
     train, first_test = streams.pop("train"), 0 if solver.test_initialization else solver.test_interval
     return ImportedJob(
         net,
@@ -102,12 +111,13 @@ def read_solver(path: Path, paths: DataPaths, weights: Sequence[Path], settings:
         accumulate=solver.iter_size,
         log_every=solver.display if solver.display > 0 else 100,
         seed=seed,
-        weights=read_matching_weights(net, files) if files else None,
+        weights=values,
         partial=True,
         hooks=ImportedHooks(
             snapshots=_snapshot_policy(path, solver),
             mode=word(solver, "solver_mode") if solver.HasField("solver_mode") else None,
             gpu=solver.device_id,
+            resumed=resumed,
         ),
     )
 
