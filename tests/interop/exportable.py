@@ -2,6 +2,7 @@
 
 import flowlayers as fl
 from flowlayers import layers as L
+from flowlayers.layers import detection, from_caffe
 
 
 def both(layer):
@@ -14,6 +15,11 @@ def positive(layer):
 
 def on_tokens(layer):
     return lambda x: layer(L.Flatten(1, 2)(x))
+
+
+def unpooled(x):
+    mask = from_caffe.PoolingMask("max", 2, rounding="ceil")(x)
+    return from_caffe.Unpool(2)(L.Pooling("max", 2, rounding="ceil")(x), mask, x)
 
 
 FOR_CAFFE = {
@@ -79,6 +85,7 @@ ONLY_FOR_ONNX = {
         on_tokens(L.Attention(3, causal=True, qkv_bias=False)),
         on_tokens(lambda x: L.Attention(1)(x, L.Prepend()(x))),
     ],
+    "CaffeArgMax": [from_caffe.CaffeArgMax(top_k=2, values=True), from_caffe.CaffeArgMax(1, values=True)],
     "Clip": [L.Clip(0, 1), L.Clip(-0.5), L.Clip(high=0.5)],
     "DropPath": [L.DropPath(0.5)],
     "Embedding": [lambda x: L.Embedding(4, 3)(L.ArgMax()(x))],
@@ -86,6 +93,7 @@ ONLY_FOR_ONNX = {
     "GroupNorm": [L.GroupNorm(1), L.GroupNorm(2), L.GroupNorm(4, bias=False)],
     "HardSigmoid": [lambda x: L.HardSigmoid()(L.Power(scale=3)(x))],
     "HardSwish": [lambda x: L.HardSwish()(L.Power(scale=3)(x))],
+    "Interp": [from_caffe.Interp(zoom=2, trim=(1, 0))],
     "LayerNorm": [
         L.LayerNorm(),
         L.LayerNorm(axis=1),
@@ -93,7 +101,10 @@ ONLY_FOR_ONNX = {
         L.LayerNorm(axis=1, axes=2, weight=False),
     ],
     "MatMul": [lambda x: L.MatMul()(x, L.Permute((0, 1, 3, 2))(L.Convolution(1, 1)(x)))],
+    "Normalize": [from_caffe.Normalize(), from_caffe.Normalize(record=False, shared=False)],
     "Permute": [L.Permute((0, 2, 3, 1))],
+    "PoolingMask": [from_caffe.PoolingMask("max", 3, 2, 1)],
+    "PriorBox": [both(detection.PriorBox(((2, 3), (4, 1))))],
     "Prepend": [on_tokens(L.Prepend(2))],
     "Resize": [
         *(
@@ -106,7 +117,9 @@ ONLY_FOR_ONNX = {
         L.Resize(scale=1.3),
     ],
     "RMSNorm": [L.RMSNorm(), L.RMSNorm(axis=1, weight=False)],
+    "ShuffleChannel": [from_caffe.ShuffleChannel(2)],
     "SiLU": [L.SiLU()],
+    "Unpool": [unpooled],
     "Add": [lambda x: L.Add()(x, L.InnerProduct(1, per_pixel=True)(x))],
     "FeatureSum": [L.FeatureSum(), L.FeatureSum(0.75, mean=True)],
     "InnerProduct": [L.InnerProduct(3, per_pixel=True, transposed=True)],

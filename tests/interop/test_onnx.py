@@ -7,6 +7,7 @@ import pytest
 import flowlayers as fl
 from flowlayers import layers as L
 from flowlayers.errors import ModelFileError
+from flowlayers.layers.detection import DetectionOutput
 from flowlayers.layers.layer import REGISTRY
 from flowlayers.tools.finetune import resnet18
 from tests.interop.exportable import FOR_CAFFE, ONLY_FOR_ONNX, net_of
@@ -38,10 +39,10 @@ def test_onnxruntime_matches_a_layer_at_any_batch_size(name, tmp_path):
             close(theirs, ours)
 
 
-def test_every_built_in_layer_that_predicts_is_covered_but_the_one_with_a_memory():
+def test_every_built_in_layer_that_predicts_is_covered_but_those_with_a_memory_or_a_call_to_the_host():
     built_in = {name: kind for name, kind in REGISTRY.items() if kind.__module__.startswith("flowlayers.")}
     left = {name for name, kind in built_in.items() if not issubclass(kind, L.Loss | L.Accuracy)} - set(EXPORTABLE)
-    assert left == {"FeatureMemory"}
+    assert left == {"DetectionOutput", "FeatureMemory"}
 
 
 def test_onnxruntime_matches_resnet18(tmp_path):
@@ -205,6 +206,13 @@ def test_state_and_draws_on_which_no_prediction_depends_do_not_matter(tmp_path):
 
     runtime = exported(fl.Model(fl.Net(Counting()(fl.Input("x", (2,)))), **CPU), tmp_path / "net.onnx")
     close(runtime.run(None, {"x": noise(3, 2)})[0], 2 * noise(3, 2))
+
+
+def test_suppression_of_boxes_is_named_as_work_that_cannot_be_exported(tmp_path):
+    inputs = fl.Input("offsets", (8,)), fl.Input("scores", (6,)), fl.Input("priors", (2, 8))
+    model = fl.Model(fl.Net(DetectionOutput(3, name="boxes")(*inputs)), **CPU)
+    with pytest.raises(ModelFileError, match=r"boxes \(DetectionOutput that runs Python for each batch\)$"):
+        fl.interop.save(model, tmp_path / "net.onnx")
 
 
 def test_layers_that_cannot_be_exported_are_all_named_and_nothing_is_written(tmp_path):

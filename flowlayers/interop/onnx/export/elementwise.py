@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from flowlayers.interop.inference_graph import NotExportable
 from flowlayers.interop.onnx.export.builder import INT64, Builder
+from flowlayers.tensor.elementwise import FUNCTIONS
 from flowlayers.tensor.shapes import BOOL, FLOAT, INT
+from flowlayers.tensor.tensor import Tensor
 
 _OPERATORS = {
     **{name: name.title() for name in ("add", "sqrt", "exp", "log", "tanh", "floor", "erf", "relu", "sigmoid")},
@@ -17,9 +22,16 @@ _LOGIC = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "inver
 _OTHERS = ("not_equal", "to_float", "to_int", "floor_divide", "right_shift")
 
 
-def has_operator(name: str, dtype: np.dtype) -> bool:
-    """Whether `write_function` takes the function. Runtimes find powers of whole numbers in floats, which round."""
-    return name in (*_OPERATORS, *_LOGIC, *_OTHERS) and (name, dtype) != ("power", INT)
+def is_written_directly(name: str) -> bool:
+    """Whether `write_function` takes the function. Any other is written as what `defined` records."""
+    return name in (*_OPERATORS, *_LOGIC, *_OTHERS)
+
+
+def defined(name: str, *arguments: Tensor) -> Any:
+    """Records a function in terms of simpler ones."""
+    if (definition := FUNCTIONS[name].definition) is None:
+        raise NotExportable(f"that uses {name}")
+    return definition(*arguments)
 
 
 def write_function(add: Builder, name: str, dtype: np.dtype, *inputs: str) -> str:

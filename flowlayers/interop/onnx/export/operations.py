@@ -9,7 +9,7 @@ import numpy as np
 from flowlayers.interop.inference_graph import NotExportable
 from flowlayers.interop.onnx.export import pixels, products
 from flowlayers.interop.onnx.export.builder import INT64, Builder
-from flowlayers.interop.onnx.export.elementwise import write_function
+from flowlayers.interop.onnx.export.elementwise import defined, is_written_directly, write_function
 from flowlayers.interop.onnx.export.formulas import Formula, Size, plus, product, times
 from flowlayers.interop.onnx.export.free_batch import Span, spans_of
 from flowlayers.interop.onnx.export.patterns import write_pattern
@@ -17,11 +17,12 @@ from flowlayers.interop.onnx.export.recording import Maxima, Take
 from flowlayers.tensor import image_ops, ops
 from flowlayers.tensor.effects import Output
 from flowlayers.tensor.elementwise import Elementwise
-from flowlayers.tensor.graph import Graph, Node
+from flowlayers.tensor.graph import Graph, Node, Tape
 from flowlayers.tensor.shapes import BOOL, FLOAT, INT
+from flowlayers.tensor.tensor import output, placeholder
 
 
-def write_graph(add: Builder, graph: Graph, inputs: Mapping[str, str]) -> dict[str, str]:
+def write_graph(add: Builder, graph: Graph, inputs: Mapping[str, str], *, patterns: bool = True) -> dict[str, str]:
     """From the ONNX name of each Input to that of each Output. The nodes inside a pattern are left with no reader."""
     names: dict[Node, str] = {}
     outputs = {}
@@ -33,7 +34,8 @@ def write_graph(add: Builder, graph: Graph, inputs: Mapping[str, str]) -> dict[s
             outputs[op.name] = names[node.inputs[0]]
         elif type(op) in _RULES:
             arguments = [names[source] for source in node.inputs]
-            names[node] = write_pattern(add, node, names) or _RULES[type(op)](add, node, op, *arguments)
+            whole = write_pattern(add, node, names) if patterns else None
+            names[node] = whole or _RULES[type(op)](add, node, op, *arguments)
         else:
             raise NotExportable(f"that uses {type(op).__name__}")
     return outputs
@@ -46,6 +48,18 @@ def _constant(add: Builder, node: Node, op: ops.Fill | ops.Constant) -> str:
         return add("Expand", x, list(node.shape)) if node.shape else x
     x = add.constant(values, node.dtype)
     return x if np.shape(values) == node.shape else add("Expand", x, list(node.shape))
+
+
+def _elementwise(add: Builder, node: Node, op: Elementwise, *inputs: str) -> str:
+    if is_written_directly(op.name):
+        return write_function(add, op.name, node.dtype, *inputs)
+    # The definition is recorded on scalars. Its nodes broadcast as the function does, but a pattern needs true shapes.
+    with Tape() as tape:
+        output(
+            "y",
+            defined(op.name, *(placeholder(name, (), x.dtype) for name, x in zip(inputs, node.inputs, strict=True))),
+        )
+    return write_graph(add, tape.graph(), {name: name for name in inputs}, patterns=False)["y"]
 
 
 def _sliced(add: Builder, x: str, shape: Sequence[Size], spans: Sequence[Span]) -> str:
@@ -91,7 +105,7 @@ def _reduce(add: Builder, node: Node, op: ops.Reduce, x: str) -> str:
 _RULES: dict[type, Callable[..., str]] = {
     ops.Fill: _constant,
     ops.Constant: _constant,
-    Elementwise: lambda add, node, op, *inputs: write_function(add, op.name, node.dtype, *inputs),
+    Elementwise: _elementwise,
     ops.Reshape: lambda add, node, op, x: add.reshape(x, node.shape),
     ops.Transpose: lambda add, node, op, x: add.transpose(x, op.axes),
     ops.Broadcast: lambda add, node, op, x: add("Expand", x, list(node.shape)),

@@ -75,8 +75,15 @@ _BY_STATISTICS = [
     ("multiply", _DEVIATION, [_GAIN, _named("gain", ("reshape", _GAIN))]),
 ]
 _LRN_BASE = ("add", "#bias", [("multiply", "#gain", "window"), "window"])
-_POWERS = ("exp", ("subtract", "x", _named("largest", ("max", "x"))))
+_SHIFTED = ("subtract", "x", _named("largest", ("max", "x")))
+_POWERS = ("exp", _SHIFTED)
 _TOTAL = _named("total", ("sum", _POWERS))
+_IS_LARGEST = ("equal", _SHIFTED, 0)
+_TOTAL_LESS_ONE = (
+    "add",
+    _named("total", ("sum", ("where", _IS_LARGEST, ("expm1", _SHIFTED), _POWERS))),
+    ("subtract", _named("ties", ("sum", ("to_float", _IS_LARGEST))), 1),
+)
 _ERF_GATE = ("add", 1, ("erf", [("multiply", "x", math.sqrt(0.5)), ("divide", "x", math.sqrt(2))]))
 _CUBIC = [("multiply", ("multiply", ("multiply", 0.044715, "x"), "x"), "x"), ("multiply", 0.044715, ("power", "x", 3))]
 _TANH_GATE = ("add", 1, ("tanh", ("multiply", math.sqrt(2 / math.pi), ("add", "x", _CUBIC))))
@@ -150,7 +157,8 @@ def _local_response(add: Builder, match: Match) -> str | None:
 def _softmax(operator: str) -> Callable[[Builder, Match], str | None]:
     def write(add: Builder, match: Match) -> str | None:
         axes = match.axes("total")
-        return add(operator, match["x"], axis=axes[0]) if len(axes) == 1 and axes == match.axes("largest") else None
+        is_alike = all(match.axes(key) == axes for key in ("largest", "ties") if key in match.nodes)
+        return add(operator, match["x"], axis=axes[0]) if len(axes) == 1 and is_alike else None
 
     return write
 
@@ -226,7 +234,7 @@ _PATTERNS: list[tuple[Any, Callable[[Builder, Match], str | None]]] = [
     ),
     (_over_root("x", _mean_square("x")), _rms_normalisation),
     (("divide", _POWERS, _TOTAL), _softmax("Softmax")),
-    (("subtract", _POWERS[1], ("log", _TOTAL)), _softmax("LogSoftmax")),
+    (("subtract", _SHIFTED, [("log", _TOTAL), ("log1p", _TOTAL_LESS_ONE)]), _softmax("LogSoftmax")),
     (_product_of(0.5, "x", _ERF_GATE), _gelu),
     (_product_of(0.5, "x", _TANH_GATE), lambda add, match: add("Gelu", match["x"], approximate="tanh", opset=20)),
     (("multiply", "x", ("power", _LRN_BASE, "#exponent")), _local_response),

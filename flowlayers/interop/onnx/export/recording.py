@@ -11,7 +11,7 @@ import numpy as np
 from flowlayers import layers
 from flowlayers.compiler.differentiate import Group
 from flowlayers.interop.inference_graph import NotExportable
-from flowlayers.interop.onnx.export.elementwise import has_operator
+from flowlayers.interop.onnx.export.elementwise import defined
 from flowlayers.layers.call import RANDOM_KEY
 from flowlayers.layers.elementwise import per_channel
 from flowlayers.layers.layer import overrides
@@ -20,7 +20,7 @@ from flowlayers.net.recording import Recording
 from flowlayers.net.topology import Topology
 from flowlayers.tensor import image_ops, ops
 from flowlayers.tensor.effects import CallHost
-from flowlayers.tensor.elementwise import FUNCTIONS, Elementwise
+from flowlayers.tensor.elementwise import Elementwise
 from flowlayers.tensor.graph import Graph, Node, Op, Tape
 from flowlayers.tensor.image_ops import PixelMatrix, Windows
 from flowlayers.tensor.shapes import INT, Shape
@@ -97,10 +97,8 @@ def _lowered(node: Node, inputs: list[Node]) -> Node | None:
     op = node.op
     result: Any
     x: list[Any] = [Tensor(source) for source in inputs]
-    if isinstance(op, Elementwise) and not has_operator(op.name, node.dtype):
-        if (definition := FUNCTIONS[op.name].definition) is None:
-            raise NotExportable(f"that uses {op.name}")
-        result = np.broadcast_to(definition(*x), node.shape)
+    if op == Elementwise("power") and node.dtype == INT:  # Runtimes find these powers in floats, which round.
+        result = np.broadcast_to(defined("power", *x), node.shape)
     elif isinstance(op, image_ops.Resample) and _only_picks(op.matrix):
         result = _picked(x[0], op.matrix.sources).reshape(node.shape)
     elif isinstance(op, ops.Item) and isinstance(pool := inputs[0].op, image_ops.MaxPool):
