@@ -16,7 +16,9 @@ from flowlayers.layers.layer import Span, overrides
 from flowlayers.layers.loss import Loss
 from flowlayers.layers.parameter import Parameter
 from flowlayers.layers.wiring import Input, Output, Use
+from flowlayers.net.indices import indices_of
 from flowlayers.net.node import LayerNode, Variable
+from flowlayers.net.stored import implied_settings
 from flowlayers.tensor.shapes import FLOAT, INT, Shape
 
 
@@ -90,7 +92,9 @@ class Topology:
 
     def _declared_shapes(self) -> dict[str, Shape]:
         batch = max(source.batch_size for source in self.inputs.values())
-        return {name: (batch, *source.shape) for name, source in self.inputs.items()}
+        # The inputs of an ONNX graph need not be of one length.
+        own = {name for node in self.nodes if hasattr(node.layer, "output_names") for name in node.inputs}
+        return {name: (x.batch_size if name in own else batch, *x.shape) for name, x in self.inputs.items()}
 
     def _name_parameters(self) -> None:
         shapes = self._declared_shapes()
@@ -101,7 +105,7 @@ class Topology:
         for node in self.nodes:
             for field, slot in node.slots(shapes).items():
                 given = getattr(node.layer, field, None)
-                settings = given if isinstance(given, Parameter) else Parameter()
+                settings = given if isinstance(given, Parameter) else implied_settings(node.layer, field)
                 identity = given if isinstance(given, Parameter) else (node.layer, field)
                 if identity not in owners:
                     name = owners[identity] = settings.name or f"{node.name}.{field}"
@@ -127,15 +131,15 @@ def check_names(net: Topology, names: Iterable[str]) -> None:
 
 
 def input_types(net: Topology) -> dict[str, np.dtype]:
-    """Each input's type: as declared, or else whole numbers if it is read only as labels, and otherwise floats."""
+    """Each input's type: as declared, or else whole numbers if it is read only as indices, and otherwise floats."""
     types: dict[str, np.dtype] = dict.fromkeys(net.inputs, INT)
+    shapes = net.shapes()
     for node in net.nodes:
-        layer = node.layer
-        takes_labels = isinstance(layer, Classifier) and not (overrides(layer, "forward") or overrides(layer, "value"))
-        ignored = getattr(layer, "ignore_label", None) or 0
-        as_floats = (
-            node.inputs[:1] if takes_labels and validation.is_whole(ignored) and abs(ignored) < 2**31 else node.inputs
-        )
+        indices, as_floats = indices_of(node, shapes), list(node.inputs)
+        if indices and not (overrides(node.layer, "forward") or overrides(node.layer, "value")):
+            ignored = indices.ignored or 0
+            if validation.is_whole(ignored) and abs(ignored) < 2**31:
+                as_floats.remove(indices.source)
         types.update({name: FLOAT for name in as_floats if name in types})
     return {name: types[name] if source.dtype is None else source.dtype for name, source in net.inputs.items()}
 

@@ -19,11 +19,13 @@ def gpu():
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int64])
 def test_batches_stay_valid_while_held_and_bytes_cross_as_bytes(gpu, dtype):
     upload, view = gpu.uploader({"x"}, depth=1), gpu.array((1, 2, 3, 3), order=channels_last(4))
+    whole = gpu.array((1, 2, 3, 3), order=channels_last(4), dtype=np.dtype(np.int32))
     held = [upload({"x": image[None].astype(dtype), "key": "text"}) for image in PIXELS]
     for image, batch in zip(PIXELS, held, strict=True):
-        gpu.write(view, batch["x"])
-        np.testing.assert_array_equal(gpu.read(view)[0], image)
-    assert (held[0]["key"], held[0]["x"].slot.pinned.dtype) == ("text", np.uint8 if dtype is np.uint8 else np.float32)
+        for target in (view, whole):
+            gpu.write(target, batch["x"])
+            np.testing.assert_array_equal(gpu.read(target)[0], image)
+    assert (held[0]["key"], held[0]["x"].slot.pinned.dtype) == ("text", np.int32 if dtype is np.int64 else dtype)
 
 
 def test_the_ring_is_reused_while_the_gpu_is_behind(gpu):
