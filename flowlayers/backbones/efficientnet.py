@@ -9,44 +9,52 @@ from flowlayers.backbones.builder import Builder, Family, average
 from flowlayers.layers import Add, Clip, Crop, Layer, Multiply, Pad, Pooling, ReLU, Sigmoid, SiLU, Upsample
 
 STRIDES = (1, 2, 2, 2, 1, 2, 1)
-"""The stride of the first block in each group. The forms with six groups have the first six."""
+"""The forms with six groups have the first six."""
 
 
 @dataclass(frozen=True)
-class Activations:
-    """A block's own activation, and the inner and outer ones of its squeeze-and-excitation."""
+class Group:
+    """What the tensors do not show about a group of blocks."""
 
-    main: Layer
+    stride: int
+    """That of its first block."""
+    activation: Layer
     squeeze: Layer
     gate: Layer
+    """The inner and the outer activation of its squeeze-and-excitation."""
+    has_shortcuts: bool
+    """Whether a block that keeps the shape of its input adds that input."""
 
 
 def efficientnet(net: Builder, x: Any) -> Any:
     form = net.config.architecture.rpartition("_")[2]
-    main = Clip(0, 6) if form.startswith("lite") else ReLU() if form in ("es", "em", "el") else SiLU()
+    is_edge = form in ("es", "em", "el")
+    main = Clip(0, 6) if form.startswith("lite") else ReLU() if is_edge else SiLU()
     x = main(unit(net, x, "conv_stem", "bn1", stride=2))
     strides = STRIDES if net.numbered("blocks")[6:] else STRIDES[:6]
-    x = blocks(net, x, [(stride, Activations(main, main, Sigmoid())) for stride in strides])
+    groups = [Group(stride, main, main, Sigmoid(), number > 0 or not is_edge) for number, stride in enumerate(strides)]
+    x = blocks(net, x, groups)
     return average(main(unit(net, x, "conv_head", "bn2")))
 
 
-def blocks(net: Builder, x: Any, groups: list[tuple[int, Activations]]) -> Any:
-    """Wires the groups of blocks, given the stride and activations of each. A stage ends at each resolution."""
+def blocks(net: Builder, x: Any, groups: list[Group]) -> Any:
+    """Wires the groups of blocks. A stage ends at each resolution."""
     channels = net.filters("conv_stem")
-    for group, (stride, activations) in enumerate(groups):
-        if stride == 2:
+    for index, group in enumerate(groups):
+        if group.stride == 2:
             net.end_stage(x)
-        for number, name in enumerate(net.numbered(f"blocks.{group}")):
-            own_stride = stride if number == 0 else 1
-            y, filters = block(net, x, name, own_stride, activations)
-            x, channels = Add()(y, x) if own_stride == 1 and filters == channels else y, filters
+        for number, name in enumerate(net.numbered(f"blocks.{index}")):
+            stride = group.stride if number == 0 else 1
+            y, filters = block(net, x, name, stride, group)
+            x = Add()(y, x) if group.has_shortcuts and stride == 1 and filters == channels else y
+            channels = filters
     net.end_stage(x)
     return x
 
 
-def block(net: Builder, x: Any, name: str, stride: int, activations: Activations) -> tuple[Any, int]:
+def block(net: Builder, x: Any, name: str, stride: int, group: Group) -> tuple[Any, int]:
     """Returns a block's output without its shortcut, and the number of its channels."""
-    main, depthwise = activations.main, f"{name}.conv_dw"
+    main, depthwise = group.activation, f"{name}.conv_dw"
     if net.has(f"{name}.conv"):  # One plain convolution.
         return main(unit(net, x, f"{name}.conv", f"{name}.bn1", stride)), net.filters(f"{name}.conv")
     if net.has(f"{name}.conv_exp"):  # One full convolution widens the channels.
@@ -61,8 +69,8 @@ def block(net: Builder, x: Any, name: str, stride: int, activations: Activations
         last = f"{name}.conv_pw", f"{name}.bn2"
     if net.has(f"{name}.se.conv_reduce"):
         gate = net.convolution(Pooling("average", "global")(x), f"{name}.se.conv_reduce", bias=True)
-        gate = net.convolution(activations.squeeze(gate), f"{name}.se.conv_expand", bias=True)
-        x = Multiply()(x, activations.gate(gate))
+        gate = net.convolution(group.squeeze(gate), f"{name}.se.conv_expand", bias=True)
+        x = Multiply()(x, group.gate(gate))
     return unit(net, x, *last), net.filters(last[0])
 
 

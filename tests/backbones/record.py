@@ -41,6 +41,8 @@ TF = {"bn_eps": 1e-3, "pad_type": "same"}
 NARROWED = {
     "mobilenetv3_small_100": (mobilenetv3._gen_mobilenet_v3, {}),
     "tf_mobilenetv3_large_100": (mobilenetv3._gen_mobilenet_v3, TF),
+    "mobilenetv3_large_150d": (mobilenetv3._gen_mobilenet_v3, {"depth_multiplier": (0.4,) * 6 + (2,)}),
+    "efficientnet_em": (efficientnet._gen_efficientnet_edge, {"depth_multiplier": (2,) + (0.2,) * 5}),
     "efficientnet_b0": (efficientnet._gen_efficientnet, {}),
     "tf_efficientnetv2_b0": (efficientnet._gen_efficientnetv2_base, TF),
 }
@@ -106,7 +108,7 @@ def models():
     for name, arguments in TIMM.items():
         yield name, timm.create_model(name, num_classes=5, **arguments), record_timm
     for name, (generate, arguments) in NARROWED.items():
-        model = generate(name, **NARROW, **arguments)
+        model = generate(name, **NARROW | arguments)
         if "mobilenet" in name:
             model.conv_head, model.classifier = torch.nn.Conv2d(model.num_features, 8, 1), torch.nn.Linear(8, 5)
         yield name, model, record_timm
