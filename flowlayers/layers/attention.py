@@ -66,7 +66,7 @@ class Attention(Layer):
         queries, keys, values = (each.reshape(*each.shape[:2], self.heads, -1).swapaxes(1, 2) for each in projected)
         scores = queries @ keys.mT * (1 / math.sqrt(width // self.heads))
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(*scores.shape[2:]) > 0, scores, -np.inf)
         weights = softmax(scores, -1)
         if call.training and self.dropout:
             weights = dropped(weights, call.uniform(weights.shape), self.dropout)

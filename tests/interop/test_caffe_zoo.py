@@ -32,7 +32,10 @@ def ssd(settings="code_type: CENTER_SIZE"):
     """Two heads, as SSD's deploy files wire them."""
     layers = [layer("norm", "Normalize", "data", more="norm_param { across_spatial: false channel_shared: false }")]
     priors = {
-        "norm": (4, "min_size: 2 max_size: 4 aspect_ratio: 2 step_h: 1 step_w: 1.1"),
+        "norm": (
+            4,
+            "min_size: 2 max_size: 4 aspect_ratio: 2 step_h: 1 step_w: 1.1 clip: false",
+        ),  # OpenCV clips by default.
         "small": (2, "min_size: 5 aspect_ratio: 3 flip: false clip: true"),
     }
     for source, (count, block) in priors.items():

@@ -29,7 +29,8 @@ def _depthwise(to: Translator, block: Any, x: Value) -> Any:
     to.notices.warn_if_set(to.step.name, block, unread, f"has no effect: each of {channels} channels has one filter")
     weight = to.learned("weight", block, "weight_filler")
     bias = block.bias_term and to.learned("bias", block, "bias_filler")
-    return to.add(layers.Convolution(channels, *to.windows(block), groups=channels, weight=weight, bias=bias), x)
+    kernel, stride, pad, dilation = to.windows(block)
+    return to.add(layers.Convolution(channels, kernel, stride, pad, dilation, channels, weight=weight, bias=bias), x)
 
 
 def _interp(to: Translator, block: Any, *bottoms: Value) -> Any:
