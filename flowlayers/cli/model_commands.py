@@ -75,7 +75,7 @@ def train(job: str, out: Path | None, summary: bool, **options: Any) -> None:
 def predict(model_path: str, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Run MODEL on image files, folders of them, or .npy and .npz arrays.
 
-    MODEL is a model file, a run's folder, or a Caffe net or SINGA job.conf with --weights.
+    MODEL is a model file, a run's folder, an ONNX file, or a Caffe net or SINGA job.conf with --weights.
 
     Images and uint8 arrays get the preprocessing that the model was trained with. Other arrays go in as they are.
     """
@@ -146,7 +146,7 @@ def demo(out: Path | None, overwrite: bool, **options: Any) -> None:
 def evaluate(model_path: str, data: str, as_json: bool, root: str | None, **options: Any) -> None:
     """Print the loss, accuracy and per-class recall and precision of MODEL.
 
-    MODEL is a model file, a run's folder, or a Caffe net or SINGA job.conf with --weights. Images get the
+    MODEL is a model file, a run's folder, an ONNX file, or a Caffe net or SINGA job.conf with --weights. Images get the
     preprocessing that it was trained with, and classes are matched to its own by name.
 
     PATH is a source that inspect opens, such as class folders or a list file. Of a folder that holds a train and a
@@ -200,7 +200,7 @@ def report(run: Path, output: Path | None) -> None:
 def convert(source: Path, destination: Path, **options: Any) -> None:
     """Write the model SOURCE in the format that DESTINATION's name asks for.
 
-    SOURCE is a model file, a run's folder, or a Caffe net or SINGA job.conf with --weights.
+    SOURCE is a model file, a run's folder, an ONNX file, or a Caffe net or SINGA job.conf with --weights.
 
     \b
     .safetensors    our model file

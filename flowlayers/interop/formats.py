@@ -68,7 +68,7 @@ def load(
     threads: int | None = None,
     precision: str = "float32",
 ) -> Model:
-    """A model from a Caffe net or a SINGA job.conf with its `weights`, or from our own file, safetensors or HDF5.
+    """A model from a Caffe net or a SINGA job.conf with its `weights`, an ONNX file, or our safetensors or HDF5.
 
     A foreign net is built for its test phase, and its outputs have the names of its blobs. `example` is the shape of a
     batch, for a net that does not give its input's shape. The weights must cover every parameter.
@@ -87,8 +87,8 @@ def load_with_names(
         model = loading.load(path, **hardware)
     elif kind == "hdf5" and (found := read_hdf5(path))[1] is not None:
         model = loading.restore(path, *found, **hardware)
-    elif path.suffix == ".onnx":
-        raise ModelFileError(f"{path}: ONNX files are written, but not read; run it with onnxruntime")
+    elif kind == "onnx":
+        model = loading.load_onnx(path, shape, **hardware)
     elif path.suffix not in (".prototxt", ".conf") and b"\0" in read_bytes(path, 1 << 16):
         raise ModelFileError(f"{path}: holds no net that can be read; give the net's file, and this one as --weights")
     elif _is_singa(path):

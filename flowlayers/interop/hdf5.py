@@ -24,6 +24,9 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MOST_COMPRESSION = 1100
 """Deflate cannot shrink data by more than about 1,030 times."""
 
+_TRUE_NAME = f"{KEY} name"
+"""The attribute that holds a parameter's name if that cannot be a dataset's path, as ONNX's "/fc/weight" cannot."""
+
 _CAFFE_BLOB = re.compile(r"data/(?P<layer>.+)/(?P<number>\d+)")
 _CONVNET_EDGE = re.compile(r"(?P<source>[^:]+):(?P<destination>[^:]+):(?P<field>weight|bias)")
 
@@ -39,7 +42,7 @@ def read_hdf5(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]
             # A dataset can declare any shape without storing a value.
             if item.shape is None or item.nbytes > _MOST_COMPRESSION * max(item.id.get_storage_size(), 64):
                 raise ModelFileError(f"{path}: {name} declares the shape {item.shape}, but the file lacks its values")
-            arrays[name] = np.asarray(item[()], np.float32)
+            arrays[str(item.attrs.get(_TRUE_NAME, name))] = np.asarray(item[()], np.float32)
 
     try:
         with h5py.File(path, "r", locking=False) as file:
@@ -52,8 +55,12 @@ def read_hdf5(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]
 
 def write_hdf5(path: Path, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any] | None = None) -> None:
     with replacing(path) as draft, extra("h5py", "hdf5", "writing HDF5").File(draft, "w") as file:
-        for name, values in arrays.items():
-            file[name] = values
+        groups = {name[: slash.start()] for name in arrays for slash in re.finditer("/", name)}
+        for number, (name, values) in enumerate(arrays.items()):
+            if header is None or (name not in groups and {"", "."}.isdisjoint(name.split("/"))):
+                file[name] = values
+            else:
+                file.create_dataset(f"{KEY} array {number}", data=values).attrs[_TRUE_NAME] = name
         if header is not None:
             file.attrs[KEY] = encode_header(arrays, header)
 

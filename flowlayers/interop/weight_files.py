@@ -14,7 +14,7 @@ from flowlayers.interop import hdf5
 from flowlayers.interop.caffe.caffemodel import Blobs, from_blobs, read_caffemodel, to_blobs, write_caffemodel
 from flowlayers.interop.inference_graph import masked_parameters
 from flowlayers.interop.singa.checkpoint import FIRST_BYTE, read_checkpoint
-from flowlayers.model import model_file
+from flowlayers.model import loading, model_file
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
 
@@ -23,6 +23,8 @@ def format_of(path: Path) -> str:
     """Detects a file's format by its suffix, or else by its first bytes: Caffe's and SINGA's often have no suffix."""
     if path.is_dir() or path.suffix == ".safetensors":
         return "safetensors"
+    if loading.is_onnx(path):
+        return "onnx"
     model_file.refuse_other_formats(path)
     head = read_bytes(path, 10)
     if head.startswith(hdf5.SIGNATURE) or path.suffix in (".h5", ".hdf5"):
@@ -35,7 +37,7 @@ def format_of(path: Path) -> str:
 def read_weights(
     net: Net, *paths: str | os.PathLike[str], names: Mapping[str, str] | None = None
 ) -> dict[str, np.ndarray]:
-    """Reads .caffemodel, HDF5, SINGA or safetensors files as a mapping for `Model.load_weights` or `Job(weights=)`.
+    """Reads .caffemodel, HDF5, ONNX, SINGA or safetensors files for `Model.load_weights` or `Job(weights=)`.
 
     Later files win. Caffe's blobs are matched by the name of their layer. SINGA's are matched by the name of their
     parameter; `names` maps our names to SINGA's where they differ.
@@ -47,6 +49,8 @@ def read_weights(
         kind = format_of(path)
         if kind == "safetensors":
             values |= model_file.read(path)[0]
+        elif kind == "onnx":
+            values |= loading.read_onnx(path).weights
         elif kind == "hdf5":
             arrays, header = hdf5.read_hdf5(path)
             model_file.verify(path, arrays, header)

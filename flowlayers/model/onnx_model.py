@@ -126,7 +126,9 @@ class OnnxModel(Model):
         return {**batch, **scalars} if scalars else batch
 
     def _typed(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {name: x.astype(self._types[name], copy=False) if name in self._types else x for name, x in values.items()}
+        return {
+            name: x.astype(self._types[name], copy=False) if name in self._types else x for name, x in values.items()
+        }
 
 
 def model_for(net: Net, **settings: Any) -> Model:

@@ -13,7 +13,7 @@ import numpy as np
 
 from flowlayers.layers.classification import Classifier
 from flowlayers.model.model import Model
-from flowlayers.model.preprocessing import field_settings
+from flowlayers.model.preprocessing import field_settings, is_channels_last
 from flowlayers.model.previews import as_pixels, as_png, is_image_shape, shrink_to_fit
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
@@ -81,6 +81,7 @@ class Review:
         (scores, labels), layer = min(found, key=lambda each: each[0][1] != "label")
         nodes = nodes_for(net, phase, [scores])
         read = {name for node in nodes for name in node.inputs}
+        read -= {name for name in net.inputs if is_channels_last(net, name)}  # Pictures are drawn from (C, H, W).
         image = next(
             (name for name, source in net.inputs.items() if name in read and is_image_shape(source.shape)), None
         )

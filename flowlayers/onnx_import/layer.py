@@ -119,6 +119,21 @@ def onnx_layer(net: Topology) -> OnnxGraph | None:
     return node.layer if isinstance(node.layer, OnnxGraph) and node.inputs == tuple(node.layer.graph.inputs) else None
 
 
+def class_scores(net: Topology) -> dict[str, str]:
+    """For each output of an ONNX net that has a score for each class: the value with those scores before any Softmax."""
+    if (layer := onnx_layer(net)) is None:
+        return {}
+    shapes = net.shapes()
+    inputs = [shapes[name] for name in layer.graph.inputs]
+    results = dict(zip(layer.output_names, layer.results(inputs), strict=True))
+    found = {}
+    for name in layer.graph.outputs:
+        shape, dtype = results[scores := layer.logits.get(name, name)]
+        if dtype.kind == "f" and shape[:1] == inputs[0][:1] and 1 < math.prod(shape[1:]) == shape[1]:
+            found[name] = scores
+    return found
+
+
 def _logits(graph: Graph) -> dict[str, str]:
     producers = {node.outputs[0]: node for node in graph.nodes}
     found = {}

@@ -19,11 +19,12 @@ from flowlayers.onnx_import.graph import TYPES, Branch, Graph, Node, Port
 from flowlayers.onnx_import.weights import Provenance, separate_weights
 from flowlayers.wire.onnx import ModelProto
 
-MOST_NODES = 2**17
+MOST_NODES = 2**16
 """Functions that call each other twice can make a small file stand for any number of nodes."""
-MOST_CALLS, MOST_BRANCHES = 64, 6
+MOST_CALLS, MOST_BRANCHES = 64, 5
 """How deep functions may be nested, and Ifs. The header of a model file has room for no more Ifs."""
 
+_NODE_COST = 32
 _OTHER_TYPES = {0: "undefined", 8: "string", 14: "complex64", 15: "complex128"}
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS = range(1, 8)
@@ -108,6 +109,7 @@ class _Reader:
     def _define(self, name: str, scope: _Scope) -> str:
         """A value of the main graph keeps its name. Any other gets a number if its name is taken."""
         unique = _text(name)
+        self._spend(1 + len(name) // 64)
         if not name:
             return ""
         if scope.calls or scope.branches:
@@ -151,14 +153,16 @@ class _Reader:
             self._constants[name] = self._array(tensor)
             self.initializers.add(name)
 
+    def _spend(self, items: int) -> None:
+        """Counts what has been read. A node with long lists of inputs or attributes counts as several."""
+        self._work += items
+        if self._work > MOST_NODES * _NODE_COST:
+            raise ModelFileError(f"is too large: with its functions written out, it comes to over {MOST_NODES:,} nodes")
+
     def _nodes(self, protos: Sequence[Any], scope: _Scope) -> list[Node]:
         nodes: list[Node] = []
         for proto in protos:
-            # A node with long lists counts as several.
-            self._work += 1 + sum(len(x.ints) + len(x.floats) + 1 for x in proto.attribute) // 64
-            self._work += (len(proto.input) + len(proto.output)) // 64
-            if self._work > MOST_NODES:
-                raise ModelFileError(f"has over {MOST_NODES:,} nodes once its functions are written out, the limit")
+            self._spend(_NODE_COST + len(proto.input) + len(proto.output))
             inputs, attributes = tuple(map(scope.find, proto.input)), self._attributes(proto.attribute, scope)
             if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
                 results = self._call(function, inputs, attributes, scope, nodes)
@@ -196,15 +200,20 @@ class _Reader:
             raise ModelFileError(f"the function {function.name} calls itself, or is nested over {MOST_CALLS} deep")
         if len(inputs) > len(function.input):
             raise ModelFileError(f"is damaged: the function {function.name} is called with too many inputs")
+        if any(isinstance(value, Branch) for value in attributes.values()):
+            raise ModelFileError(f"the function {function.name} takes a graph as an attribute, which is not supported")
         names = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
         scope = _Scope(_opset(function.opset_import, caller.opset), names, {}, caller.calls + 1, caller.branches)
-        scope = replace(scope, attributes={**self._attributes(function.attribute_proto, scope), **attributes})
+        defaults = self._attributes((each for each in function.attribute_proto if each.type != _GRAPH), scope)
+        scope = replace(scope, attributes={**defaults, **attributes})
+        self._spend(len(function.input) + len(function.output) + len(function.opset_import))
         nodes += self._nodes(function.node, scope)
         return list(map(scope.find, function.output))
 
     def _attributes(self, protos: Iterable[Any], scope: _Scope) -> dict[str, Any]:
         attributes = {}
         for proto in protos:
+            self._spend(1 + len(proto.ints) + len(proto.floats) + len(proto.s))
             if not proto.ref_attr_name:
                 attributes[_text(proto.name)] = self._attribute(proto, scope)
             elif proto.ref_attr_name in scope.attributes:

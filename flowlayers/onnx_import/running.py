@@ -5,6 +5,8 @@ So shape arithmetic keeps its 64 bits, and leaves no trace in the plan.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,16 +19,21 @@ from flowlayers.onnx_import.graph import TYPES, Graph, Node
 from flowlayers.onnx_import.operators import Context, Operator, operator_for
 from flowlayers.onnx_import.operators.values import LARGEST_FOLDED, tensor_of, wrapped
 from flowlayers.tensor.graph import Tape, active_tape
+from flowlayers.tensor.ops import Constant
 from flowlayers.tensor.shapes import BOOL, FLOAT, INT
 from flowlayers.tensor.tensor import Tensor, placeholder, tensor_type
 
-MOST_FOLDED = 2**26
+MOST_FOLDED = 2**25
 """The most values that NumPy computes for one plan. Further work on large constants is left to the kernels."""
+MOST_CONSTANTS = 2**26
+"""The most values that those and the constants of the plan may have together."""
 MOST_STEPS = 2**20
 """The most operations on tensors that one graph may record."""
 _SMALL = 64
 _WRAPPING = ("Abs", "Add", "CumSum", "Div", "Mul", "Neg", "Pow", "ReduceProd", "ReduceSum", "Sub", "Sum")
-_GIVING_INDICES = ("ArgMax", "ArgMin", "MaxPool")
+_COMPARING = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min")
+_INDICES = {("ArgMax", 0), ("ArgMin", 0), ("MaxPool", 1)}
+"""The outputs that are int64, whatever the type of the input is."""
 
 
 def run(graph: Graph, call: Call, given: Mapping[str, Tensor], wanted: Sequence[str]) -> list[tuple[Tensor, np.dtype]]:
@@ -46,7 +53,7 @@ class _State:
         self.values, self._call, self._folded = values, call, 0
         self._whole_types = whole_types
         """A tensor holds all whole numbers as int32. This has their types in the file."""
-        self._first_step = len(active_tape().nodes)
+        self._first_step = self._counted = len(active_tape().nodes)
 
     def find(self, name: str) -> Any:
         validation.require(name in self.values, f"reads {name!r}, which nothing before it gives")
@@ -64,7 +71,9 @@ class _State:
             except NetError as error:
                 raise NetError(f"{node}{self._inputs_of(node)}: {error}") from None
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-                raise NetError(f"{node}{self._inputs_of(node)}: its inputs or attributes do not fit: {error}") from error
+                raise NetError(
+                    f"{node}{self._inputs_of(node)}: its inputs or attributes do not fit: {error}"
+                ) from error
 
     def _inputs_of(self, node: Node) -> str:
         shapes = [str(self.values[name].shape) for name in node.inputs[:8] if hasattr(self.values.get(name), "shape")]
@@ -84,9 +93,9 @@ class _State:
             results, types = list(map(self.find, branch.outputs)), list(map(self.type_of, branch.outputs))
         else:
             results = self._apply(node, operator, inputs)
-            types = [self._whole_type(node)] * len(results)
+            types = [self._whole_type(node, place) for place in range(len(results))]
         validation.require(not any(node.outputs[len(results) :]), f"has only {len(results)} outputs")
-        validation.require(len(active_tape().nodes) - self._first_step < MOST_STEPS, "makes the graph too large")
+        self._check_budget()
         for name, result, whole_type in zip(node.outputs, results, types, strict=False):
             if isinstance(result, Tensor) and result.dtype == INT and node.operator in _WRAPPING:
                 result = wrapped(result, whole_type)
@@ -94,12 +103,23 @@ class _State:
                 validation.fits_an_array("its output", result.shape)
             self.values[name], self._whole_types[name] = result, whole_type
 
-    def _whole_type(self, node: Node) -> np.dtype:
-        """The type of the node's results, if those are whole numbers."""
+    def _check_budget(self) -> None:
+        steps = active_tape().nodes
+        new, self._counted = itertools.islice(reversed(steps), len(steps) - self._counted), len(steps)
+        self._folded += sum(step.size for step in new if isinstance(step.op, Constant))
+        validation.require(self._folded <= MOST_CONSTANTS, f"brings the constants to over {MOST_CONSTANTS:,} values")
+        validation.require(
+            len(steps) - self._first_step <= MOST_STEPS, f"brings the graph to over {MOST_STEPS:,} steps"
+        )
+
+    def _whole_type(self, node: Node, place: int) -> np.dtype:
+        """The type of one of the node's results, if that holds whole numbers."""
+        if (node.operator, place) in _INDICES:
+            return np.dtype(np.int64)
         if node.operator == "Cast":
             return TYPES[node.attributes["to"]]
         first = {"CastLike": 1, "OneHot": 2}.get(node.operator, 0)
-        types = (self.type_of(name) for name in node.inputs[first:] if name and node.operator not in _GIVING_INDICES)
+        types = (self.type_of(name) for name in node.inputs[first:] if name)
         return next((dtype for dtype in types if dtype not in (FLOAT, BOOL)), np.dtype(np.int64))
 
     def _apply(self, node: Node, operator: Operator, inputs: list[Any]) -> list[Any]:
@@ -125,9 +145,8 @@ class _State:
             if size <= _SMALL or size <= min(LARGEST_FOLDED, MOST_FOLDED - self._folded):
                 results = [_folded(result) for result in apply(inputs)]
                 self._folded += max([size, *(x.size for x in results if isinstance(x, np.ndarray) and any(x.strides))])
-                validation.require(self._folded < 2 * MOST_FOLDED, "makes the graph's constants too large")
                 return results
-        return apply(converted(tensor_of))
+        return apply(converted(functools.partial(tensor_of, is_bound=node.operator in _COMPARING)))
 
 
 def _folded(result: Any) -> Any:

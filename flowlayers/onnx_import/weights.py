@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flowlayers.errors import ModelFileError
 from flowlayers.onnx_import.graph import Graph, Node, Weight, all_nodes
 from flowlayers.onnx_import.operators import operator_for
 
 LARGEST_CONSTANT = 2**14
 """A float array with more values is stored among the weights even if it is not learned, to keep the header short."""
 
+_MOST_COPIES = 64
 _TORCH_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _LITERALS_AS_INITIALIZERS = ("tf2onnx", "flowlayers")
 _WEIGHT_INPUTS = {
@@ -41,6 +43,7 @@ def separate_weights(graph: Graph, provenance: Provenance) -> tuple[Graph, dict[
     if provenance.producer == "pytorch" and _TORCH_SIGNATURE not in provenance.notes:
         graph = _untied(graph, initializers)
     graph = _pruned(graph)
+    _check_copies(graph)
     settings, data, statistics, weight_inputs = _uses(graph)
     floats = {name: x for name, x in graph.constants.items() if x.dtype.kind == "f" and x.size}
     if initializers.isdisjoint(floats) and _is_paddle(provenance.producer, floats):
@@ -63,6 +66,13 @@ def separate_weights(graph: Graph, provenance: Provenance) -> tuple[Graph, dict[
     return replace(graph, constants=constants, weights=weights), {name: floats[name] for name in weights}
 
 
+def _check_copies(graph: Graph) -> None:
+    """One array has several names if it is in a function, or was untied. Each of them may become a copy."""
+    stored = sum({id(values): values.size for values in graph.constants.values()}.values())
+    if (named := sum(values.size for values in graph.constants.values())) > max(2**24, _MOST_COPIES * stored):
+        raise ModelFileError(f"is too large: it stores {stored:,} values, but its copies of them come to {named:,}")
+
+
 def _is_paddle(producer: str, names: Collection[str]) -> bool:
     """Paddle does not always sign its files. Its names for weights are conv2d_0.w_0, linear_3.b_0 and so on."""
     return "paddle" in producer.lower() or any(re.search(r"\.[wb]_\d+$", name) for name in names)
@@ -76,7 +86,9 @@ def _untied(graph: Graph, initializers: set[str]) -> Graph:
     """
     constants, nodes = dict(graph.constants), []
     for node in graph.nodes:
-        is_copy = node.operator == "Identity" and node.inputs[0] in initializers and node.outputs[0] not in graph.outputs
+        is_copy = (
+            node.operator == "Identity" and node.inputs[0] in initializers and node.outputs[0] not in graph.outputs
+        )
         # The exporter's names for computed values start with a slash.
         if is_copy and not node.outputs[0].startswith("/"):
             constants[node.outputs[0]] = constants[node.inputs[0]]
@@ -128,7 +140,9 @@ def _uses(graph: Graph) -> tuple[set[str], set[str], set[str], set[str]]:
 def _note_roles(node: Node, statistics: set[str], weight_inputs: set[str]) -> None:
     if node.operator == "BatchNormalization":
         statistics.update(node.inputs[3:])
-    weight_inputs.update(name for place, name in enumerate(node.inputs) if place in _WEIGHT_INPUTS.get(node.operator, ()))
+    weight_inputs.update(
+        name for place, name in enumerate(node.inputs) if place in _WEIGHT_INPUTS.get(node.operator, ())
+    )
     if node.operator in ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Transpose"):
         for names in (statistics, weight_inputs):
             if node.outputs[0] in names:

@@ -25,12 +25,14 @@ from flowlayers.layers.loss import Loss
 from flowlayers.model.description import describe, rebuild
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
+from flowlayers.model.preprocessing import image_shape, is_channels_last
 from flowlayers.model.previews import is_image_shape
 from flowlayers.model.review import Review
 from flowlayers.model.training_model import TrainingModel
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
+from flowlayers.onnx_import.layer import class_scores, onnx_layer
 from flowlayers.parsers import Array, Label, Map
 from flowlayers.parsers.prepare import preparer
 from flowlayers.report.confusion import ClassMetrics, class_metrics
@@ -92,15 +94,16 @@ def _with_metrics(model: Model) -> Model:
 
 
 def _with_loss(net: Net) -> Net:
-    """Returns a copy of a deploy net with a SoftmaxLoss on the input of its last Softmax."""
+    """Returns a copy of a deploy net with a SoftmaxLoss on the input of its last Softmax, or on an ONNX net's scores."""
     shapes, description = net.shapes(), describe(net)
     ends = [node for name in net.outputs if (node := softmax_behind(net, name))]
-    if not (ends := [node for node in ends if math.prod(shapes[node.name][2:]) == 1]):
+    scores = [node.inputs[0] for node in ends if math.prod(shapes[node.name][2:]) == 1]
+    if not (scores := scores or list(class_scores(net).values())[:1]):
         raise NetError("the net has no loss, no accuracy and no final Softmax over classes to measure; use predict")
     label, loss = (f"{name}_" if name in shapes else name for name in ("label", "loss"))
-    description["inputs"].append({"name": label, "shape": [], "batch_size": shapes[ends[-1].name][0]})
+    description["inputs"].append({"name": label, "shape": [], "batch_size": shapes[scores[-1]][0]})
     layer = {"type": "SoftmaxLoss", "settings": {}, "parameters": {}}
-    description["nodes"].append({"name": loss, "inputs": [ends[-1].inputs[0], label], **layer})
+    description["nodes"].append({"name": loss, "inputs": [scores[-1], label], **layer})
     description["outputs"].append(loss)
     return rebuild(description)
 
@@ -131,7 +134,8 @@ def stream_for(model: Model, source: Source) -> Stream:
     parsers = [parser for name, field in fields.items() for parser in _parsers_for(model, source, name, field)]
     # A Caffe or SINGA net declares its own batch size, on which some of its layers depend.
     declared = max(each.batch_size for each in model.net.inputs.values())
-    stream = Stream(source.with_settings(batch_size=declared if declared > 1 else BATCH))
+    is_fixed = declared > 1 or ((onnx := onnx_layer(model.net)) and onnx.fixed_batch_size)
+    stream = Stream(source.with_settings(batch_size=declared if is_fixed else BATCH))
     return functools.reduce(operator.or_, parsers, stream) | Prefetch()
 
 
@@ -143,7 +147,7 @@ def _first(source: Source) -> Record:
 
 def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Parser]:
     """Returns the parsers that make the net's input `name` from the records' `field`."""
-    net, shape = model.net, model.net.inputs[name].shape
+    net, shape = model.net, image_shape(model.net, name)
     for node in nodes_for(net, "test", net.outputs):
         if isinstance(node.layer, Classifier) and node.inputs[1] == name and np.prod(shape) == 1:
             numbers = _class_numbers(model, source, net.shapes()[node.inputs[0]][1]) if field == "label" else {}
@@ -152,7 +156,8 @@ def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Pa
     settings = description["fields"].get(name, {})
     if not settings and name in model.prediction_inputs:
         _log.warning(f"{name}: the model records no preprocessing, so the values go in as they are stored")
-    if len(shape) != 3 or not (settings or isinstance(_first(source)[field], bytes)):
+    channels_last = is_channels_last(net, name)
+    if len(shape) != 3 or not (settings or channels_last or isinstance(_first(source)[field], bytes)):
         # Reshaping would scramble an image whose channels are stored last; the net refuses it instead.
         return [Array(field, to=name, shape=None if is_image_shape(shape) and shape[0] > 1 else shape)]
     if settings.get("color") == "rgb" and not settings.get("stored_size") and has_unknown_colors(source):
@@ -160,7 +165,7 @@ def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Pa
     # A source that knows its colour order hands on RGB. Any other is taken to be stored as the training data was.
     own = {"fields": {name: settings | ({"raw_order": "rgb"} if source.color_order else {})}}
     prepare = preparer(description | own, name, (shape[0], *(settings.get("size") or shape[1:])))
-    return [Map(prepare, field=field, to=name)]
+    return [Map((lambda value: prepare(value).transpose(1, 2, 0)) if channels_last else prepare, field=field, to=name)]
 
 
 def _fields_for(model: Model, source: Source) -> dict[str, str]:

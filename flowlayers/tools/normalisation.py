@@ -9,6 +9,7 @@ from typing import Any
 from flowlayers.errors import SettingError
 from flowlayers.interop.feeds import stand_in
 from flowlayers.model.model import Model
+from flowlayers.model.preprocessing import image_shape
 from flowlayers.parsers import Image
 from flowlayers.stream.interfaces import transform_of
 from flowlayers.stream.stream import PREPROCESSING_VERSION
@@ -25,7 +26,7 @@ def set_normalisation(model: Model, mean: str | None, scale: float | None) -> No
         if len(source.shape) == 3:
             field = model.preprocessing["fields"].setdefault(name, {})
             field |= {} if scale is None else {"scale": scale}
-            field |= {} if mean is None else _with_mean(mean, source.shape)
+            field |= {} if mean is None else _with_mean(mean, image_shape(model.net, name))
 
 
 def _with_mean(mean: str, shape: tuple[int, ...]) -> dict[str, Any]:

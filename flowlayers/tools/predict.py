@@ -23,6 +23,7 @@ from flowlayers.model.net import Net
 from flowlayers.model.preprocessing import prepare_images, prepare_pixels, takes_any_size
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import softmax_behind
+from flowlayers.onnx_import.layer import class_scores, onnx_layer
 from flowlayers.parsers import Image
 from flowlayers.tools.normalisation import set_normalisation
 
@@ -124,6 +125,8 @@ def _mixes_records(net: Net) -> bool:
 
 def _fixes_batch_size(net: Net) -> bool:
     """Whether a Reshape spells out the length of the batch, as converters to Caffe often write it."""
+    if onnx := onnx_layer(net):
+        return (onnx.fixed_batch_size or 1) > 1
     layers = (node.layer for node in nodes_for(net, "test", net.predictions))
     return any(isinstance(layer, Reshape) and next(iter(layer.sizes), 1) > 0 for layer in layers)
 
@@ -203,7 +206,11 @@ def _only_input(model: Model) -> str:
 
 def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, float]] | None:
     """Returns each row's best class and its probability, from the last output that has one score a class."""
-    shapes, names = model.net.shapes(), dict(enumerate(model.classes or ()))
+    shapes = model.net.shapes()
+    for key, logits in reversed(class_scores(model.net).items()):
+        # With neither a Softmax nor the names of classes, the rows might as well be embeddings.
+        if key in outputs and (key != logits or shapes[logits][1] == len(model.classes or ())):
+            return _best_of(model, outputs[key].reshape(-1, shapes[logits][1]), are_logits=key == logits)
     for node in reversed(model.net.nodes):
         is_loss = isinstance(node.layer, SoftmaxLoss)
         key = node.inputs[0] if is_loss else next((name for name in node.outputs if name in outputs), None)
@@ -213,8 +220,12 @@ def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple
         axis = getattr(source.layer, "axis", 1) % len(scores)
         if axis == 0 or math.prod(outputs[key].shape[1:]) != scores[axis]:
             continue
-        probabilities = outputs[key].reshape(-1, scores[axis]).astype(np.float64)
-        if is_loss:
-            probabilities = np.exp(probabilities - np.logaddexp.reduce(probabilities, axis=1, keepdims=True))
-        return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in probabilities]
+        return _best_of(model, outputs[key].reshape(-1, scores[axis]), are_logits=is_loss)
     return None
+
+
+def _best_of(model: Model, scores: np.ndarray, are_logits: bool) -> list[tuple[str, float]]:
+    probabilities, names = scores.astype(np.float64), dict(enumerate(model.classes or ()))
+    if are_logits:
+        probabilities = np.exp(probabilities - np.logaddexp.reduce(probabilities, axis=1, keepdims=True))
+    return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in probabilities]

@@ -142,7 +142,7 @@ def test_no_file_is_replaced_unasked(model):
         (["model.safetensors", "x.pt"], "the name must end in"),
         (["gone.prototxt", "x.onnx"], "gone.prototxt: No such file"),
         (["out.caffemodel", "x.onnx"], "give the net's file, and this one as --weights"),
-        (["out.onnx", "x.h5"], "written, but not read"),
+        (["out.onnx", "x.prototxt"], "cannot be exported to Caffe"),
         (["out.prototxt", "x.h5", "--weights", "out.solverstate"], "give the .caffemodel beside it"),
         (["out.prototxt", "x.h5", "--mean", "grey"], "the mean must be a file, or numbers"),
     ],

@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import flowlayers as fl
 from flowlayers.onnx_import.graph import Node
@@ -17,7 +18,7 @@ from flowlayers.onnx_import.operators import OPERATORS, operator_for
 
 TYPES = {
     getattr(TensorProto, name)
-    for name in ("FLOAT", "DOUBLE", "BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
+    for name in ("FLOAT", "BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
 }
 APPLIES = "applies"
 
@@ -62,7 +63,7 @@ def verdict(case):
         return "an operator's form from before opset 11"
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     if not types <= TYPES:
-        return "an input or output that is not float32, float64, bool or a whole number of 8 to 64 bits"
+        return "an input or output that is not float32, bool or a whole number of 8 to 64 bits"
     inputs, outputs = ([as_array(value) for value in part] for part in case.data_sets[0])
     known = needed_for_planning(case.model)
     computed = [x for value, x in zip(graph.input, inputs, strict=True) if value.name not in known] + outputs
@@ -72,16 +73,38 @@ def verdict(case):
     for node in nodes:
         if node.op_type == "Dropout" and len(node.input) == 3 and given[node.input[1]] and given[node.input[2]]:
             return "the draws of NumPy's random generator"
+    if len(nodes) > 1 and not passes_its_own_reference(case, given, outputs):
+        return "an operator written out as several, with which the package's own evaluator fails too"
     return APPLIES
+
+
+@functools.cache
+def verdicts():
+    return list(map(verdict, all_cases()))
+
+
+def applying():
+    return [case for case, rule in zip(all_cases(), verdicts(), strict=True) if rule == APPLIES]
+
+
+def passes_its_own_reference(case, inputs, outputs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = ReferenceEvaluator(case.model).run(None, inputs)
+    return all(np.allclose(a, b, case.rtol, case.atol, equal_nan=True) for a, b in zip(found, outputs, strict=True))
 
 
 def needed_for_planning(model):
     """The values from which sizes, axes and the like come. A real model has these as constants."""
     known = set()
     for node in reversed(list(nodes_of(model.graph))):
+        if known.intersection(node.output):
+            known.update(value.name for attribute in node.attribute for value in attribute.g.output)
         if operator := operator_of(model, node):
             places = range(len(node.input)) if known.intersection(node.output) else operator.known
-            known.update(x for place, x in enumerate(node.input) if place in places and place not in operator.shape_only)
+            known.update(
+                x for place, x in enumerate(node.input) if place in places and place not in operator.shape_only
+            )
     return known - {""}
 
 
@@ -99,7 +122,9 @@ def check(case, folder, device, constant=False):
                 graph.node.insert(0, made)
             else:
                 batch[value.name] = array
-                value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, array.shape))
+                value.CopyFrom(
+                    onnx.helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, array.shape)
+                )
         if not batch:  # A model needs an input.
             graph.input.append(onnx.helper.make_tensor_value_info("unused", TensorProto.FLOAT, [1]))
             batch["unused"] = np.zeros(1, np.float32)
@@ -117,5 +142,5 @@ def check(case, folder, device, constant=False):
 
 if __name__ == "__main__":
     print(f"onnx {onnx.__version__} has {len(all_cases())} cases; we claim {len(OPERATORS) + 1} operators")
-    for rule, count in collections.Counter(map(verdict, all_cases())).most_common():
+    for rule, count in collections.Counter(verdicts()).most_common():
         print(f"{count:5} {rule}")

@@ -12,7 +12,7 @@ import numpy as np
 from flowlayers.layers import validation
 from flowlayers.onnx_import.graph import TYPES
 from flowlayers.onnx_import.operators.table import Context, Flag, operator
-from flowlayers.onnx_import.operators.values import Value, alike, is_whole, tensor_of, wrapped
+from flowlayers.onnx_import.operators.values import Value, is_whole, tensor_of, wrapped
 from flowlayers.tensor.functions import erf, relu, sigmoid
 from flowlayers.tensor.tensor import Tensor
 
@@ -117,7 +117,11 @@ def _where(condition: Value, a: Value, b: Value) -> Value:
 
 @operator("Clip", settings=[1, 2])
 def _clip(x: Value, low: Value = None, high: Value = None) -> Value:
-    x, low, high = alike(x, low, high)
+    if any(isinstance(each, Tensor) for each in (x, low, high)):
+        x, (low, high) = (
+            tensor_of(x),
+            (None if each is None else tensor_of(each, is_bound=True) for each in (low, high)),
+        )
     for bound in (low, high):
         validation.require(bound is None or bound.size == 1, "expects one number for each bound")
     x = x if low is None else np.where(x < low.reshape(()), low.reshape(()), x)
@@ -139,14 +143,20 @@ def _cast_like(x: Value, like: Value, *, saturate: Flag = 1, round_mode: RoundMo
     return _converted(x, context.types[1])
 
 
-@operator("Dropout", known=[1, 2], gives=2, folds=False)
-def _dropout(
+@operator("Dropout", since=7, gives=2)
+def _dropout(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    """Before opset 12, a file has no way to switch it on."""
+    return x, np.broadcast_to(True, x.shape)
+
+
+@operator("Dropout", since=12, known=[1, 2], gives=2, folds=False)
+def _dropout_12(
     x: Value, ratio: Value = None, training_mode: Value = None, *, seed: int = 0, context: Context
 ) -> tuple[Value, Value]:
     """The draws come from the model's seed and step, as a Dropout layer's do. ONNX fixes no generator for `seed`."""
     share = 0.5 if ratio is None else ratio.item()
     if training_mode is None or not training_mode.item() or not share:
-        return x, np.broadcast_to(True, x.shape)
+        return _dropout(x)
     validation.require(0 <= share < 1, f"the ratio must be from 0 to under 1, but is {share}")
     kept = context.call.uniform(x.shape) >= share
     return np.where(kept, x / (1 - share), 0), kept

@@ -14,23 +14,29 @@ from flowlayers.tensor.graph import active_tape
 from flowlayers.tensor.shapes import Shape, resized
 from flowlayers.tensor.tensor import Tensor, placeholder
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-_COMBINE: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_COMBINE: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 _MOST_REPEATS = 1024
 
 
 def _picked(x: Value, index: tuple[Any, ...]) -> Value:
     """x[index], where each of the leading axes has an array of indices."""
     validation.require(all(map(is_whole, index)), "expects whole numbers as indices")
+    validation.require(len(index) <= x.ndim, f"cannot index {x.ndim} axes with {len(index)} numbers")
     if any(isinstance(each, Tensor) for each in index):
         x = tensor_of(x)
     constant = [each.shape for each in index if not isinstance(each, Tensor)]
     check_table(max(math.prod(np.broadcast_shapes(*constant)), *x.shape[: len(index)]))
-    return x[index]
+    if not (isinstance(x, Tensor) and active_tape().shapes_only):
+        return x[index]
+    for size, each in zip(x.shape, index, strict=False):  # The table can be large, and is made only for a plan.
+        if not isinstance(each, Tensor) and each.size:
+            validation.require(-size <= each.min() <= each.max() < size, f"an index is outside an axis of {size}")
+    return placeholder("", np.broadcast_shapes(*map(np.shape, index)) + x.shape[len(index) :], x.dtype)
 
 
 @operator("Gather", settings=[1])
-def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = validation.axis_of(x.shape, axis)
     if not isinstance(indices, Tensor) and indices.size == 1:  # This needs no copy.
         place = range(x.shape[axis])[indices.item()]
@@ -81,13 +87,17 @@ def _scattered(x: Value, index: tuple[np.ndarray, ...], updates: Value, reductio
         sources = own.copy()
         sources[targets] = len(own) + waiting
         return np.concatenate([rows, updates])[sources].reshape(x.shape)
-    validation.whole("the number of updates to one place", int(np.bincount(targets).max(initial=0)), 0, _MOST_REPEATS)
+    counts = np.bincount(targets, minlength=len(own))
+    validation.whole("the number of updates to one place", int(counts.max(initial=0)), 0, _MOST_REPEATS)
+    check_table(int(counts.max(initial=0)) * len(own))
     while waiting.size:  # Each round takes one update for each place that still has any.
         places, first = np.unique(targets[waiting], return_index=True)
         sources = own.copy()
         sources[places] = len(own) + np.arange(len(places))
         rows = np.concatenate([rows, _COMBINE[reduction](rows[places], updates[waiting[first]])])[sources]
         waiting = np.delete(waiting, first)
+    if reduction == "mean":  # The value that was there counts too.
+        rows = (rows // (counts[:, None] + 1) if is_whole(x) else rows / (counts[:, None] + 1)).astype(x.dtype)
     return rows.reshape(x.shape)
 
 

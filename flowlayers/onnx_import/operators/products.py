@@ -27,8 +27,8 @@ def _matmul(a: Value, b: Value) -> Value:
 def _gemm(
     a: Value, b: Value, c: Value = None, *, alpha: float = 1.0, beta: float = 1.0, transA: Flag = 0, transB: Flag = 0
 ) -> Value:
-    validation.require(a.ndim == b.ndim == 2, "expects two matrices")
-    y = _matmul(a.T if transA else a, b.T if transB else b)
+    validation.require(b.ndim == 2, "expects a matrix as its second input")
+    y = _matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
     y = y if alpha == 1 else alpha * y
     if c is not None and beta != 0:
         np.broadcast_to(c, y.shape)  # This refuses a `c` that would enlarge the result.

@@ -12,7 +12,16 @@ import numpy as np
 from flowlayers.layers import validation
 from flowlayers.onnx_import.operators.elementwise import divide
 from flowlayers.onnx_import.operators.table import Flag, Ints, operator
-from flowlayers.onnx_import.operators.values import Value, alike, axes_of, check_table, ints, is_whole, positions, sliced
+from flowlayers.onnx_import.operators.values import (
+    Value,
+    alike,
+    axes_of,
+    check_table,
+    ints,
+    is_whole,
+    positions,
+    sliced,
+)
 from flowlayers.tensor.shapes import BOOL, Shape, resized
 from flowlayers.tensor.tensor import Tensor, stop_gradient
 
@@ -142,8 +151,11 @@ def softmax(x: Value, axis: int) -> Value:
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
+    """The sum leaves out the 1 that the maximum brings, so that a probability near 1 keeps its digits."""
     shifted = x - _top(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    is_top = shifted == 0
+    others = np.where(is_top, np.expm1(shifted), np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + (is_top.sum(axis, keepdims=True) - 1))
 
 
 def _hardmax(x: Value, axis: int) -> Value:

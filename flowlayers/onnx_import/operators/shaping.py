@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from flowlayers.layers import validation
+from flowlayers.onnx_import.operators.indexing import gather
 from flowlayers.onnx_import.operators.table import Context, Flag, Ints, operator
 from flowlayers.onnx_import.operators.values import Value, alike, axes_of, ints, positions, sizes_of, sliced
 from flowlayers.tensor.shapes import resized
@@ -155,9 +156,11 @@ def _pad(
     validation.require(len(listed) == 2 * len(chosen), f"expects two widths for each of {len(chosen)} axes")
     widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, listed, listed[len(chosen) :], strict=False):
-        start, stop = max(0, -before), x.shape[axis] - max(0, -after)
-        validation.require(start <= stop, f"cuts more than all of axis {axis}")
-        x, widths[axis] = sliced(x, axis, start, stop), (max(0, before), max(0, after))
+        size = before + x.shape[axis] + after
+        validation.require(size >= 0, f"cuts more than all of axis {axis}")
+        x = sliced(x, axis, max(0, -before), max(0, x.shape[axis] + min(0, after)))
+        left = min(max(0, before), size)
+        widths[axis] = (left, size - left - x.shape[axis])
     validation.fits_an_array("its output", tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)))
     is_zero = constant_value is None or not (isinstance(constant_value, Tensor) or constant_value.any())
     if mode == "constant" and is_zero:
@@ -169,7 +172,7 @@ def _pad(
             x = np.concatenate([left, x, right], axis)
         elif any(pair):
             sources = positions(x.shape[axis] + sum(pair))[: x.shape[axis]]
-            x = np.take(x, np.pad(sources, pair, mode), axis)  # type: ignore[arg-type]
+            x = gather(x, np.pad(sources, pair, mode), axis=axis)
     return x
 
 

@@ -14,22 +14,23 @@ from flowlayers.tensor.tensor import Tensor, as_tensor
 
 Value = Any
 
-LARGEST_FOLDED = 2**22
+LARGEST_FOLDED = 2**21
 """The most values of one array that NumPy computes while a plan is made. A file must not be able to ask for more."""
+LARGEST_TABLE = 2**24
 _INT32 = np.iinfo(np.int32)
-_SENTINEL = 2**62
 
 
-def tensor_of(x: Value) -> Any:
-    """Returns a constant as a tensor. A whole number that stands for "no limit" becomes the end of int32's range."""
+def tensor_of(x: Value, is_bound: bool = False) -> Any:
+    """Returns a constant as a tensor. As a bound, a number beyond int32's range means the same as the end of that."""
     if isinstance(x, Tensor):
         return x
     # What was broadcast is stored once.
     stored = np.asarray(x[tuple(slice(None) if stride else slice(1) for stride in x.strides)])
     if stored.dtype.kind in "iu":
-        sizes = np.abs(stored.astype(float))
-        beyond = stored[((stored < _INT32.min) | (stored > _INT32.max)) & (sizes < _SENTINEL)]
-        validation.require(not beyond.size, f"computes with {beyond[:1].tolist()}, but tensors hold 32 bits")
+        beyond = stored[(stored < _INT32.min) | (stored > _INT32.max)]
+        validation.require(
+            is_bound or not beyond.size, f"computes with {beyond[:1].tolist()}, but tensors hold 32 bits"
+        )
         stored = np.clip(stored.astype(float), _INT32.min, _INT32.max).astype(np.int32)
     return np.broadcast_to(as_tensor(stored.reshape(()) if stored.size == 1 else stored), x.shape)
 
@@ -73,7 +74,7 @@ def axes_of(x: Value, axes: Iterable[int]) -> Shape:
 
 def check_table(count: int) -> None:
     """Call this before NumPy makes an array of `count` indices or constants."""
-    validation.require(count <= 4 * LARGEST_FOLDED, f"needs a table of {count:,} entries, which is too large")
+    validation.require(count <= LARGEST_TABLE, f"needs a table of {count:,} entries, which is too large")
 
 
 def positions(count: int) -> np.ndarray:

@@ -27,6 +27,8 @@ from flowlayers.tensor.image_ops import (
 from flowlayers.tensor.shapes import Shape
 from flowlayers.tensor.tensor import placeholder
 
+Divisor = Literal["none", "inside", "padded", "kernel"]
+"""The positions of a window by whose count a sum is divided: those in the image, in the padded image, or all."""
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 MOST_READS = 2**28
 """The most entries in the table of which input pixels each output pixel reads."""
@@ -62,14 +64,14 @@ class _Axis:
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(self, before=before, after=total - before)
 
-    def weights(self, divisor: Literal["none", "inside", "padded"]) -> AxisWeights:
+    def weights(self, divisor: Divisor) -> AxisWeights:
         """Each window's positions inside the image. The weights are 1, or 1 over a count of its positions."""
         windows = []
         for start in self.starts:
             taps = range(start, min(start + self.extent, self.size + self.after), self.dilation)
             inside = range(start if start >= 0 else start % self.dilation, min(taps.stop, self.size), self.dilation)
-            validation.require(bool(inside) or divisor == "padded", "a window lies wholly in the padding")
-            count = {"none": 1, "inside": len(inside), "padded": max(len(taps), 1)}[divisor]
+            validation.require(bool(inside) or divisor in ("padded", "kernel"), "a window lies wholly in the padding")
+            count = {"none": 1, "inside": len(inside), "padded": max(len(taps), 1), "kernel": self.kernel}[divisor]
             windows.append(dict.fromkeys(inside, 1 / count))
         return windows
 
@@ -222,7 +224,9 @@ def pixel_matrix(sizes: Shape, weights: Sequence[AxisWeights]) -> PixelMatrix:
     rows: AxisWeights = [{0: 1.0}]
     for size, axis in zip(sizes[:-1], weights[:-1], strict=True):
         rows = [
-            {i * size + j: a * b for i, a in outer.items() for j, b in inner.items()} for outer in rows for inner in axis
+            {i * size + j: a * b for i, a in outer.items() for j, b in inner.items()}
+            for outer in rows
+            for inner in axis
         ]
     return PixelMatrix.separable((math.prod(sizes[:-1]), sizes[-1]), rows, weights[-1])
 
@@ -248,7 +252,7 @@ def _pool_axes(
     return axes, (*x.shape[:2], *(len(axis.starts) for axis in axes))
 
 
-def _summed(x: Value, axes: Sequence[_Axis], shape: Shape, divisor: Literal["none", "inside", "padded"]) -> Value:
+def _summed(x: Value, axes: Sequence[_Axis], shape: Shape, divisor: Divisor) -> Value:
     if active_tape().shapes_only:  # The table can be large, and is made only for a plan.
         return placeholder("", shape)
     matrix = pixel_matrix(x.shape[2:], [axis.weights(divisor) for axis in axes])
@@ -267,8 +271,14 @@ def _average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
+    """The standard does not say whether `count_include_pad` counts what `ceil_mode` lets hang over the padding.
+
+    PyTorch and onnxruntime do not count it, so models are trained and run that way. ONNX's reference does. It is
+    followed for dilated windows, which PyTorch does not have.
+    """
     axes, shape = _pool_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _summed(x, axes, shape, "padded" if count_include_pad else "inside")
+    with_padding: Divisor = "kernel" if max(dilations, default=1) > 1 else "padded"
+    return _summed(x, axes, shape, with_padding if count_include_pad else "inside")
 
 
 @operator("LpPool", since=2, folds=False)
