@@ -26,7 +26,7 @@ def load(
     path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None, precision: str = "float32"
 ) -> Model:
     """Loads the model in a model file, a checkpoint, a run's folder or an .onnx file. No code is run from it."""
-    hardware = {"device": device, "threads": threads, "precision": precision}
+    hardware: dict[str, Any] = {"device": device, "threads": threads, "precision": precision}
     if is_onnx(Path(path)):
         return load_onnx(Path(path), None, **hardware)
     return restore(path, *model_file.read_unverified(Path(path)), **hardware)
@@ -62,7 +62,7 @@ def load_onnx(path: Path, example: Shape | None, **hardware: Any) -> Model:
 
 def _notes(path: Path, metadata: dict[str, str], net: Net) -> dict[str, Any]:
     """Returns the preprocessing and the classes that our exporter wrote. Other programs may use these keys too."""
-    notes = {}
+    notes: dict[str, Any] = {}
     for key in metadata.keys() & {"preprocessing", "classes"}:
         try:
             note = json.loads(metadata[key])

@@ -18,7 +18,7 @@ from flowlayers.net.topology import Topology
 
 def summarize(net: Topology, size: int) -> str:
     declared = net.shapes()
-    batch = max(declared[name][0] for name in net.inputs)  # An ONNX graph may have inputs of another length too.
+    batch = declared[next(iter(net.inputs))][0]  # An ONNX graph may have inputs of another length too.
     inputs = tuple(
         (name, (size, *source.shape) if declared[name][0] == batch else declared[name])
         for name, source in net.inputs.items()

@@ -15,7 +15,7 @@ from flowlayers.onnx_import.graph import TYPES
 from flowlayers.tensor.shapes import MOST_VALUES
 
 _FLOAT16, _FLOAT64, _BFLOAT16, _BOOL = 10, 11, 16, 9
-_STORED_TYPES = {number: dtype.newbyteorder("<") for number, dtype in TYPES.items()} | {
+_STORED_TYPES: dict[int, Any] = {number: dtype.newbyteorder("<") for number, dtype in TYPES.items()} | {
     _FLOAT16: np.dtype("<u2"),
     _BFLOAT16: np.dtype("<u2"),
     _FLOAT64: np.dtype("<f8"),

@@ -120,7 +120,7 @@ def onnx_layer(net: Topology) -> OnnxGraph | None:
 
 
 def class_scores(net: Topology) -> dict[str, str]:
-    """For each output of an ONNX net that has a score for each class: the value with those scores before any Softmax."""
+    """For each output of an ONNX net that has a score for each class: the name of those scores before a Softmax."""
     if (layer := onnx_layer(net)) is None:
         return {}
     shapes = net.shapes()

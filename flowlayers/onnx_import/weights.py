@@ -18,6 +18,10 @@ LARGEST_CONSTANT = 2**14
 _MOST_COPIES = 64
 _TORCH_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _LITERALS_AS_INITIALIZERS = ("tf2onnx", "flowlayers")
+"""These producers, Paddle and torch.export write the numbers in a formula, such as GELU's 0.5, as they do weights."""
+_PADDLE_NAME = re.compile(r"\.[wb]_\d+$|helper\.constant\.")
+_VARIABLE_NAME = re.compile(r"\.[wb]_\d+|ReadVariableOp")
+"""What Paddle and TensorFlow put into the names of their variables."""
 _WEIGHT_INPUTS = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "RMSNormalization"), (1, 2)),
     **dict.fromkeys((f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer")), (1, 2)),
@@ -46,16 +50,17 @@ def separate_weights(graph: Graph, provenance: Provenance) -> tuple[Graph, dict[
     _check_copies(graph)
     settings, data, statistics, weight_inputs = _uses(graph)
     floats = {name: x for name, x in graph.constants.items() if x.dtype.kind == "f" and x.size}
-    if initializers.isdisjoint(floats) and _is_paddle(provenance.producer, floats):
-        # Paddle writes its weights as Constant nodes.
-        initializers.update(name for name, x in floats.items() if x.size > 1 or name in weight_inputs)
+    # Paddle does not always sign its files.
+    is_paddle = "paddle" in provenance.producer.lower() or any(map(_PADDLE_NAME.search, graph.constants))
+    if is_paddle and initializers.isdisjoint(floats):  # Some of its versions write the weights as Constant nodes.
+        initializers.update(floats)
     parameters, buffers = provenance.torch_names("PARAMETER"), provenance.torch_names("BUFFER")
-    has_literals = provenance.producer in _LITERALS_AS_INITIALIZERS or _TORCH_SIGNATURE in provenance.notes
+    has_literals = is_paddle or provenance.producer in _LITERALS_AS_INITIALIZERS or _TORCH_SIGNATURE in provenance.notes
     weights = {}
     for name, values in floats.items():
         if name in settings or name not in data or name in graph.outputs:
             continue
-        is_variable = name in weight_inputs or name in parameters or "ReadVariableOp" in name
+        is_variable = name in weight_inputs or name in parameters or _VARIABLE_NAME.search(name)
         is_literal = has_literals and values.size == 1 and not is_variable and name not in statistics
         if name in initializers and not is_literal:
             is_fixed = name in statistics or name in buffers or bool(np.isinf(values).any())
@@ -71,11 +76,6 @@ def _check_copies(graph: Graph) -> None:
     stored = sum({id(values): values.size for values in graph.constants.values()}.values())
     if (named := sum(values.size for values in graph.constants.values())) > max(2**24, _MOST_COPIES * stored):
         raise ModelFileError(f"is too large: it stores {stored:,} values, but its copies of them come to {named:,}")
-
-
-def _is_paddle(producer: str, names: Collection[str]) -> bool:
-    """Paddle does not always sign its files. Its names for weights are conv2d_0.w_0, linear_3.b_0 and so on."""
-    return "paddle" in producer.lower() or any(re.search(r"\.[wb]_\d+$", name) for name in names)
 
 
 def _untied(graph: Graph, initializers: set[str]) -> Graph:

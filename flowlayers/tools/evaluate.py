@@ -94,7 +94,7 @@ def _with_metrics(model: Model) -> Model:
 
 
 def _with_loss(net: Net) -> Net:
-    """Returns a copy of a deploy net with a SoftmaxLoss on the input of its last Softmax, or on an ONNX net's scores."""
+    """Returns a copy of the net with a SoftmaxLoss on the input of its last Softmax, or on an ONNX graph's scores."""
     shapes, description = net.shapes(), describe(net)
     ends = [node for name in net.outputs if (node := softmax_behind(net, name))]
     scores = [node.inputs[0] for node in ends if math.prod(shapes[node.name][2:]) == 1]

@@ -207,10 +207,10 @@ def _only_input(model: Model) -> str:
 def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, float]] | None:
     """Returns each row's best class and its probability, from the last output that has one score a class."""
     shapes = model.net.shapes()
-    for key, logits in reversed(class_scores(model.net).items()):
+    for name, logits in reversed(class_scores(model.net).items()):
         # With neither a Softmax nor the names of classes, the rows might as well be embeddings.
-        if key in outputs and (key != logits or shapes[logits][1] == len(model.classes or ())):
-            return _best_of(model, outputs[key].reshape(-1, shapes[logits][1]), are_logits=key == logits)
+        if name in outputs and (name != logits or shapes[logits][1] == len(model.classes or ())):
+            return _best_of(model, outputs[name].reshape(-1, shapes[logits][1]), are_logits=name == logits)
     for node in reversed(model.net.nodes):
         is_loss = isinstance(node.layer, SoftmaxLoss)
         key = node.inputs[0] if is_loss else next((name for name in node.outputs if name in outputs), None)

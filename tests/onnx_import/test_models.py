@@ -110,8 +110,14 @@ def paddle_segmenter():
     return model_of(nodes, {"x": [-1, 3, -1, -1]}, "scores argmax_0.tmp_0", opset=11)
 
 
-def test_a_paddle_net_takes_any_size_and_its_shape_arithmetic_folds_away():
-    model = load(proto := paddle_segmenter())
+@pytest.mark.parametrize("initializers", [False, True])
+def test_a_paddle_net_takes_any_size_and_its_shape_arithmetic_folds_away(initializers):
+    proto = paddle_segmenter()
+    for each in [each for each in proto.graph.node if initializers and each.op_type == "Constant"]:
+        each.attribute[0].t.name = each.output[0]
+        proto.graph.initializer.append(each.attribute[0].t)
+        proto.graph.node.remove(each)
+    model = load(proto)
     assert learned(model) == {"conv2d_0.w_0", "conv2d_0.b_0"}
     for shape in ((1, 3, 8, 8), (3, 3, 5, 11)):
         assert_agrees(model, proto, {"x": noise(*shape)})
@@ -170,7 +176,7 @@ def test_whole_numbers_booleans_and_scalars_go_in_and_come_out():
     ids = np.random.default_rng(0).integers(0, 6, (70, 2))
     batch = {"ids": ids, "mask": ids != 2, "limit": np.array(0.3, np.float32), "bytes": np.uint8([1, 200, 3])}
     assert_agrees(model, proto, batch)
-    assert "values" in model.net.summary()
+    assert "5x2 + 5x2 + scalar + 5x2" in model.net.summary(5)
     assert model.forward(batch)["chosen"].dtype == bool
     model.backward({"values": np.ones((70, 2))})
     assert model.gradients["table"].tolist() == np.bincount(ids.ravel()).tolist()
@@ -196,7 +202,7 @@ def test_predict_does_not_cut_a_first_axis_that_is_no_batch(first, operation):
 
 def test_a_free_size_that_must_have_one_value_comes_from_an_example():
     proto = model_of([node("MatMul", "x w")], {"x": ["n", "features"]}, arrays={"w": noise(11, 2)})
-    with pytest.raises(fl.errors.ModelFileError, match="cannot multiply.*example="):
+    with pytest.raises(fl.errors.ModelFileError, match=r"cannot multiply.*example="):
         load(proto)
     assert_agrees(fl.interop.load("net.onnx", example=(5, 11), device=NumpyDevice()), proto, {"x": noise(2, 11)})
 

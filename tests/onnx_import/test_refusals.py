@@ -247,7 +247,8 @@ def test_a_file_with_changed_bytes_loads_or_raises_our_error():
 def test_an_edited_graph_in_a_model_file_is_refused(old, new):
     load(keras_classifier()).save("net.safetensors")
     tensors, header = model_file.read(Path("net.safetensors"))
-    assert old in (text := json.dumps(header))
+    text = json.dumps(header)
+    assert old in text
     model_file.write(Path("net.safetensors"), tensors, json.loads(text.replace(old, new, 1)))
     with pytest.raises(ModelFileError):
         fl.load("net.safetensors", device=NumpyDevice())

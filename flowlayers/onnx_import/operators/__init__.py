@@ -1,4 +1,4 @@
-"""ONNX's operators, each as a small function on tensors. Importing a family's file enters its operators in the table."""
+"""ONNX's operators, each as a small function on tensors. Importing a family's file enters it in the table."""
 
 from flowlayers.onnx_import.operators import (  # noqa: F401
     constants,

@@ -32,6 +32,7 @@ def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: functools.reduce(function, values)
 
 
+_function: Callable[..., Any]
 for _name, _function in {
     **{"Abs": np.abs, "Neg": np.negative, "Floor": np.floor, "Ceil": np.ceil, "Reciprocal": np.reciprocal},
     **{"Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p, "Sqrt": np.sqrt, "Sign": np.sign},
