@@ -13,7 +13,11 @@ from flowlayers.layers import validation
 from flowlayers.layers.layer import as_list
 from flowlayers.layers.wiring import Input
 from flowlayers.model.model import Fields, Model
+from flowlayers.model.model_file import CHECKPOINT_PREFIX
 from flowlayers.model.net import Net
+from flowlayers.model.preprocessing import needs_preparing, prepare_pixels
+from flowlayers.model.runner import arrays_for
+from flowlayers.net.plan import GRADIENT_OUTPUT, Request
 from flowlayers.onnx_import.graph import Graph
 from flowlayers.onnx_import.layer import OnnxGraph, onnx_layer
 from flowlayers.tensor.shapes import Shape
@@ -25,6 +29,9 @@ _SIDES = (224, 256, 512, 384, 299, 128, 96, 64, 32, 28, 16, 8, 4, 3, 2, 1)
 def net_for(graph: Graph, example: Shape | None = None) -> Net:
     """Returns the net of a graph. `example` is a shape for its first input, from which free sizes are taken."""
     validation.require(bool(graph.inputs), "has no inputs")
+    for name in (*graph.outputs, *graph.weights):
+        is_reserved = name == "__metadata__" or name.startswith((CHECKPOINT_PREFIX, GRADIENT_OUTPUT))
+        validation.require(not is_reserved, f"the name {name!r} has a meaning of its own in a model; rename the value")
     taken = {*graph.inputs, *graph.outputs, *graph.weights, *(name for node in graph.nodes for name in node.outputs)}
     name = "onnx"
     while name in taken:
@@ -93,10 +100,18 @@ class OnnxModel(Model):
         If the inputs and outputs do not all have one row for each record, the graph runs once, on all of them.
         """
         inputs = self._checked(inputs)
-        if not self._has_records():
-            return self.forward(inputs, phase="test", outputs=self.net.predictions if outputs is None else outputs)
-        size = self._layer.fixed_batch_size or batch_size
-        return self._typed(super().predict(inputs, outputs=outputs, batch_size=size))
+        if self._has_records():
+            size = self._layer.fixed_batch_size or batch_size
+            return self._typed(super().predict(inputs, outputs=outputs, batch_size=size))
+        names = self.net.predictions if outputs is None else [outputs] if isinstance(outputs, str) else outputs
+        request = Request("test", (), tuple(names), measured=False)
+        with self._store.lock:
+            arrays = arrays_for(self.net, inputs, self._runner.fields(request))
+            for name, array in arrays.items():
+                if needs_preparing(self.net, self.preprocessing, name, inputs, array):
+                    arrays[name] = prepare_pixels(self.net, self.preprocessing, name, array)
+            plan = self._runner.forward(request, arrays, self._clock)
+            return self._typed(plan.read(plan.outputs))
 
     def _has_records(self) -> bool:
         """Whether the first axis of each input and output is the batch."""

@@ -17,12 +17,7 @@ from flowlayers.net.topology import Topology
 
 
 def summarize(net: Topology, size: int) -> str:
-    declared = net.shapes()
-    batch = declared[next(iter(net.inputs))][0]  # An ONNX graph may have inputs of another length too.
-    inputs = tuple(
-        (name, (size, *source.shape) if declared[name][0] == batch else declared[name])
-        for name, source in net.inputs.items()
-    )
+    inputs = tuple((name, (size, *source.shape)) for name, source in net.inputs.items())
     store = Store(net, open_device("cpu", threads=1))
 
     def plan(request: Request) -> Plan:

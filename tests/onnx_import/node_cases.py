@@ -18,7 +18,7 @@ from flowlayers.onnx_import.operators import OPERATORS, operator_for
 
 TYPES = {
     getattr(TensorProto, name)
-    for name in ("FLOAT", "BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
+    for name in ("FLOAT", "DOUBLE", "BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
 }
 APPLIES = "applies"
 
@@ -63,7 +63,7 @@ def verdict(case):
         return "an operator's form from before opset 11"
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     if not types <= TYPES:
-        return "an input or output that is not float32, bool or a whole number of 8 to 64 bits"
+        return "an input or output that is not float32, float64, bool or a whole number of 8 to 64 bits"
     inputs, outputs = ([as_array(value) for value in part] for part in case.data_sets[0])
     known = needed_for_planning(case.model)
     computed = [x for value, x in zip(graph.input, inputs, strict=True) if value.name not in known] + outputs
@@ -73,8 +73,8 @@ def verdict(case):
     for node in nodes:
         if node.op_type == "Dropout" and len(node.input) == 3 and given[node.input[1]] and given[node.input[2]]:
             return "the draws of NumPy's random generator"
-    if len(nodes) > 1 and not passes_its_own_reference(case, given, outputs):
-        return "an operator written out as several, with which the package's own evaluator fails too"
+    if (len(nodes) > 1 or TensorProto.DOUBLE in types) and not float32_suffices(case, given, outputs):
+        return "a need for more than float32, in which the package's own evaluator fails too"
     return APPLIES
 
 
@@ -87,10 +87,15 @@ def applying():
     return [case for case, rule in zip(all_cases(), verdicts(), strict=True) if rule == APPLIES]
 
 
-def passes_its_own_reference(case, inputs, outputs):
+def float32_suffices(case, inputs, outputs):
+    """Asked only of cases in float64, and of operators that are written out as several."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = ReferenceEvaluator(case.model).run(None, inputs)
+        narrow = {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in inputs.items()}
+        try:
+            found = ReferenceEvaluator(case.model).run(None, narrow)
+        except (TypeError, RuntimeError):  # The evaluator does not mix them with the case's own float64 constants.
+            return True
     return all(np.allclose(a, b, case.rtol, case.atol, equal_nan=True) for a, b in zip(found, outputs, strict=True))
 
 

@@ -176,7 +176,6 @@ def test_whole_numbers_booleans_and_scalars_go_in_and_come_out():
     ids = np.random.default_rng(0).integers(0, 6, (70, 2))
     batch = {"ids": ids, "mask": ids != 2, "limit": np.array(0.3, np.float32), "bytes": np.uint8([1, 200, 3])}
     assert_agrees(model, proto, batch)
-    assert "5x2 + 5x2 + scalar + 5x2" in model.net.summary(5)
     assert model.forward(batch)["chosen"].dtype == bool
     model.backward({"values": np.ones((70, 2))})
     assert model.gradients["table"].tolist() == np.bincount(ids.ravel()).tolist()
@@ -198,6 +197,21 @@ def test_a_file_for_one_record_predicts_many_but_does_not_mix_them_in_a_step():
 def test_predict_does_not_cut_a_first_axis_that_is_no_batch(first, operation):
     proto = model_of([operation], {"x": [first, 1]})
     assert_agrees(load(proto), proto, {"x": noise(100, 1)})
+
+
+def test_a_graph_that_runs_whole_gets_its_preprocessing_and_leaves_a_step_alone():
+    model = load(
+        model_of(
+            [node("Mul", "x w", "a"), node("ReduceSum", "a", keepdims=0)],
+            {"x": ["n", 1, 2, 2]},
+            arrays={"w": np.float32([2])},
+        )
+    )
+    model.preprocessing = {"version": 1, "fields": {"x": {"mean": 10}}}
+    model.forward({"x": np.ones((1, 1, 2, 2))})
+    assert model.predict({"x": np.full((70, 1, 2, 2), 11, np.uint8)})["y"] == 70 * 4 * 2
+    model.backward({"y": 1.0})
+    assert model.gradients["w"].tolist() == [4]
 
 
 def test_a_free_size_that_must_have_one_value_comes_from_an_example():

@@ -89,6 +89,11 @@ def test_a_graph_that_cannot_work_says_why(nodes, opset, message):
         load(model_of(nodes, IMAGES, opset=opset))
 
 
+def test_a_weight_cannot_have_a_name_that_would_break_the_saved_file():
+    with pytest.raises(ModelFileError, match="'__metadata__' has a meaning of its own"):
+        load(model_of([node("Add", "x __metadata__")], IMAGES, arrays={"__metadata__": noise(4)}))
+
+
 def filled(name, *shape):
     return [constant(f"{name}_shape", shape), node("ConstantOfShape", f"{name}_shape", name)]
 
