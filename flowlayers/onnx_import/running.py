@@ -15,7 +15,7 @@ import numpy as np
 from flowlayers.errors import NetError
 from flowlayers.layers import validation
 from flowlayers.layers.call import Call
-from flowlayers.onnx_import.graph import TYPES, Graph, Node
+from flowlayers.onnx_import.graph import TYPES, Graph, Node, all_nodes
 from flowlayers.onnx_import.operators import Context, Operator, operator_for
 from flowlayers.onnx_import.operators.values import LARGEST_FOLDED, tensor_of, wrapped
 from flowlayers.tensor.graph import Tape, active_tape
@@ -43,9 +43,33 @@ def run(graph: Graph, call: Call, given: Mapping[str, Tensor], wanted: Sequence[
         state.values[name] = given[name].astype(port.dtype)
     with np.errstate(all="ignore"):
         state.run(graph.nodes)
+    _check_reshapes(graph, state.values)
     for name in wanted:
         validation.require(not isinstance(state.find(name), list), f"the output {name!r} is a sequence, not a tensor")
     return [(tensor_of(state.values[name]), state.type_of(name)) for name in wanted]
+
+
+def _check_reshapes(graph: Graph, values: Mapping[str, Any]) -> None:
+    """For a batch of another size than the file fixes: refuses a Reshape that has the file's size written into it.
+
+    With a -1 among its other sizes, it would mix the records, and a later Reshape could hide that.
+    """
+    for name, port in graph.inputs.items():
+        if not port.sizes or isinstance(fixed := port.sizes[0], str) or (records := values[name].shape[0]) == fixed:
+            continue
+        from_data = {name}
+        for node in all_nodes(graph.nodes):
+            read = [*node.inputs, *(output for branch in node.branches for output in branch.outputs)]
+            if from_data.isdisjoint(read):
+                continue
+            from_data.update(output for output in node.outputs if isinstance(values.get(output), Tensor | list))
+            if node.operator == "Reshape" and node.outputs[0] in from_data:
+                before, after = values[node.inputs[0]].shape[:1], values[node.outputs[0]].shape[:1]
+                validation.require(
+                    (before, after) != ((records,), (fixed,)),
+                    f"the file fixes {name!r} at {fixed} records, but it has {records}, which {node} would mix; "
+                    "export it with a free batch axis",
+                )
 
 
 class _State:

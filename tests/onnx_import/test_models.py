@@ -193,6 +193,17 @@ def test_a_file_for_one_record_predicts_many_but_does_not_mix_them_in_a_step():
         model.forward({"x": noise(1, 4, 1)})
 
 
+def test_a_fixed_batch_may_have_another_size_only_if_its_records_stay_apart():
+    def normalising(first):
+        nodes = [node("Reshape", "x rows", "a"), node("Softmax", "a", "b"), node("Reshape", "b back")]
+        return load(model_of(nodes, {"x": [1, 2, 2]}, arrays={"rows": [first, -1], "back": [-1, 2, 2]}))
+
+    batch = {"x": noise(3, 2, 2)}
+    assert_close(normalising(0).forward(batch)["y"].sum((1, 2)), np.ones(3))
+    with pytest.raises(NetError, match="the Reshape that gives 'a' would mix"):
+        normalising(1).forward(batch)
+
+
 @pytest.mark.parametrize(("first", "operation"), [(100, node("Softmax", "x", axis=0)), ("n", node("Transpose", "x"))])
 def test_predict_does_not_cut_a_first_axis_that_is_no_batch(first, operation):
     proto = model_of([operation], {"x": [first, 1]})
