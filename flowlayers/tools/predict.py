@@ -23,6 +23,7 @@ from flowlayers.model.net import Net
 from flowlayers.model.preprocessing import prepare_images, prepare_pixels, takes_any_size
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import pretrained_head, softmax_behind
+from flowlayers.onnx_import.layer import class_scores, onnx_layer
 from flowlayers.parsers import Image
 from flowlayers.tools.normalisation import set_normalisation
 
@@ -124,6 +125,8 @@ def _mixes_records(net: Net) -> bool:
 
 def _fixes_batch_size(net: Net) -> bool:
     """Whether a Reshape spells out the length of the batch, as converters to Caffe often write it."""
+    if onnx := onnx_layer(net):
+        return (onnx.fixed_batch_size or 1) > 1
     layers = (node.layer for node in nodes_for(net, "test", net.predictions))
     return any(isinstance(layer, Reshape) and next(iter(layer.sizes), 1) > 0 for layer in layers)
 
@@ -203,16 +206,21 @@ def _only_input(model: Model) -> str:
 
 def _best_classes(model: Model, outputs: Mapping[str, np.ndarray]) -> list[tuple[str, float]] | None:
     """Returns each row's best class and its probability, from the last output that has one score a class."""
-    probabilities, names = _probabilities(model.net, outputs), dict(enumerate(model.classes or ()))
+    probabilities, names = _probabilities(model, outputs), dict(enumerate(model.classes or ()))
     if probabilities is None:
         return None
     return [(str(names.get(int(row.argmax()), row.argmax())), float(row.max())) for row in probabilities]
 
 
-def _probabilities(net: Net, outputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
+def _probabilities(model: Model, outputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    net, shapes = model.net, model.net.shapes()
     if (head := pretrained_head(net)) and outputs[head.name].ndim == 2 and outputs[head.name].shape[1] > 1:
         return _softmax(outputs[head.name])
-    shapes = net.shapes()
+    for name, logits in reversed(class_scores(net).items()):
+        # With neither a Softmax nor the names of classes, the rows might as well be embeddings.
+        if name in outputs and (name != logits or shapes[logits][1] == len(model.classes or ())):
+            rows = outputs[name].reshape(-1, shapes[logits][1])
+            return _softmax(rows) if name == logits else rows
     for node in reversed(net.nodes):
         is_loss = isinstance(node.layer, SoftmaxLoss)
         key = node.inputs[0] if is_loss else next((name for name in node.outputs if name in outputs), None)
