@@ -77,8 +77,10 @@ class Resize(Layer):
         """For each of the `new` positions along one axis: the weights of the `old` ones."""
         if self.align_corners:
             step = (old - 1) / (new - 1) if new > 1 else 0.0
+        elif self.scale is None or self._ignores_scale(old, new):
+            step = old / new
         else:
-            step = old / new if self.scale is None else 1 / self._scales()[axis]
+            step = 1 / self._scales()[axis]
         if self.mode == "nearest":
             # PyTorch finds these in float32, which decides the cases that fall on the edge between two pixels.
             places = np.arange(new, dtype=np.float32) * np.float32(step)
@@ -87,6 +89,12 @@ class Resize(Layer):
             return [self._widened_taps((index + 0.5) * step - 0.5, max(step, 1), old) for index in range(new)]
         shift = 0 if self.align_corners else 0.5
         return [self._taps((index + shift) * step - shift, old) for index in range(new)]
+
+    def _ignores_scale(self, old: int, new: int) -> bool:
+        """PyTorch has short cuts for a side that keeps its length or doubles, even if the scale is a little larger."""
+        if self.mode == "nearest":
+            return new in (old, 2 * old)
+        return new == old and (self.mode == "bilinear" or self.antialias)
 
     def _taps(self, centre: float, size: int) -> dict[int, float]:
         """The edge pixel stands in for those beyond it."""

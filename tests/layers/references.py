@@ -111,7 +111,10 @@ def adaptive_pooling(layer, x):
 
 def interpolation(old, new, step, mode, align_corners, antialias):
     """The matrix (new, old) for one axis."""
+    if old == new and (mode != "bicubic" or antialias):
+        return np.eye(old)
     if mode == "nearest":
+        step = 0.5 if new == 2 * old else step
         return np.eye(old)[np.minimum(np.arange(new) * step + 1e-9, old - 1).astype(int)]
     centres = np.arange(new) * step if align_corners and not antialias else (np.arange(new) + 0.5) * step - 0.5
     pixels = np.arange(old) if antialias else np.arange(-4, old + 4)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import flowlayers as fl
 from flowlayers import layers as L
 from tests.layers.references import REFERENCES
 
@@ -47,6 +48,7 @@ def test_normalisation():
 def test_resizing(mode):
     flags = [(False, False)] if mode == "nearest" else itertools.product([False, True], repeat=2)
     ways = [((3, 20), None), ((1, 9), None), ((13, 2), None), (None, 2), (None, (0.5, 1.7)), (None, 0.3)]
+    ways += [(None, 1.1), (None, 2.1)]
     for (corners, antialias), (size, scale) in itertools.product(flags, ways):
         expected = F.interpolate(T(X), size, scale, mode, None if mode == "nearest" else corners, antialias=antialias)
         agrees(L.Resize(size, scale, mode, corners, antialias), expected, X)
@@ -82,3 +84,11 @@ def test_the_other_losses():
     agrees(L.FocalLoss(), (T(0.75 - masks / 2) * (1 - torch.exp(-entropy)) ** 2 * entropy).mean(), X, masks)
     entropy = F.cross_entropy(T(X), T(LABELS), reduction="none")
     agrees(L.SoftmaxLoss(gamma=1.5), ((1 - torch.exp(-entropy)) ** 1.5 * entropy).mean(), X, LABELS)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize(("size", "scale"), [((46, 82), None), (None, (1.03, 2.1))])
+def test_the_layer_itself_resizes_as_pytorch_does_where_rounding_decides(mode, size, scale):
+    x = np.random.default_rng(2).normal(size=(1, 1, 14, 2)).astype(np.float32)
+    model = fl.Model(fl.Net(L.Resize(size, scale, mode, name="y")(fl.Input("x", x.shape[1:]))))
+    np.testing.assert_allclose(model.predict({"x": x})["y"], F.interpolate(T(x), size, scale, mode), atol=1e-5)
