@@ -101,8 +101,17 @@ class Normalize(Layer):
         return {"weight": Slot((1 if self.shared else x[1],), Constant(1))}
 
     def forward(self, call: Call, x: Any, weight: Tensor) -> Any:
-        squares = (x * x).sum(range(1, x.ndim) if self.record else 1, keepdims=True)
-        return x / np.sqrt(squares + self.epsilon) * per_channel(weight, x)
+        return x / np.sqrt(self._total(x * x) + self.epsilon) * per_channel(weight, x)
+
+    def curvature(self, call: Call, h: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
+        """For z = x / length, ∂zᵢ/∂xⱼ = (δᵢⱼ - zᵢzⱼ) / length."""
+        squared_length, factor = self._total(x * x) + self.epsilon, per_channel(weight, x)
+        shares, scaled = x * x / squared_length, h * factor * factor
+        through = (scaled * (1 - 2 * shares) + shares * self._total(scaled * shares)) / squared_length
+        return [through, (h * shares).sum_to(factor.shape).reshape(-1)]
+
+    def _total(self, x: Tensor) -> Any:
+        return x.sum(range(1, x.ndim) if self.record else 1, keepdims=True)
 
 
 @register

@@ -187,7 +187,7 @@ class Plan:
 
     def _gradients(self) -> Mapping[str, Tensor]:
         self._has_backpropagated, net = False, self.store.net
-        with active_tape().on_behalf_of(Origin(self.nodes[-1].name, backward=True)):
+        with active_tape().on_behalf_of(Origin(self.nodes[-1].name if self.nodes else "", backward=True)):
             gradients = self._algorithm.gradients(self._forward_pass)
         title = type(self._algorithm).__name__
         if not self._has_backpropagated and (self.request.reverse != "backward" or self.seeds):

@@ -48,6 +48,13 @@ def test_a_run_goes_on_with_its_step_rate_and_momentum(velocities, more):
     close(second[0], first[0], 1e-6)
 
 
+def test_adam_corrects_its_moments_for_the_states_iteration(velocities):
+    state = write_state([0 * values for values in velocities * 2])
+    model, _ = run("solver.prototxt", "second", weights=state, settings={"type": "Adam", "max_iter": 3})
+    moved = model.parameters["ip.bias"] - read_caffemodel(Path("run/solver_iter_2.caffemodel"))["ip"][1]
+    close(abs(moved), np.full(4, 0.01 * 0.1 / (1 - 0.9**3) * np.sqrt((1 - 0.999**3) / 0.001)), 1e-6)
+
+
 def test_a_state_that_does_not_fit_is_refused(velocities):
     def refused(error, message, *arguments, **options):
         with pytest.raises(error, match=message):

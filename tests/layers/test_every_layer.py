@@ -11,7 +11,7 @@ from tests.layers import caffe_cases, caffe_references, cases, references
 CASES, REFERENCES = cases.CASES | caffe_cases.CASES, references.REFERENCES | caffe_references.REFERENCES
 BUILT_IN = sorted(name for name, kind in REGISTRY.items() if kind.__module__.startswith("flowlayers."))
 WITH_MANY_SETTINGS = {"Convolution", "Deconvolution", "InnerProduct", "Pooling", "SoftmaxLoss", "BatchNorm", "LRN"}
-WITHOUT_CURVATURE = {"Attention", "Normalize"}
+WITHOUT_CURVATURE = {"Attention"}
 WITH_FEW_SETTINGS = {*caffe_cases.CASES, "DropPath", "Embedding", "HardSigmoid", "HardSwish", "Prepend", "SiLU"}
 
 
