@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +70,18 @@ class Request:
         return [*self.outputs, *self.seeds, *(net.outputs if self.measured else ())]
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's garbage collector would walk a growing graph again and again, for a fifth of the time of a deep net."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Plan:
     """Call `link` once. Then write `inputs`, call `forward`, write `seeds`, and call `reverse`; none allocates."""
 
@@ -82,7 +96,7 @@ class Plan:
         self.metric_tables: list[tuple[list[str], View | None]] = []
         """The names and the (value, count) rows of the forward pass's metrics, and then of the reverse pass's."""
         self._state = _State(store)
-        with Tape() as tape:
+        with _collector_paused(), Tape() as tape:
             self._record()
         self.graph, self.random_key = tape.graph(), self._state.random_key
 
@@ -92,7 +106,8 @@ class Plan:
 
     @functools.cached_property
     def allocation(self) -> Allocation:
-        return compile_graph(self.graph, self.store.device, self._fixed_arrays())
+        with _collector_paused():
+            return compile_graph(self.graph, self.store.device, self._fixed_arrays())
 
     @functools.cached_property
     def outputs(self) -> dict[str, View]:
