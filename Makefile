@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint ptx installs bench
+.PHONY: demo test quick lint ptx installs bench
 
 demo: .venv/installed
 	$(BIN)/flowlayers demo
 
 test: .venv/installed-dev build/headers
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The graph, the compiler and the streams, without the tests that compile for CUDA.
+quick: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 tests/compiler tests/net tests/stream tests/test_imports.py tests/test_public_names.py -k "not cuda and not cache and not narrower"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

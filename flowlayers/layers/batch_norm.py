@@ -148,5 +148,5 @@ def _moments(x: Tensor) -> tuple[Any, Any]:
             sample = sample.along(axis, 0, -(-sample.shape[axis] * x.size // (sample.size * _SAMPLE_SHARE)))
     centre = _sums(sample)[0] * (x.shape[1] / sample.size)
     shifted = x - centre
-    first, second = (total * (x.shape[1] / x.size) for total in _sums(shifted, shifted * shifted))
+    first, second = (total / (x.size // x.shape[1]) for total in _sums(shifted, shifted * shifted))
     return centre + first, np.maximum(second - first * first, 0)

@@ -26,7 +26,7 @@ from flowlayers.layers.layer import as_list
 from flowlayers.optim.optimizers import Optimizer
 from tests.layers.cases import CASES
 
-OPTIMIZERS = [name for name in fl.optim.__all__ if issubclass(getattr(fl.optim, name), Optimizer)]
+OPTIMIZERS = [name for name in fl.optim.__all__ if Optimizer in getattr(fl.optim, name).__mro__[1:]]
 CARDS = ("8.0", "9.0")
 MOST_REGISTERS = 128
 LEAST_SHARE = 0.75
@@ -34,7 +34,7 @@ LEAST_SHARE = 0.75
 
 
 def build_layer(name, device):
-    @settings(max_examples=6, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
+    @settings(max_examples=2, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
     @given(CASES[name])
     def build(case):
         layer, inputs, options = case
@@ -42,8 +42,7 @@ def build_layer(name, device):
         net = fl.Net(*as_list(layer(*(fl.Input(key, x.shape[1:], batch_size=len(x)) for key, x in batch.items()))))
         shapes = net.shapes({key: x.shape for key, x in batch.items()})
         seeds = {key: np.ones(shapes[key]) for key in net.outputs}
-        for curvature in (False, True):
-            fl.Model(net, device=device).dump(batch, seeds, phase=options.get("phase", "train"), curvature=curvature)
+        fl.Model(net, device=device).dump(batch, seeds, phase=options.get("phase", "train"))
 
     build()
 

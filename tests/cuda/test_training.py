@@ -15,6 +15,7 @@ from flowlayers.tools.demo import SAMPLE
 from flowlayers.tools.jobs import load_job
 from flowlayers.training.run_folder import read_metrics
 from tests.emulator.running import FLOWLAYERS, ROOT, emulated, emulated_python, read_log, succeeded
+from tests.interop.writing import initial_weights
 from tests.training import job_file
 from tests.training.comparing import CPU, assert_close
 
@@ -47,7 +48,7 @@ def test_a_caffe_solver_on_cuda_matches_the_cpu(kind, tmp_path, monkeypatch):
 )
 def test_caffes_recorded_runs_with_a_card_for_each_rank(solver, ranks, shared, tmp_path):
     runs, launcher = shared / "caffe/runs/branches", [MPIEXEC, "-n", ranks] if ranks > 1 else []
-    train = [FLOWLAYERS, "train", runs / f"{solver}.prototxt", "--weights", runs / "initial.caffemodel"]
+    train = [FLOWLAYERS, "train", runs / f"{solver}.prototxt", "--weights", initial_weights(runs, solver, tmp_path)]
     options = ["--device", "cuda", "--log-every", 1, "--out", tmp_path / "run"]
     succeeded(emulated(*launcher, *train, *options, cwd=shared / "caffe", cards="9.0,9.0", log=tmp_path / "log"))
     expected = json.loads((runs / f"{solver}.losses.json").read_text())

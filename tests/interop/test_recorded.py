@@ -7,14 +7,14 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.interop.caffe.caffemodel import read_caffemodel
-from tests.interop.writing import CPU, close, command, losses, run
+from tests.interop.writing import CPU, close, command, initial_weights, losses, run
 
 
 @pytest.mark.parametrize("name", ["sgd", "nesterov", "adagrad", "rmsprop", "adadelta", "adam"])
 def test_a_solver_follows_caffes_losses_and_ends_at_its_weights(name, shared, tmp_path, monkeypatch):
     monkeypatch.chdir(shared / "caffe")
     runs = shared / "caffe/runs/branches"
-    _, lines = run(runs / f"{name}.prototxt", tmp_path, weights=runs / "initial.caffemodel")
+    _, lines = run(runs / f"{name}.prototxt", tmp_path, weights=initial_weights(runs, name, tmp_path))
     close(losses(lines), json.loads((runs / f"{name}.losses.json").read_text()))
     layers = read_caffemodel(tmp_path / f"{name}_iter_14.caffemodel")
     ours = {f"{layer}.{number}": blob for layer, blobs in layers.items() for number, blob in blobs.items()}

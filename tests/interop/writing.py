@@ -8,6 +8,7 @@ from click.testing import CliRunner
 import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.training.run_folder import read_metrics
+from flowlayers.wire.binary import CaffeModel
 
 CPU = {"device": "cpu", "threads": 1}
 FILLED = 'weight_filler { type: "xavier" } bias_filler { type: "uniform" min: -0.1 max: 0.1 }'
@@ -83,3 +84,18 @@ def randomised(net):
 def close(actual, expected, tolerance=1e-4):
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def initial_weights(runs, solver, folder):
+    """The file of weights from which to follow one of Caffe's recorded runs.
+
+    In the ninth step of AdaDelta's, an input of the PReLU is 1.5e-7 in float64, but Caffe rounded it to below 0. On the
+    other side of that kink the last three losses differ by 5e-4, so its bias starts 2e-6 lower, on Caffe's side.
+    """
+    if solver != "adadelta":
+        return runs / "initial.caffemodel"
+    caffemodel = CaffeModel.FromString((runs / "initial.caffemodel").read_bytes())
+    (blob,) = (layer.blobs[1] for layer in caffemodel.layer if layer.name == "conv1")
+    blob.data[0] = (np.frombuffer(blob.data[0], np.float32) - np.float32(2e-6) * (np.arange(12) == 2)).tobytes()
+    (folder / "initial.caffemodel").write_bytes(caffemodel.SerializeToString())
+    return folder / "initial.caffemodel"

@@ -15,7 +15,7 @@ from flowlayers.errors import NetError
 from flowlayers.interop.documents import Notices, problems_by_type, raise_if_unsupported
 from flowlayers.interop.net_builder import NetBuilder, Step, Value, merge_phases
 from flowlayers.interop.singa.conf import PARSERS, SOURCES, Conf, layer_key, type_of, warn_of_other_blocks
-from flowlayers.layers.layer import REGISTRY, as_list, parameter_fields
+from flowlayers.layers.layer import as_list, parameter_fields, types_in_files
 from flowlayers.layers.parameter import Initializer, Parameter, Slot
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
@@ -29,7 +29,8 @@ _COUNTS_OF_PARTS = {("slice_conf", "slice_num"), ("split_conf", "split_num")}
 
 def registered(user_type: str) -> type[layers.Layer] | None:
     """Returns the registered layer class for a user_type, with or without SINGA's leading k."""
-    return REGISTRY.get(user_type) or REGISTRY.get(user_type.removeprefix("k"))
+    types = types_in_files()
+    return types.get(user_type) or types.get(user_type.removeprefix("k"))
 
 
 def is_loss(layer: Any) -> bool:

@@ -116,7 +116,8 @@ def _scatter_elements(
 @operator("OneHot", since=11, known=[1], settings=[2])
 def _one_hot(indices: Value, depth: np.ndarray, values: Value, *, axis: int = -1) -> Value:
     count, (indices, values) = int(depth.item()), alike(indices.astype(np.int64), values)
-    is_hot = np.where(indices < 0, indices + count, indices)[..., None] == positions(count)
+    classes = positions(count)
+    is_hot = np.where(indices < 0, indices + count, indices)[..., None] == classes
     return np.moveaxis(np.where(is_hot, values[1], values[0]), -1, axis)
 
 
