@@ -165,3 +165,11 @@ def test_dropout_that_the_file_switches_on_drops_and_scales():
     assert 0.7 < first["kept"].mean() < 0.8
     assert_close(first["y"], first["kept"] / 0.75)
     assert (first["kept"] != second["kept"]).any()
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.6, 1.2, 1.7])
+@pytest.mark.parametrize(("coordinates", "rounding"), [("asymmetric", "floor"), ("half_pixel", "round_prefer_ceil")])
+def test_nearest_pixels_for_a_scale_that_float32_cannot_hold(scale, coordinates, rounding):
+    resize = node("Resize", "x - scales", coordinate_transformation_mode=coordinates, nearest_mode=rounding)
+    proto = model_of([resize], {"x": [1, 1, 20, 23]}, arrays={"scales": floats(1, 1, scale, scale)})
+    assert_agrees(load(proto), proto, {"x": noise(1, 1, 20, 23)})

@@ -38,10 +38,11 @@ class _Axis:
     count: int
     scale: float
     region: tuple[float, float]
+    precision: type[np.floating] = np.float64
 
     def places(self, coordinates: Coordinates) -> np.ndarray:
         """Where each output position lies in the input."""
-        x, last = np.arange(self.count), self.size - 1
+        x, last = np.arange(self.count, dtype=self.precision), self.size - 1
         if coordinates in ("align_corners", "tf_crop_and_resize"):
             start, end = self.region
             if self.count == 1:
@@ -87,10 +88,12 @@ class _Filter:
         return weights
 
     def _nearest(self, places: np.ndarray) -> np.ndarray:
-        places = places.round(9)  # A place that should be whole, or a half, must not fall just beside that.
+        # A place that should be whole, or a half, must not fall just beside that.
+        places = places.astype(float).round(9)
+        half = 0.5 + 1e-6  # onnxruntime takes a place that is so near to a half for a tie.
         if self.rounding in ("floor", "round_prefer_ceil"):
-            return np.floor(places if self.rounding == "floor" else places + 0.5)
-        return np.ceil(places if self.rounding == "ceil" else places - 0.5)
+            return np.floor(places if self.rounding == "floor" else places + half)
+        return np.ceil(places if self.rounding == "ceil" else places - half)
 
     def _cubic(self, d: np.ndarray) -> np.ndarray:
         """Keys' cubic convolution kernel at the distances d."""
@@ -120,8 +123,11 @@ def _resize(
     validation.require(not crops or (roi is not None and roi.size == 2 * len(chosen)), "needs a roi for each axis")
     regions = roi.reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(chosen)
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    # A scale of 1.7 is stored as a little more, and only in float32 does pixel 17 still come from pixel 10.
+    is_scaled = scales is not None and scales.size and coordinates != "half_pixel_symmetric"
+    precision = np.float32 if mode == "nearest" and is_scaled else np.float64
     changed = {
-        number: _Axis(x.shape[number], count, scale, (start, end))
+        number: _Axis(x.shape[number], count, scale, (start, end), precision)
         for number, (count, scale), (start, end) in sorted(zip(chosen, targets, regions, strict=True))
         if (count, scale, start, end) != (x.shape[number], 1, 0, 1)
     }
