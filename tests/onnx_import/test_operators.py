@@ -173,3 +173,15 @@ def test_nearest_pixels_for_a_scale_that_float32_cannot_hold(scale, coordinates,
     resize = node("Resize", "x - scales", coordinate_transformation_mode=coordinates, nearest_mode=rounding)
     proto = model_of([resize], {"x": [1, 1, 20, 23]}, arrays={"scales": floats(1, 1, scale, scale)})
     assert_agrees(load(proto), proto, {"x": noise(1, 1, 20, 23)})
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [("ReduceL2", {"axes": [2]}), ("LpPool", {"kernel_shape": [3]}), ("GlobalLpPool", {"p": 3})],
+)
+def test_a_norm_of_zero_adds_nothing_to_the_gradient(operator, attributes):
+    nodes = [node("Mul", "x gain", "a"), node(operator, "a", **attributes)]
+    model = load(model_of(nodes, {"x": [1, 2, 3]}, arrays={"gain": floats(2)}))
+    y = model.forward({"x": [[[0, 0, 0], [1, -2, 3]]]})["y"]
+    model.backward({"y": np.ones_like(y)})
+    assert_close(model.gradients["gain"], y.sum().reshape(1) / 2)

@@ -20,6 +20,7 @@ from flowlayers.onnx_import.operators.values import (
     ints,
     is_whole,
     positions,
+    root,
     sliced,
 )
 from flowlayers.tensor.shapes import BOOL, Shape, resized
@@ -106,7 +107,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMin": functools.partial(_extreme, np.min),
     "ReduceProd": _product,
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: np.sqrt(_sum(x * x, axes)).astype(x.dtype),
+    "ReduceL2": lambda x, axes: root(_sum(x * x, axes)).astype(x.dtype),
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
     "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)).astype(x.dtype),
     "ReduceLogSumExp": _log_sum_exp,

@@ -50,6 +50,13 @@ def wrapped(x: Any, dtype: np.dtype) -> Any:
     return ((x - least) & (2 ** (8 * dtype.itemsize) - 1)) + least
 
 
+def root(total: Value, degree: int = 2) -> Value:
+    """The root that ends a norm. A norm of 0 passes no gradient back, as in PyTorch, though the slope is infinite."""
+    if isinstance(total, Tensor):
+        total = np.where(total == 0, 0, total)
+    return np.sqrt(total) if degree == 2 else total ** (1 / degree)
+
+
 def is_whole(x: Value) -> bool:
     return bool(x.dtype.kind in "iu")
 

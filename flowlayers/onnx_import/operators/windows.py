@@ -12,7 +12,7 @@ import numpy as np
 
 from flowlayers.layers import validation
 from flowlayers.onnx_import.operators.table import Context, Flag, Ints, operator
-from flowlayers.onnx_import.operators.values import Value, check_table, per_channel, sliced
+from flowlayers.onnx_import.operators.values import Value, check_table, per_channel, root, sliced
 from flowlayers.tensor.graph import active_tape
 from flowlayers.tensor.image_ops import (
     MOST_CHOICES,
@@ -294,7 +294,7 @@ def _lp_pool(
     strides: Ints = (),
 ) -> Value:
     axes, shape = _pool_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _summed(abs(x) ** p, axes, shape, "none") ** (1 / p)
+    return root(_summed(abs(x) ** p, axes, shape, "none"), p)
 
 
 @operator("MaxPool", gives=2, folds=False)
@@ -341,4 +341,4 @@ def _global_max_pool(x: Value) -> Value:
 
 @operator("GlobalLpPool", since=2)
 def _global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    return (abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)
+    return root((abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True), p)
