@@ -19,6 +19,8 @@ _MOST_COPIES = 64
 _TORCH_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _LITERALS_AS_INITIALIZERS = ("tf2onnx", "flowlayers")
 """These producers, Paddle and torch.export write the numbers in a formula, such as GELU's 0.5, as they do weights."""
+_MODULE_PATH = re.compile(r"(?!\d+$)[\w.]+")
+"""How TorchScript's exporter names a module's own arrays. What it folds has a number, or "onnx::" in its name."""
 _PADDLE_NAME = re.compile(r"\.[wb]_\d+$|helper\.constant\.")
 _VARIABLE_NAME = re.compile(r"\.[wb]_\d+|ReadVariableOp")
 """What Paddle and TensorFlow put into the names of their variables."""
@@ -44,17 +46,18 @@ class Provenance:
 def separate_weights(graph: Graph, provenance: Provenance) -> tuple[Graph, dict[str, np.ndarray]]:
     """Returns the graph with only what its outputs need, and the values of its weights."""
     initializers = set(provenance.initializers)
+    parameters, buffers = provenance.torch_names("PARAMETER"), provenance.torch_names("BUFFER")
     if provenance.producer == "pytorch" and _TORCH_SIGNATURE not in provenance.notes:
         graph = _untied(graph, initializers)
+        parameters = set(filter(_MODULE_PATH.fullmatch, initializers))
     graph = _pruned(graph)
     _check_copies(graph)
-    settings, data, statistics, weight_inputs = _uses(graph)
+    settings, data, statistics, weight_inputs = _uses(graph, parameters)
     floats = {name: x for name, x in graph.constants.items() if x.dtype.kind == "f" and x.size}
     # Paddle does not always sign its files.
     is_paddle = "paddle" in provenance.producer.lower() or any(map(_PADDLE_NAME.search, graph.constants))
     if is_paddle and initializers.isdisjoint(floats):  # Some of its versions write the weights as Constant nodes.
         initializers.update(floats)
-    parameters, buffers = provenance.torch_names("PARAMETER"), provenance.torch_names("BUFFER")
     has_literals = is_paddle or provenance.producer in _LITERALS_AS_INITIALIZERS or _TORCH_SIGNATURE in provenance.notes
     weights = {}
     for name, values in floats.items():
@@ -109,16 +112,20 @@ def _pruned(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(reversed(nodes)), constants=constants)
 
 
-def _uses(graph: Graph) -> tuple[set[str], set[str], set[str], set[str]]:
+def _uses(graph: Graph, parameters: Collection[str]) -> tuple[set[str], set[str], set[str], set[str]]:
     """Follows each value to its uses, and returns four sets of names.
 
     They are the values that must be known when a plan is made, those that are computed with, those that are running
-    statistics, and those that an operator such as Conv takes as its weight or bias.
+    statistics, and those that an operator such as Conv takes as its weight or bias. A bound or an exponent counts
+    as computed with only if it comes from one of the `parameters`, as in GeM pooling.
     """
     known: set[str] = set()
     statistics: set[str] = set()
     weight_inputs: set[str] = set()
-    data = set(graph.outputs)
+    data, from_parameters = set(graph.outputs), set(parameters)
+    for node in all_nodes(graph.nodes):
+        if not from_parameters.isdisjoint(node.inputs):
+            from_parameters.update(filter(None, node.outputs))
     for node in reversed(list(all_nodes(graph.nodes))):
         operator = operator_for(node)
         assert operator is not None
@@ -131,7 +138,7 @@ def _uses(graph: Graph) -> tuple[set[str], set[str], set[str], set[str]]:
                 continue
             if is_known or place in operator.known:
                 known.add(name)
-            elif is_data and place not in operator.settings:
+            elif is_data and (place not in operator.settings or name in from_parameters):
                 data.add(name)
         _note_roles(node, statistics, weight_inputs)
     return known, data, statistics, weight_inputs

@@ -47,8 +47,19 @@ class Transformer(nn.Module):
         return F.log_softmax(self.head(y.mean(1)) * self.temperature, 1)
 
 
+class LearnedPooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+        self.top, self.power = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor([3.0]))
+
+    def forward(self, x):
+        y = self.conv(x).clamp(max=self.top).clamp(min=1e-6)
+        return y.pow(self.power).mean((2, 3)).pow(1 / self.power)
+
+
 @pytest.mark.parametrize(("opset", "device"), [(11, None), (13, None), (17, "cpu"), (20, None)])
-@pytest.mark.parametrize("kind", [Segmenter, Transformer])
+@pytest.mark.parametrize("kind", [Segmenter, Transformer, LearnedPooling])
 def test_outputs_and_gradients_are_pytorchs_at_another_size(kind, opset, device):
     torch.manual_seed(0)
     net = kind().eval()
