@@ -114,7 +114,7 @@ class OnnxModel(Model):
             return self._typed(plan.read(plan.outputs))
 
     def _has_records(self) -> bool:
-        """Whether the first axis of each input and output is the batch."""
+        """Whether the batch is the first axis of each input and output, and no other axis of an output."""
         firsts = {port.sizes[0] if port.sizes else None for port in self._ports.values()}
         if None in firsts or (len(firsts) > 1 and not all(isinstance(size, str) for size in firsts)):
             return False
@@ -122,9 +122,13 @@ class OnnxModel(Model):
         if not self._layer.fixed_batch_size:
             trials.append([(shape[0] + 1, *shape[1:]) for shape in self._declared])
         try:
-            return all(result[:1] == shapes[0][:1] for shapes in trials for result in self._layer.shape(*shapes))
+            results = [self._layer.shape(*shapes) for shapes in trials]
         except NetError:
             return False
+        rests = [shape[1:] for shape in results[0]]
+        return all(
+            found == [(shapes[0][0], *rest) for rest in rests] for shapes, found in zip(trials, results, strict=True)
+        )
 
     def _checked(self, batch: Fields) -> Fields:
         """Gives each scalar a batch axis, and refuses whole numbers that their type in the file cannot hold."""

@@ -210,6 +210,12 @@ def test_predict_does_not_cut_a_first_axis_that_is_no_batch(first, operation):
     assert_agrees(load(proto), proto, {"x": noise(100, 1)})
 
 
+@pytest.mark.parametrize(("images", "texts"), [(128, 128), (5, 3)])
+def test_predict_gives_the_whole_table_of_scores_for_all_pairs(images, texts):
+    proto = model_of([node("Gemm", "images texts", transB=1)], {"images": ["n", 4], "texts": ["m", 4]})
+    assert_agrees(load(proto), proto, {"images": noise(images, 4), "texts": noise(texts, 4, seed=1)})
+
+
 def test_a_graph_that_runs_whole_gets_its_preprocessing_and_leaves_a_step_alone():
     model = load(
         model_of(
