@@ -41,6 +41,9 @@ class Topology:
         for use in uses:
             nodes[use] = LayerNode(names[use], use.layer, tuple(map(value, use.inputs)), {})
         self.nodes = list(nodes.values())
+        counts = collections.Counter([*self.inputs, *(name for node in self.nodes for name in node.outputs)])
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise NetError(f"{repeated[0]}: two values have this name; an ONNX graph keeps the names in its file")
         self.outputs = tuple(dict.fromkeys(map(value, outputs)))
         self.variables: dict[str, Variable] = {}
         self._name_parameters()
