@@ -323,4 +323,4 @@ def test_another_programs_metadata_under_our_keys_is_passed_over_with_a_warning(
 def test_a_graph_that_is_called_twice_is_refused_since_its_outputs_would_share_a_name():
     layer = load(keras_classifier()).net.nodes[0].layer
     with pytest.raises(NetError, match="two values have this name"):
-        fl.Net(*(layer(fl.Input(name, (9, 9, 3))) for name in "ab"))
+        fl.Net(*(layer(fl.Input(name, (9, 9, 3)))[0] for name in "ab"))
