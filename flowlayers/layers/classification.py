@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, get_args
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.elementwise import per_channel
+from flowlayers.layers.extended import Extended
 from flowlayers.layers.layer import Layer, register
 from flowlayers.layers.loss import Loss, Normalization, divisor
 from flowlayers.layers.targets import are_soft, check_labels, distributions, one_hot
@@ -63,7 +66,7 @@ class Accuracy(Classifier):
 
 
 @register
-class SoftmaxLoss(Classifier, Loss):
+class SoftmaxLoss(Classifier, Loss, Extended):
     """-log softmax(scores)[label], per record or per pixel, with the accuracy as a metric.
 
     Soft targets t give -Σt·log softmax(scores), and get no gradient. `smoothing` spreads that share of the target
@@ -74,15 +77,18 @@ class SoftmaxLoss(Classifier, Loss):
 
     smoothing: float = 0.0
     normalization: Normalization = "valid"
+    _: KW_ONLY
     class_weights: tuple[float, ...] | None = None
     gamma: float = 0.0
+
+    _added: ClassVar[Mapping[str, Any]] = {"class_weights": None, "gamma": 0.0}
 
     def shape(self, scores: Shape, labels: Shape) -> Shape:
         validation.require(0 <= self.smoothing <= 1, f"smoothing must be from 0 to 1, but is {self.smoothing}")
         validation.one_of("normalization", self.normalization, *get_args(Normalization))
-        validation.not_negative("gamma", self.gamma)
-        if self.class_weights is not None:
-            validation.weights("class_weights", self.class_weights, validation.channels(scores))
+        validation.not_negative("gamma", self._setting("gamma"))
+        if (weights := self._setting("class_weights")) is not None:
+            validation.weights("class_weights", weights, validation.channels(scores))
         return super().shape(scores, labels)
 
     def value(self, call: Call, scores: Any, labels: Tensor) -> Any:
@@ -90,7 +96,7 @@ class SoftmaxLoss(Classifier, Loss):
         top = stop_gradient(scores.max(1, keepdims=True))
         powers = np.exp(scores - top)
         total = powers.sum(1, keepdims=True)
-        if self.gamma or self.class_weights is not None or are_soft(scores.shape, labels.shape):
+        if self._setting("gamma") or self._setting("class_weights") is not None or are_soft(scores.shape, labels.shape):
             return self._over_classes(call, scores - top - np.log(total), labels)
         count = divisor(call, self.normalization, valid)
         if self.smoothing:
@@ -101,8 +107,9 @@ class SoftmaxLoss(Classifier, Loss):
     def _over_classes(self, call: Call, logs: Any, labels: Tensor) -> Any:
         """The loss as a weighted sum with a term for every class. `logs` are the logarithms of the probabilities."""
         wanted, valid = distributions(logs, labels, self.ignore_label)
-        weights = 1 if self.class_weights is None else per_channel(as_tensor(self.class_weights, FLOAT), logs)
-        if self.class_weights is None or self.normalization != "valid" or are_soft(logs.shape, labels.shape):
+        given, gamma = self._setting("class_weights"), self._setting("gamma")
+        weights = 1 if given is None else per_channel(as_tensor(given, FLOAT), logs)
+        if given is None or self.normalization != "valid" or are_soft(logs.shape, labels.shape):
             count = divisor(call, self.normalization, valid)
         else:
             (count,) = call.total((wanted * weights * valid).sum())
@@ -110,10 +117,10 @@ class SoftmaxLoss(Classifier, Loss):
         shares = ((1 - self.smoothing) * wanted + self.smoothing / logs.shape[1]) * weights * valid / count
         call.saved.update(probability=np.exp(logs), weight=shares.sum(1, keepdims=True), shares=shares, logs=logs)
         logs = np.where(shares == 0, 0, logs)  # A class that is not wanted may have a score of -inf.
-        return -(shares * logs * ((-np.expm1(logs)) ** self.gamma if self.gamma else 1)).sum()
+        return -(shares * logs * ((-np.expm1(logs)) ** gamma if gamma else 1)).sum()
 
     def hessian(self, call: Call, scores: Tensor, labels: Tensor) -> list[Any]:
-        p, gamma = call.saved["probability"], self.gamma
+        p, gamma = call.saved["probability"], self._setting("gamma")
         if not gamma:
             return [p * (1 - p) * call.saved["weight"]]
         # `slope` and `bend` are the first and second derivatives of each term in its log p.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, get_args
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.elementwise import per_channel
+from flowlayers.layers.extended import Extended
 from flowlayers.layers.layer import register
 from flowlayers.layers.loss import Loss, Normalization, counted, divisor
 from flowlayers.tensor.functions import sigmoid
@@ -83,7 +85,7 @@ def _cross_entropy(logits: Any, negative: Any, positive: Any) -> Any:
 
 
 @register
-class SigmoidCrossEntropyLoss(Loss):
+class SigmoidCrossEntropyLoss(Loss, Extended):
     """The cross-entropy of sigmoid(logits) against targets from 0 to 1. Those equal to `ignore_label` do not count.
 
     `positive_weight` multiplies the terms of positive targets. It is one number, or one for each channel.
@@ -91,20 +93,22 @@ class SigmoidCrossEntropyLoss(Loss):
 
     ignore_label: int | None = None
     normalization: Normalization = "batch"
+    _: KW_ONLY
     positive_weight: float | tuple[float, ...] = 1.0
 
     separable: ClassVar[tuple[int, ...]] = (0,)
+    _added: ClassVar[Mapping[str, Any]] = {"positive_weight": 1.0}
 
     def shape(self, logits: Shape, targets: Shape) -> Shape:
-        if isinstance(self.positive_weight, Sequence | np.ndarray):
-            validation.weights("positive_weight", self.positive_weight, validation.channels(logits))
+        if isinstance(weight := self._setting("positive_weight"), Sequence | np.ndarray):
+            validation.weights("positive_weight", weight, validation.channels(logits))
         else:
-            validation.not_negative("positive_weight", self.positive_weight)
+            validation.not_negative("positive_weight", weight)
         return _check_binary(self, logits, targets)
 
     def value(self, call: Call, logits: Any, targets: Any) -> Any:
         targets, valid = _binary_targets(logits, targets, self.ignore_label)
-        weight = as_tensor(self.positive_weight, FLOAT)
+        weight = as_tensor(self._setting("positive_weight"), FLOAT)
         terms = _cross_entropy(logits, 1 - targets, targets * (per_channel(weight, logits) if weight.ndim else weight))
         return (terms * valid).sum() / divisor(call, self.normalization, valid)
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from flowlayers.layers import validation
 from flowlayers.layers.call import Call
+from flowlayers.layers.extended import Extended
 from flowlayers.layers.layer import Layer, Span, register
 from flowlayers.layers.validation import Size
 from flowlayers.tensor.image_ops import AxisWeights, PixelMatrix, Resample
@@ -94,7 +96,7 @@ def pad_widths(layer: Pad, axis: int) -> tuple[int, int]:
 
 
 @register
-class Crop(Layer):
+class Crop(Extended):
     """Cuts images to `size`, or to the size of a second input, from `offset` (top, left) or else from the centre.
 
     With another `axis`, all the axes from that one on are cut. `size` and `offset` are one number, or one for each.
@@ -102,15 +104,17 @@ class Crop(Layer):
 
     size: int | tuple[int, ...] | None = None
     offset: int | tuple[int, ...] | None = None
+    _: KW_ONLY
     axis: int = 2
 
     takes: ClassVar[tuple[int, int | None]] = (1, 2)
     separable: ClassVar[tuple[int, ...]] = (0, 1)
+    _added: ClassVar[Mapping[str, Any]] = {"axis": 2}
 
     def shape(self, x: Shape, like: Shape | None = None) -> Shape:
         validation.require((self.size is None) != (like is None), "takes either a size or a second input")
         validation.require(like is None or len(like) == len(x), "expects inputs with the same number of axes")
-        first = validation.axis_of(x, self.axis)
+        first = validation.axis_of(x, self._setting("axis"))
         size = like[first:] if like else _for_each_axis("size", self.size, len(x) - first, least=1)
         result = (*x[:first], *size)
         fits = all(0 <= start <= x[axis] - result[axis] for axis, start in enumerate(self._corner(x, result)))
@@ -131,7 +135,7 @@ class Crop(Layer):
         """Where the result starts, along every axis."""
         if self.offset is None:
             return tuple((whole - part) // 2 for whole, part in zip(x, result, strict=True))
-        first = self.axis % len(x)
+        first = self._setting("axis") % len(x)
         return (0,) * first + _for_each_axis("offset", self.offset, len(x) - first, least=0)
 
 

@@ -93,7 +93,7 @@ def crop_from_axis(draw):
     axis = draw(st.integers(1, x.ndim - 1))
     size = tuple(draw(st.integers(1, side)) for side in x.shape[axis:])
     offset = tuple(draw(st.integers(0, side - part)) for side, part in zip(x.shape[axis:], size, strict=True))
-    return L.Crop(size, draw(either([offset, None])), draw(either([axis, axis - x.ndim]))), (x,), {}
+    return L.Crop(size, draw(either([offset, None])), axis=draw(either([axis, axis - x.ndim]))), (x,), {}
 
 
 @st.composite
