@@ -66,8 +66,7 @@ class GELU(Elementwise):
     approximate: bool = False
 
     def shape(self, x: Shape) -> Shape:
-        # PyTorch's approximate="none" would count as true.
-        validation.one_of("approximate", self.approximate, False, True)
+        validation.flag("approximate", self.approximate)
         return x
 
     def value(self, x: Any) -> Any:

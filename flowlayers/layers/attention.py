@@ -40,6 +40,7 @@ class Attention(Layer):
     def shape(self, x: Shape, context: Shape | None = None) -> Shape:
         heads, context = validation.whole("heads", self.heads), x if context is None else context
         validation.share("dropout", self.dropout)
+        validation.flag("causal", self.causal)
         validation.require(len(x) == 3, "expects tokens (N, tokens, width)")
         validation.require(x[2] % heads == 0, f"cannot cut a width of {x[2]} into {heads} equal heads")
         fits = len(context) == 3 and (context[0], context[2]) == (x[0], x[2])

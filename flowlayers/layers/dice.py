@@ -35,6 +35,7 @@ class DiceLoss(Loss):
     def shape(self, scores: Shape, targets: Shape) -> Shape:
         validation.positive("epsilon", self.epsilon)
         validation.number("ignore_label", 0 if self.ignore_label is None else self.ignore_label)
+        validation.flag("sigmoid", self.sigmoid)
         classes = validation.channels(scores)
         if self.sigmoid:
             check_alike(scores, targets)

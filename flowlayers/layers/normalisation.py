@@ -23,8 +23,7 @@ class _Normalisation(Layer):
     _centres: ClassVar[bool] = True
 
     def shape(self, x: Shape) -> Shape:
-        epsilon = self.epsilon  # type: ignore[attr-defined]
-        validation.require(epsilon > 0, f"epsilon must be above 0, but is {epsilon}")
+        validation.positive("epsilon", self.epsilon)  # type: ignore[attr-defined]
         self._groups(x)
         return x
 

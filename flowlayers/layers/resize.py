@@ -40,6 +40,8 @@ class Resize(Layer):
 
     def shape(self, x: Shape, like: Shape | None = None) -> Shape:
         validation.one_of("mode", self.mode, "bilinear", "bicubic", "nearest")
+        validation.flag("align_corners", False if self.align_corners is None else self.align_corners)
+        validation.flag("antialias", self.antialias)
         is_plain = not (self.align_corners or self.antialias)
         validation.require(is_plain or self.mode != "nearest", "align_corners and antialias do not apply to 'nearest'")
         given = sum(each is not None for each in (self.size, self.scale, like))

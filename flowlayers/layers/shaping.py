@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,7 +63,8 @@ class Permute(Layer):
     separable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def shape(self, x: Shape) -> Shape:
-        order = [validation.axis_of(x, axis) for axis in self.axes] if np.ndim(self.axes) == 1 else []
+        is_list = isinstance(self.axes, Sequence) or np.ndim(self.axes) == 1
+        order = [validation.axis_of(x, axis) for axis in self.axes] if is_list else []
         fits = sorted(order) == list(range(len(x)))
         validation.require(fits, f"axes must name each of the input's {len(x)} axes once, but is {self.axes}")
         return tuple(x[axis] for axis in order)

@@ -47,6 +47,13 @@ def not_negative(name: str, value: Any) -> None:
     require(0 <= value < math.inf, f"{name} must be finite and from 0 up, but is {value}")
 
 
+def flag(name: str, value: Any) -> None:
+    """Text such as "none" or "False" would count as true."""
+    require(
+        isinstance(value, Real | np.bool_) and value in (0, 1), f"{name} must be one of False, True, but is {value!r}"
+    )
+
+
 def share(name: str, value: float) -> None:
     require(0 <= value < 1, f"{name} must be at least 0 and under 1, but is {value}")
 
