@@ -63,6 +63,11 @@ class Backbone(Model):
 
     def _check_input(self, image: Input | Output) -> None:
         name, own = self._config.architecture, self.net.inputs["image"].shape
+        if not isinstance(image, Input | Output):
+            raise NetError(
+                f"{name}: expects fl.Input or a layer's output, but got a {type(image).__name__}; "
+                'to run the model, call predict({"image": images})'
+            )
         probe = Net(Identity()(image))
         given = probe.shapes()[probe.outputs[0]]
         if len(given) != 4 or given[1] != own[0]:

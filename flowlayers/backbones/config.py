@@ -83,6 +83,8 @@ def _from_timm(config: Config) -> Config:
         arguments.setdefault("global_pool", settings["global_pool"])
     one_of("crop_mode", data["crop_mode"], ("center", "squash"))
     one_of("interpolation", data["interpolation"], list(INTERPOLATIONS))
+    if not data["crop_pct"] > 0:
+        raise ModelFileError(f"crop_pct must be above 0, but is {data['crop_pct']}")
     pixels = Pixels(
         crop_share=(data["crop_pct"], data["crop_pct"]),
         stretch=data["crop_mode"] == "squash",

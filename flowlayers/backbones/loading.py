@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from flowlayers.backbones.resnet import RESNET
 from flowlayers.backbones.vit import VIT
 from flowlayers.checks import whole
 from flowlayers.errors import ModelFileError, NetError, SettingError
+from flowlayers.layers import validation
 from flowlayers.layers.wiring import Input
 from flowlayers.model.net import Net
 from flowlayers.parsers.prepare import preparer
@@ -61,6 +62,7 @@ def pretrained(
     tensors = repository.tensors()
     with _blamed(repository.name if size is None else f"{repository.name} at size {size}"):
         size = size or config.size
+        validation.fits_an_array("the input image", (1, 1, *size))
         tensors = family.convert(tensors, config, size) if family.convert else tensors
         config = _with_head_of(tensors, family, replace(config, size=size))
         net = _checked_net(family, config, tensors)
@@ -77,7 +79,11 @@ def pretrained(
 
 
 def _new_classes(classes: Any) -> tuple[int | None, list[str] | None]:
-    if isinstance(classes, Iterable) and not isinstance(classes, str | bytes):
+    if isinstance(classes, Mapping | set | frozenset):
+        raise SettingError(
+            f"classes must be a number, or names in the order of their labels, not a {type(classes).__name__}"
+        )
+    if np.iterable(classes) and not isinstance(classes, str | bytes):
         names = list(map(str, classes))
         return len(names), names or None
     return None if classes is None else whole("classes", classes, 0), None

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
-from flowlayers.errors import ModelFileError, SettingError
+from flowlayers.errors import ModelFileError, NetError, SettingError
 from tests.backbones.tiny import CPU, edited, tiny
 
 VIT = "vit_tiny_patch16_224"
@@ -44,6 +44,7 @@ def test_an_unknown_architecture_is_sent_through_onnx_before_its_weights_are_rea
         ("resnet18", {"pretrained_cfg": {"crop_mode": "border"}}, {}, "crop_mode must be one of"),
         ("resnet18", {"pretrained_cfg": {"std": [0, 0, 0]}}, {}, "std without zeros"),
         ("resnet18", {"pretrained_cfg": {"crop_pct": "most"}}, {}, "malformed"),
+        ("resnet18", {"pretrained_cfg": {"crop_pct": -1}}, {}, "crop_pct must be above 0"),
         ("resnet18", {"pretrained_cfg": []}, {}, "malformed"),
         ("resnet18", {}, {"conv1.0.bias": ONES}, "has no place for conv1.0.bias"),
         ("resnet18", {}, {"layer1.3.bn1.bias": ONES}, "has no place for layer1.3.bn1.bias"),
@@ -94,6 +95,13 @@ def test_bad_arguments_are_refused(tmp_path):
             tiny("resnet18", **settings)
     with pytest.raises(ModelFileError, match=r"at size \(4, 4\): needs a size of at least one patch"):
         tiny(VIT, size=4)
+    with pytest.raises(ModelFileError, match="the input image is too large"):
+        tiny(VIT, size=10**6)
+    for classes in ({"cat", "dog"}, {0: "cat", 1: "dog"}, {"dog": 1, "cat": 0}):
+        with pytest.raises(SettingError, match="names in the order of their labels"):
+            tiny("resnet18", classes)
+    with pytest.raises(NetError, match=r"resnet18: .* got a ndarray; to run the model, call predict"):
+        tiny("resnet18")(ONES)
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
