@@ -111,8 +111,12 @@ def arrays_for(
 
 
 def check_labels(plan: Plan, arrays: Mapping[str, np.ndarray], batch: Mapping[str, Any]) -> None:
-    for layer, field, classes, ignored, are_labels in plan.indices:
+    for layer, field, classes, ignored, are_labels, are_soft in plan.indices:
         labels = arrays[field]
+        if are_soft:
+            if (outside := labels[(labels < 0) | (labels > 1 + 1e-5)]).size:
+                raise DataError(f"{layer}: expects soft targets from 0 to 1, but {field} has {outside[0]}")
+            continue
         bad = ~((labels >= 0) & (labels < classes))
         if labels.dtype.kind == "f":
             bad |= labels != np.floor(labels)

@@ -14,13 +14,17 @@ from flowlayers.tensor.shapes import Shape
 
 
 class Indices(NamedTuple):
-    """The `layer` reads the value `source` as whole numbers from 0 to `limit` - 1, or equal to `ignored`."""
+    """The `layer` reads the value `source` as whole numbers from 0 to `limit` - 1, or equal to `ignored`.
+
+    Soft targets are checked too: they are probabilities, from 0 to 1.
+    """
 
     layer: str
     source: str
     limit: int
     ignored: int | None
     are_labels: bool
+    are_soft: bool = False
 
 
 def indices_of(node: LayerNode, shapes: Mapping[str, Shape]) -> Indices | None:
@@ -29,6 +33,5 @@ def indices_of(node: LayerNode, shapes: Mapping[str, Shape]) -> Indices | None:
         return Indices(node.name, node.inputs[0], layer.count, None, are_labels=False)
     if isinstance(layer, Classifier) or (isinstance(layer, DiceLoss) and not layer.sigmoid):
         scores, targets = (shapes[name] for name in node.inputs[:2])
-        if not are_soft(scores, targets):
-            return Indices(node.name, node.inputs[1], scores[1], layer.ignore_label, are_labels=True)
+        return Indices(node.name, node.inputs[1], scores[1], layer.ignore_label, True, are_soft(scores, targets))
     return None

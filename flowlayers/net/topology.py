@@ -139,7 +139,8 @@ def input_types(net: Topology) -> dict[str, np.dtype]:
     shapes = net.shapes()
     for node in net.nodes:
         indices, as_floats = indices_of(node, shapes), list(node.inputs)
-        if indices and not (overrides(node.layer, "forward") or overrides(node.layer, "value")):
+        is_built_in = not (overrides(node.layer, "forward") or overrides(node.layer, "value"))
+        if indices and is_built_in and not indices.are_soft:
             ignored = indices.ignored or 0
             if validation.is_whole(ignored) and abs(ignored) < 2**31:
                 as_floats.remove(indices.source)

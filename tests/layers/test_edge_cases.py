@@ -66,6 +66,9 @@ def test_soft_targets_stay_floats_and_their_likeliest_class_is_the_label():
     model, targets = fl.Model(net_of(L.SoftmaxLoss(), (2,), (2,))), np.array([[0.3, 0.7], [0.6, 0.4]])
     metrics = model.evaluate([{"x": np.log([[0.2, 0.8]] * 2), "y": targets}])
     assert metrics == pytest.approx({"loss": -(targets @ np.log([0.2, 0.8])).mean(), "accuracy": 0.5})
+    for bad in (255, -1):
+        with pytest.raises(DataError, match=f"out: expects soft targets from 0 to 1, but y has {bad}"):
+            model.evaluate([{"x": targets, "y": np.array([[0, bad], [1, 0]])}])
 
 
 @pytest.mark.parametrize(
