@@ -1,7 +1,7 @@
 """The pass that replaces composite operations by simpler ones, and chooses the algorithm for each convolution.
 
 A direct convolution becomes a Contract over windows that are never copied. The convolutions that are left need no
-padding: they are Winograd's, or a TransposedConvolution that adds each window's share into its result.
+padding: they are Winograd's, depthwise, or a TransposedConvolution that adds each window's share into its result.
 """
 
 from __future__ import annotations
@@ -67,10 +67,14 @@ class _Convolutions:
     weights_are_fixed: bool
 
     def forward(self, windows: Windows, x: Any, weight: Any, bias: Any = None) -> Any:
-        size = windows.count(x.shape[2:])
+        size, biases = windows.count(x.shape[2:]), [] if bias is None else [bias]
+        if _is_depthwise(windows, x.shape[1], weight.shape[0]):
+            op = Convolution(replace(windows, pad=(0, 0)), "depthwise")
+            return _with_border(windows, x).apply(op, _by_tap(weight), *biases)
         if self._winograd_pays(windows, x.shape, weight.shape[0], size):
-            biases = [] if bias is None else [bias]
-            y = _padded_to_tiles(windows, x, size).apply(Convolution(Windows(windows.kernel), True), weight, *biases)
+            y = _padded_to_tiles(windows, x, size).apply(
+                Convolution(Windows(windows.kernel), "winograd"), weight, *biases
+            )
             return y[:, :, : size[0], : size[1]]
         weight = windows.by_group(weight)
         if self.weights_are_fixed and not self.device.weights_channels_last:
@@ -79,8 +83,10 @@ class _Convolutions:
         return as_images(pixels if bias is None else pixels + bias.reshape(windows.groups, -1))
 
     def weight_gradient(self, windows: Windows, x: Any, dy: Any) -> Any:
+        if _is_depthwise(windows, x.shape[1], dy.shape[1]) and dy.size > dy.shape[1]:
+            return _with_border(windows, x).apply(WeightGradient(replace(windows, pad=(0, 0)), "depthwise"), dy)
         if self._winograd_pays(windows, x.shape, dy.shape[1], dy.shape[2:]):
-            op = WeightGradient(Windows(windows.kernel), True)
+            op = WeightGradient(Windows(windows.kernel), "winograd")
             return _padded_to_tiles(windows, x, dy.shape[2:]).apply(op, _rounded_to_tiles(windows, dy))
         if self.device.weights_channels_last:
             gradient = windows.by_pixel(dy).apply(Contract("nhwgf", "nhwgijc", "gfijc"), _unfolded(windows, x))
@@ -89,11 +95,13 @@ class _Convolutions:
         return gradient.reshape(*gradient.shape[:3], -1).transpose(3, 2, 0, 1)
 
     def transposed(self, windows: Windows, size: Shape, dy: Any, weight: Any) -> Any:
+        if _is_depthwise(windows, weight.shape[1] * windows.groups, dy.shape[1]):
+            return _depthwise_transposed(windows, size, dy, weight)
         (top, left), channels = windows.pad, weight.shape[1]
         margin = (windows.extent[0] - 1 - top, windows.extent[1] - 1 - left)
         shrinks = size[0] * size[1] > self.device.max_padding_overhead * dy.shape[2] * dy.shape[3]
         if shrinks and self._winograd_pays(windows, dy.shape, channels, dy.shape[2:]):
-            return _rounded_to_tiles(windows, dy).apply(TransposedConvolution(windows, size, True), weight)
+            return _rounded_to_tiles(windows, dy).apply(TransposedConvolution(windows, size, "winograd"), weight)
         if windows.stride == (1, 1) and min(margin) >= 0 and not shrinks:
             # This is a convolution of dy with the flipped kernel, which writes each result once.
             reverse = replace(windows, pad=margin)
@@ -119,8 +127,34 @@ def _padded(x: Any, rows: tuple[int, int], columns: tuple[int, int]) -> Any:
     return x.apply(Pad(((0, 0), (0, 0), rows, columns))) if any(rows + columns) else x
 
 
+def _with_border(windows: Windows, x: Any) -> Any:
+    return _padded(x, *((width, width) for width in windows.pad))
+
+
+def _is_depthwise(windows: Windows, channels: int, filters: int) -> bool:
+    return 1 < windows.groups == channels == filters
+
+
+def _by_tap(weight: Any) -> Any:
+    """A depthwise weight with the channels of each tap side by side."""
+    return weight.apply(Copy((1, 2, 3, 0)))
+
+
+def _depthwise_transposed(windows: Windows, size: Shape, dy: Any, weight: Any) -> Any:
+    """Surrounds dy with zeros for the windows that would hang over its edges."""
+    borders, pads = [], []
+    for length, count, extent, stride, pad in zip(
+        size, dy.shape[2:], windows.extent, windows.stride, windows.pad, strict=True
+    ):
+        before = max(0, (extent - 1 - pad) // stride)
+        borders.append((before, max(0, (length - 1 + pad) // stride + 1 - count)))
+        pads.append(pad + before * stride)
+    op = TransposedConvolution(replace(windows, pad=(pads[0], pads[1])), size, "depthwise")
+    return _padded(dy, *borders).apply(op, _by_tap(weight))
+
+
 def _unfolded(windows: Windows, x: Any) -> Any:
-    return _padded(x, *((width, width) for width in windows.pad)).apply(Unfold(replace(windows, pad=(0, 0))))
+    return _with_border(windows, x).apply(Unfold(replace(windows, pad=(0, 0))))
 
 
 def _padded_to_tiles(windows: Windows, x: Any, size: Shape) -> Any:

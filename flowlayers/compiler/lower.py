@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from flowlayers.compiler import winograd
+from flowlayers.compiler import depthwise, winograd
 from flowlayers.compiler.decompose import Copy
 from flowlayers.compiler.device import Device
 from flowlayers.compiler.fuse import Fused, FusedContract
@@ -62,11 +62,17 @@ def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, is_who
             for i, j, *_ in op.windows.taps(windows.shape[1:3]):
                 tap: list[Any] = [*[slice(None)] * 4, i, j]
                 program.add(inputs[0].select(tap), windows.select(tap))
+        case image_ops.Convolution(algorithm="depthwise"):
+            depthwise.convolve(program, op.windows, out, *inputs)
+        case image_ops.WeightGradient(algorithm="depthwise"):
+            depthwise.weight_gradient(program, op.windows, out, *inputs)
+        case image_ops.TransposedConvolution(algorithm="depthwise"):
+            depthwise.input_gradient(program, op.windows, out, *inputs)
         case image_ops.Convolution():
             winograd.convolve(program, out, *inputs)
         case image_ops.WeightGradient():
             winograd.weight_gradient(program, out, *inputs)
-        case image_ops.TransposedConvolution(winograd=True):
+        case image_ops.TransposedConvolution(algorithm="winograd"):
             winograd.input_gradient(program, out, inputs[0], inputs[1], op.windows.pad)
         case image_ops.TransposedConvolution():
             _scatter(program, op.windows, inputs[0], inputs[1], out)

@@ -120,11 +120,11 @@ class Fold(Op):
 class Convolution(Op):
     """The cross-correlation of images with a weight. A third input is a bias for each filter.
 
-    In this and the next two operations, the compiler sets `winograd` where it chooses that algorithm.
+    In this and the next two operations, the compiler may set `algorithm` to "winograd" or "depthwise".
     """
 
     windows: Windows
-    winograd: bool = False
+    algorithm: str = ""
 
     def shape(self, x: Shape, weight: Shape, *_: Shape) -> Shape:
         return (x[0], weight[0], *self.windows.count(x[2:]))
@@ -147,7 +147,7 @@ class TransposedConvolution(Op):
 
     windows: Windows
     size: Shape
-    winograd: bool = False
+    algorithm: str = ""
 
     def shape(self, x: Shape, weight: Shape) -> Shape:
         return (x[0], weight[1] * self.windows.groups, *self.size)
@@ -170,7 +170,7 @@ class WeightGradient(Op):
     """From a Convolution's input and the gradient of its result, the gradient of its weight."""
 
     windows: Windows
-    winograd: bool = False
+    algorithm: str = ""
 
     def shape(self, x: Shape, dy: Shape) -> Shape:
         return (dy[1], x[1] // self.windows.groups, *self.windows.kernel)

@@ -149,6 +149,8 @@ def windowed(draw, x, y):
         draw,
         [
             layers.Convolution(4, kernel, stride, pad, groups=groups),
+            layers.Convolution(2, kernel, stride, pad, groups=2),
+            layers.Deconvolution(2, kernel, stride, pad, groups=2),
             layers.Deconvolution(4, kernel, stride, pad, groups=groups),
             layers.LocallyConnected(2, kernel, stride, pad),
             layers.Pooling("max", 3, stride, pad),
