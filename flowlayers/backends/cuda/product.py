@@ -149,6 +149,12 @@ def product_kernel(tile: Tile, a_access: Access, b_access: Access, tf32: bool) -
         a_values = cuda.local.array(a_count, float32, alignment=16)
         b_values = cuda.local.array(b_count, float32, alignment=16)
         a_offsets, b_offsets = cuda.local.array(a_count, int32), cuda.local.array(b_count, int32)
+        # What only the stores need waits in shared memory, since the loop has no register to spare for it.
+        kept, corner = cuda.shared.array(4, int32, alignment=16), cuda.local.array(4, int32, alignment=16)
+        if cuda.threadIdx.x == 0:
+            corner[0], corner[1], corner[2] = top, left, value_at(out.stack, matrix) + split * settings.split_size
+            corner[3] = matrix * settings.columns if settings.biased and split == 0 else -1
+            copy_quad(kept, 0, corner, 0)
         for k in range(sum_count):
             sums[k] = 0
         # Slices are counted back from the end, so that only the first can be short and the loop needs no bounds check.
@@ -168,9 +174,10 @@ def product_kernel(tile: Tile, a_access: Access, b_access: Access, tf32: bool) -
             multiply(sums, shared, int32(half + row), int32(half + column) + b_start, group, member)
             half = int32(slice_size - half)
 
-        origin = int32(value_at(out.stack, matrix) + split * settings.split_size)
-        bias_start = int32(matrix * settings.columns if settings.biased and split == 0 else -1)
-        write((sums, out, origin, int32(top + row), int32(left + column), member, bias, bias_start, settings))
+        cuda.syncthreads()  # The loop has none if this part of the sum is empty.
+        copy_quad(corner, 0, kept, 0)
+        first_row, first_column = int32(corner[0] + row), int32(corner[1] + column)
+        write((sums, out, corner[2], first_row, first_column, member, bias, corner[3], settings))
 
     return product
 

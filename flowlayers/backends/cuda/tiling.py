@@ -34,9 +34,9 @@ class Tile:
     def suits(self, row_width: int, column_width: int) -> bool:
         """Whether it can read its two factors so many values at once, and still spend most instructions on arithmetic.
 
-        A small tile with a short side makes little use of what it loads along its long one, so that must come in quads.
+        An oblong tile must load its long side in quads. Value by value, that takes too many instructions and registers.
         """
-        return (self.columns >= 64 or row_width == 4) and (self.rows >= 64 or column_width == 4)
+        return (self.rows <= self.columns or row_width == 4) and (self.columns <= self.rows or column_width == 4)
 
     def count(self, rows: int, columns: int) -> tuple[int, int]:
         """How many go down and across a result."""
