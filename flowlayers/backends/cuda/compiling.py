@@ -96,7 +96,9 @@ def _compile(kernel: Kernel, signature: tuple[Any, ...], capability: tuple[int, 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Numba's notes on its own passes are of no use to a user.
         code, _ = cuda.compile(function, signature, cc=capability, launch_bounds=bounds, **_OPTIONS)
-    options = LinkerOptions(arch="sm_{}{}".format(*capability), link_time_optimization=True)
+    # Where registers are limited, the assembler must not spend them on optional gains, and then spill in the loop.
+    thrift = ["--register-usage-level=0"] if kernel.resident > 1 else None
+    options = LinkerOptions(arch="sm_{}{}".format(*capability), link_time_optimization=True, ptxas_options=thrift)
     return bytes(Linker(ObjectCode.from_ltoir(code), options=options).link("cubin").code)
 
 
