@@ -35,7 +35,10 @@ class Tile:
         """Whether it can read its two factors so many values at once, and still spend most instructions on arithmetic.
 
         An oblong tile must load its long side in quads. Value by value, that takes too many instructions and registers.
+        The largest tile has registers only for two factors that are read alike.
         """
+        if self.rows == self.columns == 128:
+            return row_width == column_width
         return (self.rows <= self.columns or row_width == 4) and (self.columns <= self.rows or column_width == 4)
 
     def count(self, rows: int, columns: int) -> tuple[int, int]:
