@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ SGEMM_SIDE = 2048
 def our_net(case: Case) -> Any:
     import flowlayers as fl
 
-    return fl.Net(fl.layers.SoftmaxLoss()(case.ours(fl.Input("image", case.image)), fl.Input("label")))
+    return fl.Net(fl.layers.SoftmaxLoss()(case.ours(fl.Input("image", case.image)), fl.Input("label", case.labels)))
 
 
 def write_database(case: Case, path: str) -> None:
@@ -26,23 +27,36 @@ def write_database(case: Case, path: str) -> None:
     fl.data.write_lmdb(path, fl.data.Arrays({"image": images, "label": random.integers(case.classes, size=count)}))
 
 
+def our_batches(case: Case, database: str) -> Iterator[Any]:
+    import flowlayers as fl
+
+    if not case.streams:
+        labels = np.random.default_rng(0).integers(case.classes, size=(case.batch, *case.labels))
+        yield from itertools.repeat({"image": random_images(case), "label": labels})
+    source = fl.data.Lmdb(database, batch_size=case.batch, shuffle=True, last_batch="drop")
+    stream = source | fl.parsers.Image(scale=1 / 256) | fl.parsers.Label() | fl.Prefetch(depth=2)
+    with stream.run(epochs=None, workers=1) as batches:
+        yield from batches
+
+
+def random_images(case: Case) -> np.ndarray:
+    return np.random.default_rng(0).random((case.batch, *case.image), np.float32)
+
+
 def flowlayers(name: str, threads: int, database: str) -> Iterator[None]:
     import flowlayers as fl
 
     case = CASES[name]
     model = fl.Model(our_net(case), device="cpu", threads=threads)
     optimizer = fl.optim.SGD(RATE, momentum=MOMENTUM, weight_decay=DECAY)
-    source = fl.data.Lmdb(database, batch_size=case.batch, shuffle=True, last_batch="drop")
-    stream = source | fl.parsers.Image(scale=1 / 256) | fl.parsers.Label() | fl.Prefetch(depth=2)
-    with stream.run(epochs=None, workers=1) as batches:
-        for batch in batches:
-            if case.trains:
-                model.forward(batch)
-                model.backward()
-                model.update(optimizer)
-            else:
-                model.predict(batch)
-            yield
+    for batch in our_batches(case, database):
+        if case.trains:
+            model.forward(batch)
+            model.backward()
+            model.update(optimizer)
+        else:
+            model.predict(batch)
+        yield
 
 
 def eager(name: str, threads: int, database: str, compiled: bool = False) -> Iterator[None]:
@@ -58,7 +72,7 @@ def torch_steps(net: Any, case: Case, batch: int, compiled: bool) -> Iterator[No
 
     optimizer = torch.optim.SGD(net.parameters(), RATE, momentum=MOMENTUM, weight_decay=DECAY, fused=True)
     images = torch.rand(batch, *case.image).contiguous(memory_format=torch.channels_last)
-    labels = torch.randint(case.classes, (batch,))
+    labels = torch.randint(case.classes, (batch, *case.labels))
 
     def loss_of(images: Any, labels: Any) -> Any:
         return torch.nn.functional.cross_entropy(net(images), labels)
@@ -75,13 +89,12 @@ def compiled(name: str, threads: int, database: str) -> Iterator[None]:
     return eager(name, threads, database, compiled=True)
 
 
-def export_onnx(case: Case) -> bytes:
+def export_onnx(case: Case, batch: int) -> bytes:
     import torch
 
     file = io.BytesIO()
-    torch.onnx.export(
-        case.theirs().eval(), (torch.rand(case.batch, *case.image),), file, input_names=["image"], dynamo=False
-    )
+    example = torch.rand(batch, *case.image)
+    torch.onnx.export(case.theirs().eval(), (example,), file, input_names=["image"], dynamo=False)
     return file.getvalue()
 
 
@@ -91,10 +104,34 @@ def onnx_runtime(name: str, threads: int, model: str) -> Iterator[None]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     runtime = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    images = np.random.default_rng(0).random((CASES[name].batch, *CASES[name].image), np.float32)
-    for _ in itertools.count():
+    images = random_images(CASES[name])
+    while True:
         runtime.run(None, {"image": images})
         yield
+
+
+def openvino(name: str, threads: int, model: str, streams: int = 1) -> Iterator[None]:
+    """With several `streams`, each thread takes whole images of its own, and the model is for a batch of one."""
+    sys.modules["openvino_telemetry"] = None  # Importing OpenVINO would otherwise report its use to its makers.
+    from openvino import AsyncInferQueue, Core
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": "f32"}
+    compiled, images = Core().compile_model(model, "CPU", settings), random_images(CASES[name])
+    if streams == 1:
+        request = compiled.create_infer_request()
+        while True:
+            request.infer(images, share_inputs=True, share_outputs=True)
+            yield
+    requests = AsyncInferQueue(compiled, 2 * streams)
+    while True:
+        for image in images:
+            requests.start_async(image[None], share_inputs=True)
+        requests.wait_all()
+        yield
+
+
+def openvino_streams(name: str, threads: int, model: str) -> Iterator[None]:
+    return openvino(name, threads, model, streams=threads)
 
 
 def sgemm(name: str, threads: int, database: str) -> Iterator[None]:

@@ -1,8 +1,11 @@
 """The benchmark's nets, each for flowlayers and for PyTorch."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from architectures import CLASSES, NETS
 
 
 @dataclass(frozen=True)
@@ -12,10 +15,14 @@ class Case:
     classes: int
     batch: int
     steps: int
-    """In each round."""
+    """In each round, at the least."""
     ours: Callable[[Any], Any]
     theirs: Callable[[], Any]
     trains: bool = True
+    streams: bool = True
+    """Whether our batches come from an LMDB. The peers always have theirs in memory."""
+    labels: tuple[int, ...] = ()
+    """The shape of one record's labels."""
 
 
 def chain(x: Any, *layers: Any) -> Any:
@@ -106,12 +113,34 @@ def torch_resnet() -> Any:
     )
 
 
+def our_modern(name: str, image: Any) -> Any:
+    from our_builder import Builder
+
+    return NETS[name][1](Builder(), image)
+
+
+def torch_modern(name: str) -> Any:
+    from torch_builder import build
+
+    return build(NETS[name][1], PHOTO)
+
+
+def modern(name: str, batch: int, trains: bool) -> Case:
+    classes, labels = (2, PHOTO[1:]) if name == "unet" else (CLASSES, ())
+    builders = functools.partial(our_modern, name), functools.partial(torch_modern, name)
+    return Case(NETS[name][0], PHOTO, classes, batch, 1, *builders, trains, streams=False, labels=labels)
+
+
 PHOTO = (3, 224, 224)
-CASES = {
-    "lenet": Case("LeNet, batch 64", (1, 28, 28), 10, 64, 80, lenet, torch_lenet),
-    "cifar": Case("SINGA's CIFAR-10 net, batch 100", (3, 32, 32), 10, 100, 12, cifar, torch_cifar),
-    "plain": Case("four 3x3 layers with BatchNorm, batch 64", (3, 32, 32), 10, 64, 5, plain, torch_plain),
-    "resnet": Case("ResNet-18, batch 16", PHOTO, 1000, 16, 1, resnet, torch_resnet),
-    "infer1": Case("ResNet-18 inference, batch 1", PHOTO, 1000, 1, 20, resnet, torch_resnet, trains=False),
-    "infer32": Case("ResNet-18 inference, batch 32", PHOTO, 1000, 32, 1, resnet, torch_resnet, trains=False),
+TABLES = {
+    "streamed": {
+        "lenet": Case("LeNet, batch 64", (1, 28, 28), 10, 64, 80, lenet, torch_lenet),
+        "cifar": Case("SINGA's CIFAR-10 net, batch 100", (3, 32, 32), 10, 100, 12, cifar, torch_cifar),
+        "plain": Case("four 3x3 layers with BatchNorm, batch 64", (3, 32, 32), 10, 64, 5, plain, torch_plain),
+        "resnet": Case("ResNet-18, batch 16", PHOTO, 1000, 16, 1, resnet, torch_resnet),
+    },
+    "train8": {f"{name}:train8": modern(name, 8, trains=True) for name in NETS},
+    "infer1": {f"{name}:infer1": modern(name, 1, trains=False) for name in NETS},
+    "infer32": {f"{name}:infer32": modern(name, 32, trains=False) for name in NETS},
 }
+CASES = {name: case for table in TABLES.values() for name, case in table.items()}
