@@ -9,15 +9,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
+from flowlayers.compiler.chains import chained
 from flowlayers.compiler.device import Device
-from flowlayers.compiler.kernels import HostCall, Map, Operation, Step
+from flowlayers.compiler.kernels import HostCall, Map, Step
+from flowlayers.compiler.placement import aligned_size, lifetimes, place
 from flowlayers.compiler.program import Program
 from flowlayers.compiler.views import Buffer, View
-
-ALIGNMENT = 32
-"""In floats: whole cache lines on a CPU, and whole memory transactions on a GPU."""
 
 
 class SharedMemory:
@@ -41,17 +38,29 @@ class SharedMemory:
         return buffer
 
 
-def allocate(program: Program, fixed: Iterable[View] = ()) -> Allocation:
-    """Operations that depend on the `fixed` views alone are set apart as the preparation, whose results last."""
+def allocate(program: Program, fixed: Iterable[View] = (), chains: bool = True) -> Allocation:
+    """Operations that depend on the `fixed` views alone are set apart as the preparation, whose results last.
+
+    The others form `chains` if the device runs those.
+    """
     pinned = {view.buffer for view in (*program.inputs, *program.outputs.values()) if view.buffer.size}
     operations = dict(enumerate(program.operations))
     early = _fixed_operations(operations, {view.buffer for view in fixed})
     preparation = {number: operations.pop(number) for number in early}
     prepared = {buffer for operation in preparation.values() for buffer in operation.writes}
     lasting = prepared & pinned.union(buffer for operation in operations.values() for buffer in operation.reads)
-    spans = _lifetimes([*preparation.values(), *operations.values()], pinned)
-    places, floats = _place({buffer: span for buffer, span in spans.items() if buffer not in lasting})
-    return Allocation(program, preparation, operations, places, floats, lasting)
+    stages = [
+        [operations[number] for number in range(start, stop) if number in operations]
+        for start, stop in itertools.pairwise([0, *program.pauses, len(program.operations)])
+    ]
+    if chains and (caches := program.device.caches):
+        users = collections.Counter(buffer for stage in stages for buffer in lifetimes(stage))
+        own = {buffer for buffer, count in users.items() if count == 1 and buffer.storage is None} - pinned - lasting
+        stages = [chained(stage, caches, own) for stage in stages]
+    steps = [*preparation.values(), *itertools.chain.from_iterable(stages)]
+    spans = lifetimes(steps) | dict.fromkeys(pinned, (0, len(steps)))
+    places, floats = place({each: span for each, span in spans.items() if each.storage is None and each not in lasting})
+    return Allocation(program, preparation, operations, stages, places, floats, lasting)
 
 
 @dataclass(eq=False)
@@ -65,6 +74,8 @@ class Allocation:
     program: Program
     preparation: dict[int, Step]
     operations: dict[int, Step]
+    stages: list[list[Step]]
+    """The operations as they run between the pauses, some of them in chains."""
     places: dict[Buffer, int]
     arena_floats: int
     lasting: set[Buffer]
@@ -72,7 +83,7 @@ class Allocation:
 
     @property
     def floats(self) -> int:
-        return self.arena_floats + sum(map(_aligned_size, self.lasting))
+        return self.arena_floats + sum(map(aligned_size, self.lasting))
 
     def link(self, shared: SharedMemory | None = None, own_arena: bool = True) -> list[Callable[[], None]]:
         """Takes the memory, and gives a function for each stage of the program.
@@ -88,10 +99,7 @@ class Allocation:
         self._prepared = {buffer: shared.prepared(keys[buffer], buffer.size) for buffer in self.lasting}
         for buffer, common in self._prepared.items():
             buffer.storage = common.storage
-        return [
-            bind(device, [operation for number, operation in self.operations.items() if start <= number < stop])
-            for start, stop in itertools.pairwise([0, *self.program.pauses, len(self.program.operations)])
-        ]
+        return [bind(device, stage) for stage in self.stages]
 
     def release(self) -> None:
         """Frees the memory of a program that will not run again.
@@ -103,7 +111,8 @@ class Allocation:
             buffer.storage = None
 
     def __str__(self) -> str:
-        parts = {"once for each set of weights": self.preparation, "for each batch": self.operations}
+        each_batch = list(itertools.chain.from_iterable(self.stages))
+        parts = {"once for each set of weights": list(self.preparation.values()), "for each batch": each_batch}
         lines = [f"# {title}\n{self.program.listing(steps, self.places)}" for title, steps in parts.items() if steps]
         return "\n".join([f"# an arena of {self.arena_floats:,} words", *lines])
 
@@ -111,7 +120,7 @@ class Allocation:
 def bind(device: Device, steps: Sequence[Step]) -> Callable[[], None]:
     """One function that runs `steps`: on the device, but for the host's calls between them."""
     calls: list[Callable[[], None]] = []
-    operations: list[Operation] = []
+    operations: list[Any] = []
     for step in steps:
         if isinstance(step, HostCall):
             calls += [device.bind(operations), device.flush, step.call] if operations else [device.flush, step.call]
@@ -130,13 +139,22 @@ def bind(device: Device, steps: Sequence[Step]) -> Callable[[], None]:
 
 
 def _fixed_operations(operations: dict[int, Step], fixed: set[Buffer]) -> list[int]:
-    writers = collections.Counter(buffer for operation in operations.values() for buffer in set(operation.writes))
-    fixed, numbers = fixed - writers.keys(), []
+    """Those that read only what is fixed. Several of them may each write a part of one buffer."""
+    writers = collections.defaultdict(list)
     for number, operation in operations.items():
-        alone = all(writers[buffer] == 1 and buffer.storage is None for buffer in operation.writes)
-        if alone and not isinstance(operation, HostCall) and operation.reads and fixed.issuperset(operation.reads):
-            fixed.update(operation.writes)
-            numbers.append(number)
+        for buffer in set(operation.writes):
+            writers[buffer].append(number)
+    fixed, numbers = fixed - writers.keys(), list[int]()
+    for number, operation in operations.items():
+        written = set(operation.writes)
+        if isinstance(operation, HostCall) or not operation.reads or not fixed.issuperset(operation.reads):
+            continue
+        group = {other for buffer in written for other in writers[buffer]}
+        if number == max(group) and all(buffer.storage is None for buffer in written):
+            parts = [operations[other] for other in group]
+            if all(set(part.writes) == written and part.reads == operation.reads for part in parts):
+                fixed |= written
+                numbers += sorted(group)
     return numbers
 
 
@@ -149,36 +167,5 @@ def _keys(preparation: Sequence[Step]) -> dict[Buffer, Hashable]:
             inputs = tuple((keys.get(v.buffer, v.buffer), v.offset, v.shape, v.strides) for v in operation.inputs)
             outputs = tuple((v.buffer.size, v.offset, v.shape, v.strides) for v in operation.outputs)
             key = replace(operation, inputs=(), outputs=()), inputs, outputs
-        keys |= {buffer: (key, number) for number, buffer in enumerate(operation.writes)}
+        keys |= {buffer: (key, number, keys.get(buffer)) for number, buffer in enumerate(operation.writes)}
     return keys
-
-
-def _lifetimes(operations: Sequence[Step], pinned: set[Buffer]) -> dict[Buffer, tuple[int, int]]:
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for number, operation in enumerate(operations):
-        for buffer in (*operation.reads, *operation.writes):
-            spans[buffer] = (spans.get(buffer, (number,))[0], number)
-    spans.update(dict.fromkeys(pinned, (0, len(operations))))
-    return {buffer: span for buffer, span in spans.items() if buffer.storage is None}
-
-
-def _aligned_size(buffer: Buffer) -> int:
-    return -(-buffer.size // ALIGNMENT) * ALIGNMENT
-
-
-def _place(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Largest first, each buffer takes the lowest place that is free for all its life. Gives the arena's size too."""
-    taken = np.zeros((4, len(spans)), np.int64)
-    """The start, end, first use and last use of the buffers so far, in the order of their starts."""
-    places = {}
-    for count, buffer in enumerate(sorted(spans, key=lambda buffer: -buffer.size)):
-        (born, dies), size = spans[buffer], _aligned_size(buffer)
-        starts, ends, births, deaths = taken[:, :count]
-        alive = (births <= dies) & (born <= deaths)
-        free_from = np.maximum.accumulate(np.append(0, ends[alive]))
-        fits = np.append(free_from[:-1] + size <= starts[alive], True)
-        start = places[buffer] = int(free_from[fits.argmax()])
-        at = np.searchsorted(starts, start)
-        taken[:, at + 1 : count + 1] = taken[:, at:count]
-        taken[:, at] = start, start + size, born, dies
-    return places, int(taken[1].max(initial=ALIGNMENT))

@@ -40,9 +40,8 @@ class Copy(Alias):
     order: Shape
 
 
-def decompose(graph: Graph, device: Device, weights_are_fixed: bool = False) -> Graph:
-    """With `weights_are_fixed`, work on weights alone will be done once and not for each batch."""
-    convolutions = _Convolutions(device, weights_are_fixed)
+def decompose(graph: Graph, device: Device) -> Graph:
+    convolutions = _Convolutions(device)
 
     def rule(node: Node, inputs: list[Node]) -> Node | None:
         op, arguments = node.op, map(Tensor, inputs)
@@ -64,7 +63,6 @@ def decompose(graph: Graph, device: Device, weights_are_fixed: bool = False) -> 
 @dataclass(frozen=True)
 class _Convolutions:
     device: Device
-    weights_are_fixed: bool
 
     def forward(self, windows: Windows, x: Any, weight: Any, bias: Any = None) -> Any:
         size, biases = windows.count(x.shape[2:]), [] if bias is None else [bias]
@@ -76,10 +74,7 @@ class _Convolutions:
                 Convolution(Windows(windows.kernel), "winograd"), weight, *biases
             )
             return y[:, :, : size[0], : size[1]]
-        weight = windows.by_group(weight)
-        if self.weights_are_fixed and not self.device.weights_channels_last:
-            weight = weight.apply(Copy((0, 3, 4, 2, 1)))  # Done once, this spares each batch the gathering of weights.
-        pixels = _unfolded(windows, x).apply(Contract("nhwgijc", "gfcij", "nhwgf"), weight)
+        pixels = _unfolded(windows, x).apply(Contract("nhwgijc", "gfcij", "nhwgf"), windows.by_group(weight))
         return as_images(pixels if bias is None else pixels + bias.reshape(windows.groups, -1))
 
     def weight_gradient(self, windows: Windows, x: Any, dy: Any) -> Any:

@@ -6,13 +6,21 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowlayers.compiler.kernels import Operation
 from flowlayers.compiler.views import Buffer, View, channels_last
 from flowlayers.tensor.shapes import FLOAT, Shape
+
+
+class Caches(NamedTuple):
+    """The threads of a device, and the words that one operation on a tile may move to stay in each one's caches."""
+
+    workers: int
+    inner: int
+    outer: int
 
 
 class Device(ABC):
@@ -22,6 +30,15 @@ class Device(ABC):
 
     suits_winograd = False
     """Whether a kernel may take the dozens of arrays of a Winograd transform."""
+
+    caches: Caches | None = None
+    """A device that has these also runs Chains."""
+
+    vectorises_stacks = False
+    """Whether a stack of products with one column each is fast if the stack lies along memory."""
+
+    least_contiguous_run = 1
+    """A Reduce combines at least so many values at a time if they are neighbours in memory."""
 
     queues_work = False
     """Whether a call returns before its work is done, so that reading a result makes the host wait."""
@@ -58,6 +75,10 @@ class Device(ABC):
     def run_length(self, length: int, columns: int) -> int:
         """How many of `length` rows one Reduce combines. The next combines the results."""
         return min(256, max(32, 8192 // columns))
+
+    def panel_width(self, columns: int) -> int | None:
+        """If products are faster on weights that are laid out in panels of a few columns: how many."""
+        return None
 
     def batched_launches(self) -> contextlib.AbstractContextManager[None]:
         """A block in which bound operations may be held back, to be started as one. Their order is kept."""

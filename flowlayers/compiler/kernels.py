@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Reduce(Map):
     combine: str
     """One of the COMBINATIONS."""
     chunk: int
+    is_contiguous: bool = False
+    """Whether the values of a run are neighbours in memory."""
 
 
 COMBINATIONS = {"add": 0.0, "maximum": -math.inf, "add_int": 0.0, "maximum_int": -0.0}
@@ -123,13 +126,51 @@ class HostCall:
     writes: Sequence[Buffer] = ()
 
 
-Step = Operation | HostCall
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """The operations for the first tile of a Chain. Their buffers have no memory, but stand in for others."""
+
+    operations: tuple[Operation | Chain, ...]
+    moving: dict[Buffer, tuple[Buffer, int]]
+    """For stand-ins of buffers outside the chain: that buffer, and the words by which each unit lies further on."""
+    private: dict[Buffer, int]
+    """For the other stand-ins, their place in a thread's part of the workspace."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Does what its `members` do, but a tile at a time. Tile t has the units from `units·t // tiles` on.
+
+    So tiles have one size or two, and `bodies` has a Tile for each, the smaller first.
+    """
+
+    members: tuple[Operation, ...]
+    units: int
+    tiles: int
+    bodies: tuple[Tile, ...]
+    workspace: Buffer
+    """An equal part for each of the `workers`, which are threads."""
+    workers: int
+
+    @functools.cached_property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for buffer, _ in self.bodies[0].moving.values()))
+
+    @functools.cached_property
+    def writes(self) -> list[Buffer]:
+        written = {buffer for member in self.members for buffer in member.writes}
+        return [self.workspace, *(buffer for buffer in self.reads if buffer in written)]
+
+
+Step = Operation | Chain | HostCall
 
 
 def flops(operation: Step) -> int:
     """A multiply-add counts as two, and any other step as one."""
     if isinstance(operation, HostCall):
         return 0
+    if isinstance(operation, Chain):
+        return sum(map(flops, operation.members))
     if isinstance(operation, Product):
         return 2 * len(operation.a.stack) * len(operation.a.rows) * len(operation.b.rows) * len(operation.b.columns)
     if isinstance(operation, Gather):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +20,11 @@ from flowlayers.tensor.graph import Graph, Node
 from flowlayers.tensor.shapes import INT
 
 
-def lower(graph: Graph, device: Device) -> Program:
-    program = Program(device)
+def lower(graph: Graph, device: Device, weights_are_fixed: bool = False) -> Program:
+    """With `weights_are_fixed`, work on weights alone will be done once and not for each batch."""
+    inputs = [graph.layouts[node] for node in graph.nodes if isinstance(node.op, ops.Input) and node.shape]
+    batch = max((view for view in inputs if view.buffer.storage is None), key=lambda x: x.buffer.size, default=None)
+    program = Program(device, batch.shape[0] if batch else 1, weights_are_fixed)
     whole = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Item) and node.dtype == INT}
     for node in graph.nodes:
         inputs, out = [graph.layouts.get(source) for source in node.inputs], graph.layouts.get(node)
@@ -110,6 +114,9 @@ def _scatter(program: Program, windows: image_ops.Windows, dy: View, weight: Vie
         (count, width, height, windows.groups, dy.shape[1] // windows.groups)
     )
     by_group = weight.reshaped((windows.groups, weight.shape[0] // windows.groups, *weight.shape[1:]))
-    program.zero(out)
     targets = windows_over(out, windows).transpose((0, 2, 1, 3, 4, 5, 6))
-    program.whole_product("nwhgf,gfcij->nwhgijc", by_column, by_group, targets, add=True)
+    # Windows that lie edge to edge, as those of a usual upsampling do, write each pixel just once.
+    adds = windows.extent != windows.stride or math.prod(targets.shape) != math.prod(out.shape)
+    if adds:
+        program.zero(out)
+    program.whole_product("nwhgf,gfcij->nwhgijc", by_column, by_group, targets, adds)

@@ -18,19 +18,23 @@ from flowlayers.tensor.graph import Graph
 PASSES = ("fold", "decompose", "fuse", "layouts", "lower", "allocate")
 
 
-def run_passes(graph: Graph, device: Device, fixed: Collection[View] = (), folds: bool = True) -> Iterator[Any]:
+def run_passes(
+    graph: Graph, device: Device, fixed: Collection[View] = (), folds: bool = True, chains: bool = True
+) -> Iterator[Any]:
     """The result of each of the PASSES in turn. Work on the `fixed` arrays alone is set apart, to be done once.
 
     A graph that has no layers can do without the pass that `folds`, so that its formulas do not depend on constants.
     """
     yield (graph := fold(graph) if folds else graph)
-    yield (graph := decompose(graph, device, weights_are_fixed=bool(fixed)))
+    yield (graph := decompose(graph, device))
     yield (graph := fuse(graph))
     yield (graph := choose_layouts(graph, device))
-    yield (program := lower(graph, device))
-    yield allocate(program, fixed)
+    yield (program := lower(graph, device, weights_are_fixed=bool(fixed)))
+    yield allocate(program, fixed, chains)
 
 
-def compile_graph(graph: Graph, device: Device, fixed: Collection[View] = (), folds: bool = True) -> Allocation:
-    *_, allocation = run_passes(graph, device, fixed, folds)
+def compile_graph(
+    graph: Graph, device: Device, fixed: Collection[View] = (), folds: bool = True, chains: bool = True
+) -> Allocation:
+    *_, allocation = run_passes(graph, device, fixed, folds, chains)
     return allocation

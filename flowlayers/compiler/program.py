@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.compiler.cuts import even_counts
 from flowlayers.compiler.device import Device
 from flowlayers.compiler.formula import ADD, COPY, FILL, RELU, Formula
-from flowlayers.compiler.kernels import Gather, Map, Matrices, Product, Reduce, Step
+from flowlayers.compiler.kernels import Chain, Gather, Map, Matrices, Product, Reduce, Step
 from flowlayers.compiler.views import Buffer, View, merge_axes
 from flowlayers.tensor.graph import Origin
 from flowlayers.tensor.image_ops import PixelMatrix
@@ -28,8 +29,11 @@ Loop = tuple[int, Shape]
 class Program:
     """Operations for one device, in the order in which they will run."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, records: int = 1, weights_are_fixed: bool = False) -> None:
+        """Long sums are cut where one of the batch's `records` ends, so that they can join chains."""
+        self.device, self._records, self._weights_are_fixed = device, max(1, records), weights_are_fixed
+        self._from_weights: set[Buffer] = set()
+        """The temporaries that are made from parameters alone."""
         self.operations: list[Step] = []
         self.origins: list[Origin] = []
         """The layer that each operation serves."""
@@ -45,6 +49,8 @@ class Program:
     ) -> None:
         """The outputs have one shape, to which the inputs are broadcast."""
         shape, order = outputs[0].shape, outputs[0].order
+        if inputs and all(self._is_weight(view) for view in inputs):
+            self._from_weights.update(view.buffer for view in outputs)
         if 0 not in shape:
             views = [view.broadcast(shape).transpose(order) for view in (*inputs, *outputs)]
             for loops in _four_loops(views, merge_axes(views[0].shape, [view.strides for view in views])):
@@ -87,34 +93,49 @@ class Program:
             width = max(divisor for divisor in range(1, 65) if length % divisor == 0)
             others = [(width, strides)]
             length, strides = length // width, tuple(stride * width for stride in strides)
-        left = size = math.prod(outputs[0].shape)
+        # The partial results of each record stay together, so that the next launch can join the same chain.
+        size = math.prod(outputs[0].shape)
+        leads = self.device.caches and len(kept) > 1 and kept[0][0] * kept[0][1][-1] == size
+        lead = [kept.pop(0)] if leads else []
+        left = rest = lead[0][1][-1] if lead else size
         for count, steps in others:
             kept.insert(0, (count, (*steps[:-1], left)))
             left *= count
         *outer, inner = kept or [(1, (0,) * len(views))]
+        is_contiguous = any(a == 1 and (b or inner[0] == 1) for a, b in zip(strides[:-1], inner[1], strict=False))
         chunk = self.device.run_length(length, inner[0])
-        rows = -(-length // chunk) * left // size
-        partials = outputs if rows == 1 else [View.dense((rows, size)) for _ in outputs]
-        nest = [*outer, (length, (*strides[:-1], left)), inner]
+        if is_contiguous:
+            chunk = max(chunk, self.device.least_contiguous_run)
+        elif self.device.caches and length > chunk:
+            axes = [n for n, stride in zip(views[-1].shape, views[-1].strides, strict=True) if stride == 0]
+            runs = [length // count for count in self._even_counts(axes if math.prod(axes) == length else [length])]
+            chunk = min((run for run in runs if max(32, chunk // 2) <= run <= 256), default=chunk)
+        rows = -(-length // chunk) * left // rest
+        shape = (size // rest, rows, rest)
+        partials = outputs if rows == 1 else [View.dense(shape) for _ in outputs]
+        lead = [(count, (*steps[:-1], rows * rest)) for count, steps in lead]
+        nest = [*lead, *outer, (length, (*strides[:-1], left)), inner]
         nest = [(count, steps[:-1] + steps[-1:] * len(outputs)) for count, steps in nest]
         for launch in _four_loops([*inputs, *partials], nest):
             operands = launch[: len(inputs)], launch[len(inputs) :]
-            self.operations.append(Reduce(formula, tuple(constants), *operands, combine, chunk))
+            self.operations.append(Reduce(formula, tuple(constants), *operands, combine, chunk, is_contiguous))
         if rows > 1:
-            flat = [replace(view, shape=(1, size), strides=(size, 1)) for view in outputs]
-            self.reduce(combine, Formula(len(flat), 0, (), tuple(range(len(flat)))), (), partials, flat, (rows, size))
+            flat = [replace(view, shape=(shape[0], 1, rest), strides=(rest, rest, 1)) for view in outputs]
+            self.reduce(combine, Formula(len(flat), 0, (), tuple(range(len(flat)))), (), partials, flat, shape)
 
     def product(self, spec: str, a: View, b: View, out: View, bias: View | None = None, relu: bool = False) -> None:
         """out = np.einsum(spec, a, b) + bias, with a long sum taken in parts. The result should end with axes of b.
 
         `bias` is flat, with a value for each combination of the result's axes that b has too.
         """
-        left, right, target = _matrices(spec, a, b, out)
+        left, right, target = self._operands(spec, a, b, out)
         counts = len(left.stack), len(left.rows), len(right.columns), len(left.columns)
         splits = -(-counts[3] // LONGEST_PRODUCT)
         is_bias_in_parts = bias is None or self.device.splits_biased_sums
         if is_bias_in_parts:
             splits = max(splits, self.device.depth_splits(*counts))
+        if self.device.caches and bias is None and not self._is_weight(b):
+            splits = max(splits, self._splits_for_chains(spec, a, b, out))
         if splits == 1:
             self.operations.append(Product(left, right, target, bias, rectify=relu))
             return
@@ -139,7 +160,7 @@ class Program:
 
         For that, the first of the result's axes from a must be the image, and those from b the taps and the channel.
         """
-        left, right, target = _matrices(spec, a, b, out)
+        left, right, target = self._operands(spec, a, b, out)
         right_letters, result = spec.split(",")[1].split("->")
         images = next(size for letter, size in zip(result, out.shape, strict=True) if letter not in right_letters)
         scatter = (images, len(right.columns) // out.shape[-1]) if add else None
@@ -155,34 +176,98 @@ class Program:
         )
 
     def __str__(self) -> str:
-        return self.listing(dict(enumerate(self.operations)), {})
+        return self.listing(self.operations, {})
 
-    def listing(self, operations: dict[int, Step], places: dict[Buffer, int]) -> str:
+    def listing(self, steps: Sequence[Step], places: dict[Buffer, int]) -> str:
         """A line for each operation, with the buffers that it writes and reads, and their `places` in the arena."""
         names: dict[Buffer, str] = {}
+        origins = dict(zip(map(id, self.operations), self.origins, strict=True))
 
         def named(buffers: Sequence[Buffer]) -> str:
             for buffer in buffers:
                 names.setdefault(buffer, f"b{len(names)}" + (f"@{places[buffer]}" if buffer in places else ""))
             return ", ".join(names[buffer] for buffer in dict.fromkeys(buffers))
 
-        lines = []
-        for number, step in operations.items():
+        def line(step: Step) -> str:
+            if isinstance(step, Chain):
+                return "\n    ".join([f"in {step.tiles} tiles:", *map(line, step.members)])
             formula = f"[{step.formula}]" if isinstance(step, Map) else ""
             if isinstance(step, Reduce):
                 formula = f"[{step.formula}; {step.combine}]"
-            line = f"{named(step.writes)} = {type(step).__name__}{formula}({named(step.reads)})"
-            lines.append(f"{line}  # {self.origins[number]}" if self.origins[number].layer else line)
-        return "\n".join(lines)
+            text, origin = (
+                f"{named(step.writes)} = {type(step).__name__}{formula}({named(step.reads)})",
+                origins[id(step)],
+            )
+            return f"{text}  # {origin}" if origin.layer else text
+
+        return "\n".join(map(line, steps))
+
+    def _is_weight(self, view: View) -> bool:
+        return view.buffer.storage is not None or view.buffer in self._from_weights
+
+    def _even_counts(self, sizes: Sequence[int]) -> Iterator[int]:
+        first, *rest = [size for size in sizes if size > 1] or [1]
+        return even_counts([first, *rest] if first % self._records else [self._records, first // self._records, *rest])
+
+    def _splits_for_chains(self, spec: str, a: View, b: View, out: View) -> int:
+        """A weight gradient is summed record by record, or row by row, if those sums are small beside its operands."""
+        left, result = spec.split(",")[0], spec.split("->")[1]
+        sizes = [size for letter, size in zip(left, a.shape, strict=True) if letter not in result]
+        most = min((a.buffer.size + b.buffer.size) // (2 * math.prod(out.shape)), math.prod(sizes) // 128)
+        counts = (
+            count for count in self._even_counts(sizes) if count <= (most if count == self._records else most // 16)
+        )
+        return max(counts, default=1)
+
+    def _operands(self, spec: str, a: View, b: View, out: View) -> tuple[Matrices, Matrices, Matrices]:
+        """A weight is first laid out in the device's panels, if that is done only once or serves many rows."""
+        left, right, target = _matrices(spec, a, b, out)
+        if self._is_weight(b) and len(right.columns) > 1 and (self._weights_are_fixed or len(left.rows) >= 128):
+            right = self._in_panels(spec, b) or right
+        return left, right, target
+
+    def _in_panels(self, spec: str, b: View) -> Matrices | None:
+        """A copy of b in which each few columns lie together, row after row, or None if it needs none."""
+        letters = spec.split(",")[1].split("->")[0]
+        stack, _, columns, depth = ([letters.find(x) for x in group] for group in _letter_groups(spec))
+        *outer, last = [axis for axis in columns if b.shape[axis] > 1]
+        ones = [axis for axis in columns if b.shape[axis] == 1]
+        source, length = b.transpose([*stack, *outer, *ones, *depth, last]), b.shape[last]
+        width, inner = self.device.panel_width(length), len(depth) + 1
+        if width is None or (width == length and source.select([0] * (len(b.shape) - inner)).is_dense()):
+            return None
+        before, down, full = source.shape[:-inner], source.shape[-inner:-1], length // width
+        packed = View.dense((*before, -(-length // width), *down, width))
+        panels = packed.transpose([*range(len(before)), *range(len(before) + 1, len(b.shape)), len(before), -1])
+        whole = [slice(None)] * (len(b.shape) - 1)
+        in_full = source.select([*whole, slice(full * width)]).reshaped((*source.shape[:-1], full, width))
+        self.copy(in_full, panels.select([*whole, slice(full)]))
+        if length % width:
+            self.copy(
+                source.select([*whole, slice(full * width, None)]), panels.select([*whole, full, slice(length % width)])
+            )
+        across = packed.offsets([len(before), -1])[:length]
+        return Matrices(
+            packed.buffer,
+            packed.offsets(range(len(stack))),
+            packed.offsets(range(len(before) + 1, len(b.shape))),
+            np.add.outer(packed.offsets(range(len(stack), len(before))), across).ravel(),
+        )
 
 
-def _matrices(spec: str, a: View, b: View, out: View) -> tuple[Matrices, Matrices, Matrices]:
+def _letter_groups(spec: str) -> tuple[list[str], list[str], list[str], list[str]]:
+    """The letters of a product's stack, rows, columns and depth."""
     operands, result = spec.split("->")
     left, right = operands.split(",")
     stack = [letter for letter in result if letter in left and letter in right]
     rows = [letter for letter in result if letter not in right]
     columns = [letter for letter in result if letter not in left]
-    depth = [letter for letter in left if letter not in result]
+    return stack, rows, columns, [letter for letter in left if letter not in result]
+
+
+def _matrices(spec: str, a: View, b: View, out: View) -> tuple[Matrices, Matrices, Matrices]:
+    left, right, result = spec.replace("->", ",").split(",")
+    stack, rows, columns, depth = _letter_groups(spec)
 
     def matrices(view: View, letters: str, down: list[str], across: list[str]) -> Matrices:
         tables = [view.offsets([letters.index(letter) for letter in group]) for group in (stack, down, across)]

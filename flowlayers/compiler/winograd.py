@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,8 @@ from flowlayers.tensor.tensor import full, placeholder
 POINTS = np.array([0.0, 1, -1, 2, -2, 0.5, -0.5])
 """A tile takes the first few, and infinity, which stands for a polynomial's leading coefficient."""
 
-CHUNK_FLOATS = 1 << 18
-"""Images are taken a few at a time, so that about this many transformed values are alive, and stay in the cache."""
 KEPT_FLOATS = 1 << 20
+"""Transformed tiles are kept for the next pass that needs them if they are no more than this."""
 
 Grid = Sequence[Sequence[View]]
 """An array for each place in a tile."""
@@ -51,17 +50,12 @@ def overhang(length: int, kernel: int) -> int:
 
 def convolve(program: Program, out: View, x: View, weight: View, bias: View | None = None) -> None:
     """For an `out` of whole tiles, and an input that is padded already."""
-    filters, channels, kernel, _ = weight.shape
+    kernel = weight.shape[2]
     side, step = _side(kernel), _step(kernel)
     counts = [length // step for length in out.shape[2:]]
-    kernels = _transformed(program, _scaled_powers(side, kernel), _taps(weight.transpose((1, 0, 2, 3))))
-    for chunk in _chunks(x.shape[0], counts, side * side * (channels + filters)):
-        tiles = _evaluated(program, _interpolation(side), x, chunk, step, counts)
-        products = _planes(side, (*tiles.shape[1:4], filters))
-        program.whole_product("knhwc,kcf->knhwf", tiles, kernels, products)
-        _transform(
-            program, _powers(side, step).T, _grid(products), _tiles(out.select([chunk]), step, step, counts), bias
-        )
+    kernels = _kernels(program, weight.transpose((1, 0, 2, 3)))
+    products = _multiplied(program, _evaluated(program, _interpolation(side), x, step, counts), kernels)
+    _transform(program, _powers(side, step).T, _grid(products), _tiles(out, step, step, counts), bias)
 
 
 def weight_gradient(program: Program, out: View, x: View, dy: View) -> None:
@@ -69,12 +63,11 @@ def weight_gradient(program: Program, out: View, x: View, dy: View) -> None:
     filters, channels, kernel, _ = out.shape
     side, step = _side(kernel), _step(kernel)
     counts = [length // step for length in dy.shape[2:]]
-    total = _planes(side, (filters, channels))
-    for number, chunk in enumerate(_chunks(x.shape[0], counts, side * side * (channels + filters))):
-        tiles = _evaluated(program, _interpolation(side), x, chunk, step, counts)
-        slopes = _evaluated(program, _powers(side, step), dy, chunk, step, counts)
-        program.whole_product("knhwf,knhwc->kfc", slopes, tiles, total, add=number > 0)
-    _transform(program, _scaled_powers(side, kernel).T, _grid(total), _taps(out))
+    tiles = _evaluated(program, _interpolation(side), x, step, counts)
+    slopes = _evaluated(program, _powers(side, step), dy, step, counts)
+    total = View.dense((filters, side * side, channels))
+    program.product("knhwf,knhwc->fkc", slopes, tiles, total)
+    _transform(program, _scaled_powers(side, kernel).T, _grid(total.transpose((1, 0, 2))), _taps(out))
 
 
 def input_gradient(program: Program, out: View, dy: View, weight: View, pad: Shape) -> None:
@@ -82,16 +75,13 @@ def input_gradient(program: Program, out: View, dy: View, weight: View, pad: Sha
 
     Its work goes by the size of `dy`, so it suits layers whose output is much smaller than their input.
     """
-    filters, channels, kernel, _ = weight.shape
+    _, channels, kernel, _ = weight.shape
     side, step = _side(kernel), _step(kernel)
     counts = [length // step for length in dy.shape[2:]]
-    kernels = _transformed(program, _scaled_powers(side, kernel), _taps(weight))
+    kernels = _kernels(program, weight)
     apart = View.dense((dy.shape[0], channels, counts[0] * side, counts[1] * side), channels_last(4))
-    for chunk in _chunks(dy.shape[0], counts, side * side * (channels + filters)):
-        slopes = _evaluated(program, _powers(side, step), dy, chunk, step, counts)
-        products = _planes(side, (*slopes.shape[1:4], channels))
-        program.whole_product("knhwf,kfc->knhwc", slopes, kernels, products)
-        _transform(program, _interpolation(side).T, _grid(products), _tiles(apart.select([chunk]), side, side, counts))
+    products = _multiplied(program, _evaluated(program, _powers(side, step), dy, step, counts), kernels)
+    _transform(program, _interpolation(side).T, _grid(products), _tiles(apart, side, side, counts))
     rows, columns = (
         [
             {tile * side + at - tile * step: 1.0 for tile in range(count) if 0 <= at - tile * step < side}
@@ -178,30 +168,50 @@ def _tile_formula(rows: tuple[tuple[float, ...], ...], shifted: bool) -> tuple[F
     return formula, constants, [[x.node for x in inputs].index(operand) for operand in operands]
 
 
-def _transformed(program: Program, matrix: np.ndarray, tiles: Grid) -> View:
-    planes = _planes(len(matrix), tiles[0][0].shape)
-    _transform(program, matrix, tiles, _grid(planes))
+def _kernels(program: Program, weight: View) -> View:
+    """The transformed kernels of a weight (C, F, ...), as (places, C, panels, filters of a panel)."""
+    channels, filters, kernel, _ = weight.shape
+    side, width = _side(kernel), program.device.panel_width(filters) or filters
+    width = filters if filters % width else width
+    shape = (filters // width, channels, width)
+    spaced = View.dense((side * side, _odd_lines(math.prod(shape))))
+    planes = spaced.select([slice(None), slice(math.prod(shape))]).reshaped((side * side, *shape))
+    planes = planes.transpose((0, 2, 1, 3))
+    taps = [[tap.reshaped(planes.shape[1:]) for tap in line] for line in _taps(weight)]
+    _transform(program, _scaled_powers(side, kernel), taps, _grid(planes))
     return planes
 
 
-def _evaluated(
-    program: Program, matrix: np.ndarray, images: View, chunk: slice, step: int, counts: Sequence[int]
-) -> View:
-    """The transformed tiles of some images. Those of a whole small batch are kept for the next pass that needs them."""
-    key = matrix.tobytes(), images.select([chunk]), step
+def _multiplied(program: Program, tiles: View, kernels: View) -> View:
+    products = _planes(tiles.shape[0], (*tiles.shape[1:4], math.prod(kernels.shape[2:])))
+    by_panel = products.reshaped((*products.shape[:4], *kernels.shape[2:]))
+    program.whole_product("knhwc,kcpf->knhwpf", tiles, kernels, by_panel)
+    return products
+
+
+def _evaluated(program: Program, matrix: np.ndarray, images: View, step: int, counts: Sequence[int]) -> View:
+    """The transformed tiles of the images."""
+    key = matrix.tobytes(), images, step
     if key in program.cached:
         return program.cached[key]
-    planes = _transformed(program, matrix, _tiles(images.select([chunk]), matrix.shape[1], step, counts))
-    if planes.shape[1] == images.shape[0] and math.prod(planes.shape) <= KEPT_FLOATS:
+    planes = _planes(len(matrix) ** 2, (images.shape[0], *counts, images.shape[1]))
+    _transform(program, matrix, _tiles(images, matrix.shape[1], step, counts), _grid(planes))
+    if math.prod(planes.shape) <= KEPT_FLOATS:
         program.cached[key] = planes
     return planes
 
 
-def _planes(side: int, shape: Shape) -> View:
-    """One array for each of a tile's places. They are an odd number of cache lines apart, so as not to collide."""
-    size = math.prod(shape)
-    spaced = View.dense((side * side, 16 * (-(-size // 16) | 1)))
-    return spaced.select([slice(None), slice(size)]).reshaped((side * side, *shape))
+def _planes(places: int, shape: Shape) -> View:
+    """An array (N, tiles down, tiles across, C) for each place in a tile. A tile's values lie together."""
+    *tiles, channels = shape
+    spaced = View.dense((*tiles, _odd_lines(places * channels)))
+    by_tile = spaced.select([*[slice(None)] * 3, slice(places * channels)]).reshaped((*tiles, places, channels))
+    return by_tile.transpose((3, 0, 1, 2, 4))
+
+
+def _odd_lines(size: int) -> int:
+    """Arrays that are an odd number of cache lines apart do not collide in the cache."""
+    return 16 * (-(-size // 16) | 1)
 
 
 def _grid(planes: View) -> Grid:
@@ -218,10 +228,3 @@ def _tiles(images: View, side: int, step: int, counts: Sequence[int]) -> Grid:
 
 def _tile_count(length: int, kernel: int) -> int:
     return -(-length // _step(kernel))
-
-
-def _chunks(images: int, counts: Sequence[int], floats_per_tile: int) -> Iterator[slice]:
-    """Each chunk packs the kernels anew, so it needs a couple of hundred tiles."""
-    tiles = images * counts[0] * counts[1]
-    parts = max(1, min(images, tiles * floats_per_tile // CHUNK_FLOATS, tiles // 192))
-    return (slice(images * part // parts, images * (part + 1) // parts) for part in range(parts))

@@ -18,6 +18,7 @@ from flowlayers.tensor.tensor import Tensor
 
 _SAMPLE_SHARE = 8
 """The mean of an eighth of any data lies within √7 standard deviations of the mean of all."""
+_LEAST_PIXELS = 128
 
 
 @register
@@ -138,15 +139,29 @@ def _averaged(call: Call, x: Tensor, *values: Any) -> list[Any]:
 
 
 def _moments(x: Tensor) -> tuple[Any, Any]:
-    """The mean and the biased variance of each channel, in little more than one pass.
+    """The mean and the biased variance of each channel.
+
+    Those of large images are found image by image, while each is in the cache, and then combined.
+    """
+    pixels = list(range(2, x.ndim))
+    if len(x) == 1 or math.prod(x.shape[2:]) < _LEAST_PIXELS:
+        return _moments_over(x, [0, *pixels])
+    means, variances = _moments_over(x, pixels)
+    mean = means.mean(0, keepdims=True)
+    return mean, (variances + (means - mean) ** 2).mean(0, keepdims=True)
+
+
+def _moments_over(x: Tensor, axes: list[int]) -> tuple[Any, Any]:
+    """In little more than one pass.
 
     Values are measured from the mean of a sample, so that a large mean does not cancel the variance.
     """
     sample = x
-    for axis in (0, *range(2, x.ndim)):
+    for axis in axes:
         if sample.size * _SAMPLE_SHARE >= 2 * x.size:
             sample = sample.along(axis, 0, -(-sample.shape[axis] * x.size // (sample.size * _SAMPLE_SHARE)))
-    centre = _sums(sample)[0] * (x.shape[1] / sample.size)
+    centre = sample.mean(axes, keepdims=True)
     shifted = x - centre
-    first, second = (total / (x.size // x.shape[1]) for total in _sums(shifted, shifted * shifted))
+    sums = [each.sum(axes, keepdims=True) for each in (shifted, shifted * shifted)]
+    first, second = (total / (x.size // centre.size) for total in sums)
     return centre + first, np.maximum(second - first * first, 0)

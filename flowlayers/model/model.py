@@ -243,7 +243,7 @@ class Model:
         """Times each layer on a batch; print the result. The parameters are unchanged, but the gradients are lost."""
         self._pending = self._last = None
         with self._store.preserved():
-            request = Request(phase, (), reverse="backward" if phase == "train" else None)
+            request = Request(phase, (), reverse="backward" if phase == "train" else None, profile=True)
             return measure(self._runner.forward(request, batch, self._clock), repeats)
 
     @_locked

@@ -53,6 +53,8 @@ class Request:
     reverse: Method | None = None
     seeds: tuple[str, ...] = ()
     inspect: bool = False
+    profile: bool = False
+    """Whether each operation must be able to run by itself, so that none joins a chain."""
     shares: tuple[tuple[int, ...], ...] = ()
     """On several ranks, `shapes` are those of the whole batch, and this has each rank's records of each input."""
 
@@ -107,7 +109,7 @@ class Plan:
     @functools.cached_property
     def allocation(self) -> Allocation:
         with _collector_paused():
-            return compile_graph(self.graph, self.store.device, self._fixed_arrays())
+            return compile_graph(self.graph, self.store.device, self._fixed_arrays(), chains=not self.request.profile)
 
     @functools.cached_property
     def outputs(self) -> dict[str, View]:

@@ -1,127 +1,177 @@
-"""Map and Reduce. The four axes are cut into blocks of rows by columns; columns lie along the vector lanes."""
+"""Map and Reduce. The four axes are cut into blocks of rows by columns.
+
+Columns lie along the vector lanes, except in a Reduce whose rows are neighbours in memory: there the rows do.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from flowlayers.backends.cpu.compiling import Launch, Static, kernel
+from flowlayers.backends.cpu.compiling import emitted
+from flowlayers.backends.cpu.launch import PARAMETERS, At, Launch
 from flowlayers.backends.cpu.team import task_count
-from flowlayers.backends.cpu.vectors import INDEX, Vectors
+from flowlayers.backends.cpu.vectors import FLOATS, INDEX, LANES, Vectors
 from flowlayers.backends.llvm import FLOAT
-from flowlayers.compiler.formula import MOST_OPERANDS
+from flowlayers.compiler.formula import MOST_OPERANDS, Formula
 from flowlayers.compiler.kernels import COMBINATIONS, Map, Reduce
 
 BLOCK = 4096
 """Values in a block: enough to hide the divisions that find it."""
 
 
+class Recipe(NamedTuple):
+    """All that is compiled into a kernel. Each operand has an `access`, and the strides of one of the `leaders`."""
+
+    formula: Formula
+    combine: str | None
+    axis: int
+    """The one that lies along the lanes."""
+    access: tuple[str, ...]
+    leaders: tuple[int, ...]
+    lanes: int
+
+
 def launch_elementwise(operation: Map, threads: int) -> Launch:
-    views = (*operation.inputs, *operation.outputs)
+    views, inputs = (*operation.inputs, *operation.outputs), len(operation.inputs)
     shape = views[0].shape
-    if isinstance(operation, Reduce):
-        # A column is summed over a few rows at a time, so that memory is still read almost in order.
-        combine, block = operation.combine, (operation.chunk, 1024, max(4, 512 // shape[3]))
+    if not isinstance(operation, Reduce):
+        combine, axis, block = None, 3, (max(1, BLOCK // shape[3]), BLOCK, BLOCK)
+    elif operation.is_contiguous:
+        columns = max(1, BLOCK // min(shape[2], operation.chunk))
+        combine, axis, block = operation.combine, 2, (operation.chunk, columns, operation.chunk)
     else:
-        combine, block = None, (max(1, BLOCK // shape[3]), BLOCK, BLOCK)
-    access = tuple(_access(view.strides[3], shape[3], written) for written, view in _roles(operation))
-    operands = tuple((view.buffer.storage[view.offset :], *view.strides) for view in views)
+        # A column is summed over a few rows at a time, so that memory is still read almost in order.
+        combine, axis, block = operation.combine, 3, (operation.chunk, 1024, max(8, 1024 // shape[3]))
+    access = tuple(_access(view.strides[axis], shape[axis], k >= inputs) for k, view in enumerate(views))
     blocks = shape[0] * shape[1] * -(-shape[2] // block[0]) * -(-shape[3] // block[1])
     cost = math.prod(shape) * (len(views) + len(operation.formula.steps) / 4) / 4
     tasks = min(blocks, task_count(cost, threads))
     # Among many operands, those with equal strides share their address arithmetic. Among few it is not worth a kernel.
-    strides = [(written, view.strides) for written, view in _roles(operation)]
+    strides = [(k >= inputs, view.strides) for k, view in enumerate(views)]
     leaders = tuple(map(strides.index, strides) if len(views) > 2 * MOST_OPERANDS else range(len(views)))
-    recipe = Static((operation.formula, access, combine, leaders))
-    return Launch(elementwise, tasks, cost, tasks, blocks, shape, block, recipe, operands, operation.constants)
+    function = emitted(_elementwise, PARAMETERS, Recipe(operation.formula, combine, axis, access, leaders, LANES))
+    pointers = tuple(At(view.buffer, view.offset) for view in views)
+    steps = tuple(views[leader].strides for leader in dict.fromkeys(leaders))
+    constants = tuple(map(float, operation.constants))
+    return Launch(function, tasks, cost, (tasks, blocks, shape[1:], block, pointers, steps, constants))
 
 
-def _roles(operation: Map) -> list[tuple[bool, Any]]:
-    return [(False, view) for view in operation.inputs] + [(True, view) for view in operation.outputs]
-
-
-def _access(stride: int, columns: int, written: bool) -> str:
-    if stride == 1 or columns == 1:
+def _access(stride: int, length: int, written: bool) -> str:
+    if stride == 1 or length == 1:
         return "dense"
     return "repeated" if stride == 0 and not written else "strided"
 
 
-@kernel
-def elementwise(
-    task: int, _: Any, tasks: int, blocks: int, shape: Any, block: Any, recipe: Any, operands: Any, constants: Any
-) -> None:
-    down, across = (shape[2] + block[0] - 1) // block[0], (shape[3] + block[1] - 1) // block[1]
-    for number in range(blocks * task // tasks, blocks * (task + 1) // tasks):
-        strip = number // across
-        plane, run = strip // down, strip % down
-        row, column = run * block[0], number % across * block[1]
-        last, columns = min(row + block[0], shape[2]), (column, min(column + block[1], shape[3]))
-        for top in range(row, last, block[2]):
-            place = (plane // shape[1], plane % shape[1], run, top - row)
-            _evaluate_block(recipe, operands, constants, place, (top, min(top + block[2], last)), columns)
-
-
-@intrinsic
-def _evaluate_block(_: Any, recipe: Any, operands: Any, constants: Any, place: Any, rows: Any, columns: Any) -> Any:
-    formula, access, combine, leaders = recipe.value
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        vectors = Vectors(builder)
-        arrays, numbers, (first, second, run, rows_done), row_span, column_span = (
-            cgutils.unpack_tuple(builder, argument, len(kind))
-            for argument, kind in zip(arguments[1:], signature.args[1:], strict=True)
-        )
-        arrays = [cgutils.unpack_tuple(builder, array, 5) for array in arrays]
-        numbers = [vectors.splat(builder.fptrunc(number, FLOAT)) for number in numbers]
-
-        def address(which: int, row: ir.Value, column: ir.Value) -> ir.Value:
-            pointer, strides = arrays[which][0], list(arrays[leaders[which]][1:])
-            strides[3] = {"dense": INDEX(1), "repeated": INDEX(0), "strided": strides[3]}[access[which]]
-            return vectors.at(
-                pointer, functools.reduce(builder.add, map(builder.mul, (first, second, row, column), strides))
-            )
-
-        def read(which: int, row: ir.Value, column: ir.Value, count: ir.Value | None) -> ir.Value:
-            pointer = address(which, row, column)
-            if access[which] == "repeated":
-                return vectors.splat(builder.load(pointer))
-            if access[which] == "strided":
-                return vectors.load_strided(pointer, arrays[leaders[which]][4], count)
-            return vectors.load(pointer, count)
-
-        def results(row: ir.Value, column: ir.Value, count: ir.Value | None) -> list[ir.Value]:
-            return vectors.formula(formula, [read(k, row, column, count) for k in range(formula.inputs)] + numbers)
-
-        def write(values: list[ir.Value], row: ir.Value, column: ir.Value, count: ir.Value | None) -> None:
-            for which, value in enumerate(values, formula.inputs):
-                if access[which] == "strided":
-                    vectors.store_strided(address(which, row, column), arrays[leaders[which]][4], value, count)
-                else:
-                    vectors.store(address(which, row, column), value, count)
-
-        def reduce_column(column: ir.Value, count: ir.Value | None) -> None:
-            start = vectors.literal(COMBINATIONS[combine])
-            totals = [vectors.variable(start) for _ in formula.results]
-            with builder.if_then(builder.icmp_signed(">", rows_done, INDEX(0))):
-                for which, total in enumerate(totals, formula.inputs):
-                    builder.store(read(which, run, column, count), total)
-            with cgutils.for_range_slice(builder, *row_span, INDEX(1)) as (row, _):
-                for total, value in zip(totals, results(row, column, count), strict=True):
-                    builder.store(vectors.primitive(combine, builder.load(total), value), total)
-            write([builder.load(total) for total in totals], run, column, count)
-
-        if combine:
-            vectors.sweep(column_span[0], column_span[1], reduce_column)
+def _elementwise(builder: ir.IRBuilder, arguments: Sequence[ir.Value], recipe: Recipe) -> None:
+    vectors, (task, _, _, given) = Vectors(builder), arguments
+    words = vectors.words(given)
+    tasks, blocks, planes, rows, columns, block_rows, block_columns, rows_at_once = (next(words) for _ in range(8))
+    block = _Block(vectors, recipe, words)
+    down, across = (
+        builder.udiv(builder.add(length, builder.sub(size, INDEX(1))), size)
+        for length, size in ((rows, block_rows), (columns, block_columns))
+    )
+    first, last = (builder.udiv(builder.mul(blocks, end), tasks) for end in (task, builder.add(task, INDEX(1))))
+    with vectors.loop(first, last) as number:
+        strip = builder.udiv(number, across)
+        plane, run = builder.udiv(strip, down), builder.urem(strip, down)
+        top, left = builder.mul(run, block_rows), builder.mul(builder.urem(number, across), block_columns)
+        block.place = builder.udiv(plane, planes), builder.urem(plane, planes)
+        block.rows = top, vectors.least(builder.add(top, block_rows), rows)
+        block.columns = left, vectors.least(builder.add(left, block_columns), columns)
+        if recipe.combine is None:
+            block.map()
+        elif recipe.axis == 2:
+            block.reduce_along_lanes(recipe.combine, run)
         else:
-            with cgutils.for_range_slice(builder, *row_span, INDEX(1)) as (row, _):
-                vectors.sweep(
-                    column_span[0], column_span[1], lambda at, count: write(results(row, at, count), row, at, count)
-                )
+            block.reduce_across_lanes(recipe.combine, run, rows_at_once)
 
-    return types.void(recipe, operands, constants, place, rows, columns), emit
+
+class _Block:
+    """Emits the work on one block: `rows` by `columns`, at a `place` on the first two axes."""
+
+    place: tuple[ir.Value, ir.Value]
+    rows: tuple[ir.Value, ir.Value]
+    columns: tuple[ir.Value, ir.Value]
+
+    def __init__(self, vectors: Vectors, recipe: Recipe, words: Any) -> None:
+        self._vectors, self._builder, self._recipe = vectors, vectors.builder, recipe
+        self._pointers = [self._builder.inttoptr(next(words), FLOATS) for _ in recipe.access]
+        strides = {leader: [next(words) for _ in range(4)] for leader in dict.fromkeys(recipe.leaders)}
+        self._strides = [strides[leader] for leader in recipe.leaders]
+        doubles = (self._builder.bitcast(next(words), ir.DoubleType()) for _ in range(recipe.formula.constants))
+        self._constants = [self._builder.fptrunc(number, FLOAT) for number in doubles]
+        self._outputs = range(recipe.formula.inputs, len(recipe.access))
+        is_light = len(recipe.access) <= 2 * MOST_OPERANDS and "strided" not in recipe.access[: recipe.formula.inputs]
+        self._wide = 2 if is_light else 1
+
+    def map(self) -> None:
+        def body(vectors: Vectors, column: ir.Value, count: ir.Value | None) -> None:
+            self._write(vectors, self._results(vectors, row, column, count), row, column, count)
+
+        with self._vectors.loop(*self.rows) as row:
+            self._vectors.sweep(*self.columns, body, self._wide)
+
+    def reduce_across_lanes(self, combine: str, run: ir.Value, rows_at_once: ir.Value) -> None:
+        builder = self._builder
+
+        def body(vectors: Vectors, column: ir.Value, count: ir.Value | None) -> None:
+            totals = [vectors.variable(vectors.literal(COMBINATIONS[combine])) for _ in self._outputs]
+            with builder.if_then(builder.icmp_signed(">", top, self.rows[0])):
+                for which, total in zip(self._outputs, totals, strict=True):
+                    builder.store(self._read(vectors, which, run, column, count), total)
+            with vectors.loop(top, vectors.least(builder.add(top, rows_at_once), self.rows[1])) as row:
+                for total, value in zip(totals, self._results(vectors, row, column, count), strict=True):
+                    builder.store(vectors.primitive(combine, builder.load(total), value), total)
+            self._write(vectors, [builder.load(total) for total in totals], run, column, count)
+
+        with self._vectors.loop(*self.rows, rows_at_once) as top:
+            self._vectors.sweep(*self.columns, body, self._wide if len(self._outputs) <= 4 else 1)
+
+    def reduce_along_lanes(self, combine: str, run: ir.Value) -> None:
+        builder, vectors = self._builder, Vectors(self._builder, self._wide * LANES)
+
+        def body(vectors: Vectors, row: ir.Value, count: ir.Value | None) -> None:
+            for total, value in zip(totals, self._results(vectors, row, column, count), strict=True):
+                value = value if count is None else vectors.where(vectors.mask(count), value, COMBINATIONS[combine])
+                builder.store(vectors.primitive(combine, builder.load(total), value), total)
+
+        with vectors.loop(*self.columns) as column:
+            totals = [vectors.variable(vectors.literal(COMBINATIONS[combine])) for _ in self._outputs]
+            vectors.sweep(*self.rows, body)
+            for which, total in zip(self._outputs, totals, strict=True):
+                pointer = self._address(which, run, column, self._strides[which])
+                builder.store(vectors.fold(combine, builder.load(total)), pointer)
+
+    def _address(self, which: int, row: ir.Value, column: ir.Value, strides: list[ir.Value] | None = None) -> ir.Value:
+        if strides is None:
+            strides, axis = list(self._strides[which]), self._recipe.axis
+            strides[axis] = {"dense": INDEX(1), "repeated": INDEX(0)}.get(self._recipe.access[which], strides[axis])
+        terms = map(self._builder.mul, (*self.place, row, column), strides)
+        return self._vectors.at(self._pointers[which], functools.reduce(self._builder.add, terms))
+
+    def _read(self, vectors: Vectors, which: int, row: ir.Value, column: ir.Value, count: ir.Value | None) -> ir.Value:
+        pointer, access = self._address(which, row, column), self._recipe.access[which]
+        if access == "repeated":
+            return vectors.splat(self._builder.load(pointer))
+        if access == "strided":
+            return vectors.load_strided(pointer, self._strides[which][self._recipe.axis], count)
+        return vectors.load(pointer, count)
+
+    def _results(self, vectors: Vectors, row: ir.Value, column: ir.Value, count: ir.Value | None) -> list[ir.Value]:
+        values = [self._read(vectors, which, row, column, count) for which in range(self._recipe.formula.inputs)]
+        return vectors.formula(self._recipe.formula, [*values, *map(vectors.splat, self._constants)])
+
+    def _write(
+        self, vectors: Vectors, values: list[ir.Value], row: ir.Value, column: ir.Value, count: ir.Value | None
+    ) -> None:
+        for which, value in zip(self._outputs, values, strict=True):
+            if self._recipe.access[which] == "strided":
+                vectors.store_strided(self._address(which, row, column), self._strides[which][3], value, count)
+            else:
+                vectors.store(self._address(which, row, column), value, count)

@@ -23,7 +23,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from flowlayers.backends.cpu.compiling import Launch, native
+from flowlayers.backends.cpu.compiling import native
+from flowlayers.backends.cpu.launch import Launch, call
 from flowlayers.backends.cpu.vectors import X86
 from flowlayers.backends.llvm import INT
 
@@ -52,9 +53,9 @@ def aligned(size: int) -> np.ndarray:
 class Schedule:
     """Launches in order. Calling it runs them all."""
 
-    def __init__(self, launches: Sequence[Launch], threads: int, scratch: int) -> None:
-        self._launches, self._scratch = launches, scratch
-        rows = [(launch.function.address, launch.words.ctypes.data, launch.tasks) for launch in launches]
+    def __init__(self, launches: Sequence[Launch], threads: int) -> None:
+        self._launches, self._scratch = launches, max((launch.scratch for launch in launches), default=0)
+        rows = [(launch.function, launch.words.ctypes.data, launch.tasks) for launch in launches]
         self._table = np.array(rows, np.int64)
         self._helpers = min(threads, max((launch.tasks for launch in launches), default=1)) - 1
         segments = np.cumsum([launch.cost for launch in launches]) // (SEGMENT_CYCLES * threads)
@@ -72,7 +73,7 @@ class Schedule:
             counters[0] = 1
 
     def _join(self, counters: np.ndarray, member: int, start: int, stop: int) -> None:
-        if getattr(_local, "scratch", None) is None:
+        if not hasattr(_local, "scratch") or len(_local.scratch) < self._scratch:
             _local.scratch = aligned(self._scratch)
         addresses = (self._table.ctypes.data, counters.ctypes.data, _local.scratch.ctypes.data, _yield())
         self._work(*addresses, member, self._helpers + 1, start, stop)
@@ -131,13 +132,13 @@ def _work(table: int, counters: int, scratch: int, give_way: int, me: int, membe
             while first + _read(claimed) < last and _read(counters) == 0:
                 task = first + _increment(claimed)
                 if task < last:
-                    _call(_read(row), task, scratch, _read(row + 8))
+                    call(_read(row), (task, me, scratch, _read(row + 8)))
                     _increment(done)
         spins = 0
         while _read(done) < tasks and _read(counters) == 0:
             spins += 1
             if spins > 2000:
-                _call(give_way, 0, 0, 0)
+                call(give_way, ())
     _swap_float_mode(mode)
 
 
@@ -156,15 +157,6 @@ def _increment(_: Any, address: Any) -> Any:
         return builder.atomic_rmw("add", builder.inttoptr(arguments[0], word.as_pointer()), word(1), "acq_rel")
 
     return types.int64(types.int64), emit
-
-
-@intrinsic
-def _call(_: Any, function: Any, task: Any, scratch: Any, words: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments[1:]])
-        builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
-
-    return types.void(*[types.int64] * 4), emit
 
 
 @intrinsic
