@@ -12,8 +12,10 @@ from typing import Any
 from flowlayers.compiler.chains import chained
 from flowlayers.compiler.device import Device
 from flowlayers.compiler.kernels import HostCall, Map, Step
+from flowlayers.compiler.listing import Listing
 from flowlayers.compiler.placement import aligned_size, lifetimes, place
 from flowlayers.compiler.program import Program
+from flowlayers.compiler.tails import with_tails
 from flowlayers.compiler.views import Buffer, View
 
 
@@ -56,7 +58,7 @@ def allocate(program: Program, fixed: Iterable[View] = (), chains: bool = True) 
     if chains and (caches := program.device.caches):
         users = collections.Counter(buffer for stage in stages for buffer in lifetimes(stage))
         own = {buffer for buffer, count in users.items() if count == 1 and buffer.storage is None} - pinned - lasting
-        stages = [chained(stage, caches, own) for stage in stages]
+        stages = [chained(with_tails(stage, own), caches, own) for stage in stages]
     steps = [*preparation.values(), *itertools.chain.from_iterable(stages)]
     spans = lifetimes(steps) | dict.fromkeys(pinned, (0, len(steps)))
     places, floats = place({each: span for each, span in spans.items() if each.storage is None and each not in lasting})
@@ -113,7 +115,8 @@ class Allocation:
     def __str__(self) -> str:
         each_batch = list(itertools.chain.from_iterable(self.stages))
         parts = {"once for each set of weights": list(self.preparation.values()), "for each batch": each_batch}
-        lines = [f"# {title}\n{self.program.listing(steps, self.places)}" for title, steps in parts.items() if steps]
+        listing = Listing(self.program.operations, self.program.origins, self.places)
+        lines = [f"# {title}\n{listing.of(steps)}" for title, steps in parts.items() if steps]
         return "\n".join([f"# an arena of {self.arena_floats:,} words", *lines])
 
 

@@ -146,14 +146,20 @@ class _Planner:
         least, workers = _least_units(units, share), self._workers
         if units // least < max(2, workers) or units < 0.85 * workers * -(-units // workers):
             return None
-        if candidate.members:
-            old = candidate.footprint * _least_units(candidate.units, candidate.least_share) / candidate.units
-            # A tile of one image may be of any size, since the inner chains will cut it further.
-            is_one_of_many = self._is_outer and least == 1 and units >= 2 * workers
-            if footprint * least / units > max(self._room, 1.5 * old) and not is_one_of_many:
-                return None
-            is_related = any(reach.moved and buffer in candidate.reaches for buffer, reach in how.reaches)
-            if not is_related and (units, share) != (candidate.units, candidate.least_share):
+        old = (
+            candidate.units
+            and candidate.footprint * _least_units(candidate.units, candidate.least_share) / candidate.units
+        )
+        # A tile of one image may be of any size, since the inner chains will cut it further.
+        is_one_of_many = least == 1 and units >= max(4, 2 * workers)
+        if self._is_outer and not is_one_of_many and footprint * least / units > self._room:
+            return None
+        if not self._is_outer and old and footprint * least / units > max(self._room, 1.5 * old):
+            return None
+        is_related = any(reach.moved and buffer in candidate.reaches for buffer, reach in how.reaches)
+        if candidate.members and not is_related:
+            reads_only_weights = step.reads and all(buffer.storage is not None for buffer in step.reads)
+            if reads_only_weights or (units, share) != (candidate.units, candidate.least_share):
                 return None
         return how if candidate.keeps_tiles_apart_with(step, how) else None
 

@@ -103,7 +103,7 @@ def _cut_gather(operation: Gather) -> Cut | None:
 
 def _cut_product(operation: Product) -> Cut | None:
     """Along a sum that is split already, and otherwise along the rows or the stack, whichever a has outermost."""
-    a, b, out, bias = operation.a, operation.b, operation.out, operation.bias
+    a, b, out, bias, tail = operation.a, operation.b, operation.out, operation.bias, operation.tail
     tables: tuple[str | None, ...]
     if operation.splits > 1:
         tables, count = ("columns", "rows", None), operation.splits
@@ -111,11 +111,11 @@ def _cut_product(operation: Product) -> Cut | None:
         tables, count = ("stack", "stack", "stack"), len(a.stack)
     else:
         tables, count = ("rows", None, "rows"), operation.scatter[0] if operation.scatter else len(a.rows)
-    operands = list(zip((a, b, out), tables, strict=True))
+    operands = [*zip((a, b, out), tables, strict=True), *((each, "rows") for each in (tail.operands if tail else ()))]
     loops = [_outer_loop(getattr(matrices, table)) if table else (0, 0) for matrices, table in operands]
     count = math.gcd(count, *(length for length, _ in loops))
     is_by_rows = tables[0] == "rows"
-    if count < 2 or any(step < 0 for _, step in loops) or (not is_by_rows and (bias or operation.scatter)):
+    if count < 2 or any(step < 0 for _, step in loops) or (not is_by_rows and (bias or tail or operation.scatter)):
         return None
     moves = [length * step for length, step in loops]
     if operation.splits > 1:
@@ -135,11 +135,16 @@ def _cut_product(operation: Product) -> Cut | None:
             _first_part(matrices, table, slices, count, rename(matrices.buffer, moved))
             for (matrices, table), moved in zip(operands, moves, strict=True)
         ]
-        scatter = operation.scatter and (operation.scatter[0] * slices // count, operation.scatter[1])
-        splits = max(1, operation.splits * slices // count)
         return Product(
-            *parts, bias and replace(bias, buffer=rename(bias.buffer, 0)), splits, scatter, operation.rectify
-        )  # fmt: skip
+            parts[0],
+            parts[1],
+            parts[2],
+            bias=bias and replace(bias, buffer=rename(bias.buffer, 0)),
+            splits=max(1, operation.splits * slices // count),
+            scatter=operation.scatter and (operation.scatter[0] * slices // count, operation.scatter[1]),
+            rectify=operation.rectify,
+            tail=tail and replace(tail, operands=tuple(parts[3:])),
+        )
 
     weights = len(b.stack) * len(b.rows) * len(b.columns)
     return Cut(count, reaches, first, weights if is_by_rows else 0, len(a.rows))

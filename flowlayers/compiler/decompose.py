@@ -40,8 +40,9 @@ class Copy(Alias):
     order: Shape
 
 
-def decompose(graph: Graph, device: Device) -> Graph:
-    convolutions = _Convolutions(device)
+def decompose(graph: Graph, device: Device, weights_are_fixed: bool = False) -> Graph:
+    """With `weights_are_fixed`, work on weights alone will be done once and not for each batch."""
+    convolutions = _Convolutions(device, weights_are_fixed)
 
     def rule(node: Node, inputs: list[Node]) -> Node | None:
         op, arguments = node.op, map(Tensor, inputs)
@@ -63,6 +64,7 @@ def decompose(graph: Graph, device: Device) -> Graph:
 @dataclass(frozen=True)
 class _Convolutions:
     device: Device
+    weights_are_fixed: bool
 
     def forward(self, windows: Windows, x: Any, weight: Any, bias: Any = None) -> Any:
         size, biases = windows.count(x.shape[2:]), [] if bias is None else [bias]
@@ -115,7 +117,8 @@ class _Convolutions:
             return False
         (images, channels), side = x[:2], windows.kernel[0]
         direct = side * side * channels * filters * (images * size[0] * size[1] / 16 + 1)
-        return min(channels, filters) >= 16 and winograd.cycles(images, size, channels, filters, side) < direct
+        cycles = winograd.cycles(images, size, channels, filters, side, self.weights_are_fixed)
+        return min(channels, filters) >= 16 and cycles < direct
 
 
 def _padded(x: Any, rows: tuple[int, int], columns: tuple[int, int]) -> Any:

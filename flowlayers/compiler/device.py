@@ -46,6 +46,9 @@ class Device(ABC):
     weights_channels_last = False
     """Whether arrays of four axes, such as a convolution's weights, are stored channels-last and not row-major."""
 
+    parameter_order: Shape | None = None
+    """The order in memory of a parameter's four axes, if it is not that of other arrays."""
+
     splits_biased_sums = False
     """Whether a Product may have both `splits` and a bias."""
 
@@ -108,12 +111,22 @@ class Device(ABC):
         buffer.storage = self.allocate(buffer.size, fill)
         return View.dense(shape, order, buffer, dtype)
 
+    def parameter(self, shape: Shape, fill: float = 0.0) -> View:
+        """An array for a parameter, or for what goes with one, such as its gradient."""
+        return self.array(shape, fill, self.parameter_order if len(shape) == 4 else None)
+
 
 class HostMemory(Device):
     """A device whose arrays are NumPy's."""
 
     def write(self, view: View, values: Any) -> None:
-        view.over(view.buffer.storage)[...] = values
+        target = view.over(view.buffer.storage)
+        if len(view.shape) == 4 and view.strides[1] == 1 < view.shape[1] <= 4 and np.shape(values) == view.shape:
+            # NumPy's inner loop would run along these few channels, which takes several times as long.
+            for channel, plane in enumerate(np.moveaxis(np.asarray(values), 1, 0)):
+                target[:, channel] = plane
+        else:
+            target[...] = values
 
     def read(self, view: View) -> np.ndarray:
         return view.over(view.buffer.storage).copy()

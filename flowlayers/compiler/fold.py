@@ -40,6 +40,9 @@ def fold(graph: Graph) -> Graph:
     def simplest(op: Op, *inputs: Node) -> Node:
         if op.has_effect:
             return record(op, *inputs)
+        if isinstance(op, Concatenate) and len(inputs) > 2 and (op, inputs[:-1]) in known:
+            # As in a DenseNet, an earlier result grows by one part, and so can be computed in its place in this one.
+            known[op, inputs] = simplest(op, known[op, inputs[:-1]], inputs[-1])
         if (op, inputs) not in known:
             known[op, inputs] = _simplified(record(op, *inputs), simplest)
         return known[op, inputs]

@@ -61,6 +61,19 @@ class Matrices:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """A formula on each result of a Product, which is its input at `position`.
+
+    Its other inputs are single matrices with a row for each of the result's. Their columns are dense or all the same.
+    """
+
+    formula: Formula
+    constants: tuple[float, ...]
+    position: int
+    operands: tuple[Matrices, ...]
+
+
+@dataclass(frozen=True)
 class Product:
     """out[g] = a[g] @ b[g] + bias[g].
 
@@ -79,10 +92,15 @@ class Product:
     scatter: tuple[int, int] | None = None
     rectify: bool = False
     """Whether negative results become 0."""
+    tail: Tail | None = None
 
     @property
     def reads(self) -> list[Buffer]:
-        return [self.a.buffer, self.b.buffer, *([self.bias.buffer] if self.bias else [])]
+        others: list[View | Matrices] = [
+            *([self.bias] if self.bias else []),
+            *(self.tail.operands if self.tail else ()),
+        ]
+        return [self.a.buffer, self.b.buffer, *(each.buffer for each in others)]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -104,6 +122,8 @@ class Gather:
     starts: np.ndarray
     sources: np.ndarray
     weights: np.ndarray
+    notes_choices: bool = True
+    """Without it, nothing reads the choices of a "maximum", and a back end need not write them."""
 
     @property
     def reads(self) -> list[Buffer]:

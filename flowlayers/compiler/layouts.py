@@ -112,7 +112,7 @@ def _layout(node: Node, inputs: Sequence[Any], destination: View | None, device:
     if isinstance(op, MaxPool):
         return [_fresh(node), _fresh(node)]
     if isinstance(op, WeightGradient):
-        return _fresh(node, (2, 3, 0, 1))
+        return destination if destination and destination.is_dense((2, 3, 1, 0)) else _fresh(node, (2, 3, 1, 0))
     if isinstance(op, Contract):
         # A product is slow unless its columns are neighbours in memory.
         return destination if destination and destination.strides[-1:] == (1,) else _fresh(node, range(len(node.shape)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -25,20 +26,24 @@ def lower(graph: Graph, device: Device, weights_are_fixed: bool = False) -> Prog
     inputs = [graph.layouts[node] for node in graph.nodes if isinstance(node.op, ops.Input) and node.shape]
     batch = max((view for view in inputs if view.buffer.storage is None), key=lambda x: x.buffer.size, default=None)
     program = Program(device, batch.shape[0] if batch else 1, weights_are_fixed)
-    whole = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Item) and node.dtype == INT}
+    items = collections.defaultdict[Node, dict[int, Node]](dict)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Item):
+            items[node.inputs[0]][node.op.index] = node
     for node in graph.nodes:
         inputs, out = [graph.layouts.get(source) for source in node.inputs], graph.layouts.get(node)
-        _lower(program, node, inputs, out, node in whole)
+        _lower(program, node, inputs, out, items.get(node, {}))
         program.origins += [node.origin] * (len(program.operations) - len(program.origins))
     return program
 
 
-def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, is_whole: bool) -> None:
-    """Views, Items and Constants need no operation."""
+def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, used: dict[int, Node]) -> None:
+    """`used` has the Items of a node with several results. Views, Items and Constants need no operation."""
     match op := node.op:
         case Fused(reduce=None):
             program.map(op.formula, op.constants, inputs, out)
         case Fused(reduce=ops.Reduce(combine=combine)):
+            is_whole = any(item.dtype == INT for item in used.values())
             program.reduce(f"{combine}_int" if is_whole else combine, op.formula, op.constants, inputs, out, op.extent)
         case ops.Contract():
             a, b, *bias = inputs
@@ -57,7 +62,7 @@ def _lower(program: Program, node: Node, inputs: Sequence[Any], out: Any, is_who
         case image_ops.Resample():
             program.gather("sum", op.matrix, inputs[0], out)
         case image_ops.MaxPool():
-            program.gather("maximum", op.matrix, inputs[0], *out)
+            program.gather("maximum", op.matrix, inputs[0], out[0], out[1], notes_choices=1 in used)
         case image_ops.MaxUnpool():
             program.gather("chosen", op.matrix, inputs[0], out, inputs[1])
         case image_ops.Fold():

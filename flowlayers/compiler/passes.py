@@ -26,7 +26,7 @@ def run_passes(
     A graph that has no layers can do without the pass that `folds`, so that its formulas do not depend on constants.
     """
     yield (graph := fold(graph) if folds else graph)
-    yield (graph := decompose(graph, device))
+    yield (graph := decompose(graph, device, weights_are_fixed=bool(fixed)))
     yield (graph := fuse(graph))
     yield (graph := choose_layouts(graph, device))
     yield (program := lower(graph, device, weights_are_fixed=bool(fixed)))

@@ -13,7 +13,9 @@ import numpy as np
 from flowlayers.compiler.cuts import even_counts
 from flowlayers.compiler.device import Device
 from flowlayers.compiler.formula import ADD, COPY, FILL, RELU, Formula
-from flowlayers.compiler.kernels import Chain, Gather, Map, Matrices, Product, Reduce, Step
+from flowlayers.compiler.kernels import Gather, Map, Matrices, Product, Reduce, Step
+from flowlayers.compiler.listing import Listing
+from flowlayers.compiler.matrices import as_matrices, in_panels, letter_groups
 from flowlayers.compiler.views import Buffer, View, merge_axes
 from flowlayers.tensor.graph import Origin
 from flowlayers.tensor.image_ops import PixelMatrix
@@ -98,7 +100,7 @@ class Program:
         leads = self.device.caches and len(kept) > 1 and kept[0][0] * kept[0][1][-1] == size
         lead = [kept.pop(0)] if leads else []
         left = rest = lead[0][1][-1] if lead else size
-        for count, steps in others:
+        for count, steps in reversed(others) if self.device.caches else others:
             kept.insert(0, (count, (*steps[:-1], left)))
             left *= count
         *outer, inner = kept or [(1, (0,) * len(views))]
@@ -140,7 +142,7 @@ class Program:
             self.operations.append(Product(left, right, target, bias, rectify=relu))
             return
         parts = View.dense((splits, *out.shape))
-        target = _matrices(spec, a, b, parts.select([0]))[2]
+        target = as_matrices(spec, a, b, parts.select([0]))[2]
         self.operations.append(Product(left, right, target, bias if is_bias_in_parts else None, splits))
         total = out if out.is_dense() else View.dense(out.shape)
         self.reduce("add", COPY, (), [parts], [total.broadcast((1, *out.shape))], parts.shape)
@@ -166,41 +168,34 @@ class Program:
         scatter = (images, len(right.columns) // out.shape[-1]) if add else None
         self.operations.append(Product(left, right, target, scatter=scatter))
 
-    def gather(self, rule: Any, matrix: PixelMatrix, x: View, out: View, choices: View | None = None) -> None:
+    def gather(
+        self,
+        rule: Any,
+        matrix: PixelMatrix,
+        x: View,
+        out: View,
+        choices: View | None = None,
+        notes_choices: bool = True,
+    ) -> None:
         """All views are dense images that lie channels-last."""
         order = np.argsort(matrix.targets, kind="stable")
         starts = np.searchsorted(matrix.targets[order], np.arange(math.prod(matrix.target_size) + 1)).astype(np.int32)
         x, out, choices = (_by_pixel(view) for view in (x, out, choices or x))
         self.operations.append(
-            Gather(rule, x, out, choices, starts, matrix.sources[order], matrix.weights[order].astype(np.float32))
+            Gather(
+                rule,
+                x,
+                out,
+                choices,
+                starts,
+                matrix.sources[order],
+                matrix.weights[order].astype(np.float32),
+                notes_choices,
+            )
         )
 
     def __str__(self) -> str:
-        return self.listing(self.operations, {})
-
-    def listing(self, steps: Sequence[Step], places: dict[Buffer, int]) -> str:
-        """A line for each operation, with the buffers that it writes and reads, and their `places` in the arena."""
-        names: dict[Buffer, str] = {}
-        origins = dict(zip(map(id, self.operations), self.origins, strict=True))
-
-        def named(buffers: Sequence[Buffer]) -> str:
-            for buffer in buffers:
-                names.setdefault(buffer, f"b{len(names)}" + (f"@{places[buffer]}" if buffer in places else ""))
-            return ", ".join(names[buffer] for buffer in dict.fromkeys(buffers))
-
-        def line(step: Step) -> str:
-            if isinstance(step, Chain):
-                return "\n    ".join([f"in {step.tiles} tiles:", *map(line, step.members)])
-            formula = f"[{step.formula}]" if isinstance(step, Map) else ""
-            if isinstance(step, Reduce):
-                formula = f"[{step.formula}; {step.combine}]"
-            text, origin = (
-                f"{named(step.writes)} = {type(step).__name__}{formula}({named(step.reads)})",
-                origins[id(step)],
-            )
-            return f"{text}  # {origin}" if origin.layer else text
-
-        return "\n".join(map(line, steps))
+        return Listing(self.operations, self.origins, {}).of(self.operations)
 
     def _is_weight(self, view: View) -> bool:
         return view.buffer.storage is not None or view.buffer in self._from_weights
@@ -211,8 +206,7 @@ class Program:
 
     def _splits_for_chains(self, spec: str, a: View, b: View, out: View) -> int:
         """A weight gradient is summed record by record, or row by row, if those sums are small beside its operands."""
-        left, result = spec.split(",")[0], spec.split("->")[1]
-        sizes = [size for letter, size in zip(left, a.shape, strict=True) if letter not in result]
+        sizes = [a.shape[spec.index(letter)] for letter in letter_groups(spec)[3]]
         most = min((a.buffer.size + b.buffer.size) // (2 * math.prod(out.shape)), math.prod(sizes) // 128)
         counts = (
             count for count in self._even_counts(sizes) if count <= (most if count == self._records else most // 16)
@@ -221,59 +215,12 @@ class Program:
 
     def _operands(self, spec: str, a: View, b: View, out: View) -> tuple[Matrices, Matrices, Matrices]:
         """A weight is first laid out in the device's panels, if that is done only once or serves many rows."""
-        left, right, target = _matrices(spec, a, b, out)
+        left, right, target = as_matrices(spec, a, b, out)
         if self._is_weight(b) and len(right.columns) > 1 and (self._weights_are_fixed or len(left.rows) >= 128):
-            right = self._in_panels(spec, b) or right
+            right, copies = in_panels(spec, b, self.device) or (right, [])
+            for source, panels in copies:
+                self.copy(source, panels)
         return left, right, target
-
-    def _in_panels(self, spec: str, b: View) -> Matrices | None:
-        """A copy of b in which each few columns lie together, row after row, or None if it needs none."""
-        letters = spec.split(",")[1].split("->")[0]
-        stack, _, columns, depth = ([letters.find(x) for x in group] for group in _letter_groups(spec))
-        *outer, last = [axis for axis in columns if b.shape[axis] > 1]
-        ones = [axis for axis in columns if b.shape[axis] == 1]
-        source, length = b.transpose([*stack, *outer, *ones, *depth, last]), b.shape[last]
-        width, inner = self.device.panel_width(length), len(depth) + 1
-        if width is None or (width == length and source.select([0] * (len(b.shape) - inner)).is_dense()):
-            return None
-        before, down, full = source.shape[:-inner], source.shape[-inner:-1], length // width
-        packed = View.dense((*before, -(-length // width), *down, width))
-        panels = packed.transpose([*range(len(before)), *range(len(before) + 1, len(b.shape)), len(before), -1])
-        whole = [slice(None)] * (len(b.shape) - 1)
-        in_full = source.select([*whole, slice(full * width)]).reshaped((*source.shape[:-1], full, width))
-        self.copy(in_full, panels.select([*whole, slice(full)]))
-        if length % width:
-            self.copy(
-                source.select([*whole, slice(full * width, None)]), panels.select([*whole, full, slice(length % width)])
-            )
-        across = packed.offsets([len(before), -1])[:length]
-        return Matrices(
-            packed.buffer,
-            packed.offsets(range(len(stack))),
-            packed.offsets(range(len(before) + 1, len(b.shape))),
-            np.add.outer(packed.offsets(range(len(stack), len(before))), across).ravel(),
-        )
-
-
-def _letter_groups(spec: str) -> tuple[list[str], list[str], list[str], list[str]]:
-    """The letters of a product's stack, rows, columns and depth."""
-    operands, result = spec.split("->")
-    left, right = operands.split(",")
-    stack = [letter for letter in result if letter in left and letter in right]
-    rows = [letter for letter in result if letter not in right]
-    columns = [letter for letter in result if letter not in left]
-    return stack, rows, columns, [letter for letter in left if letter not in result]
-
-
-def _matrices(spec: str, a: View, b: View, out: View) -> tuple[Matrices, Matrices, Matrices]:
-    left, right, result = spec.replace("->", ",").split(",")
-    stack, rows, columns, depth = _letter_groups(spec)
-
-    def matrices(view: View, letters: str, down: list[str], across: list[str]) -> Matrices:
-        tables = [view.offsets([letters.index(letter) for letter in group]) for group in (stack, down, across)]
-        return Matrices(view.buffer, tables[0] + view.offset, *tables[1:])
-
-    return matrices(a, left, rows, depth), matrices(b, right, depth, columns), matrices(out, result, rows, columns)
 
 
 def _by_pixel(view: View) -> View:

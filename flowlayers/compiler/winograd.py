@@ -35,11 +35,15 @@ Grid = Sequence[Sequence[View]]
 """An array for each place in a tile."""
 
 
-def cycles(images: int, size: Shape, channels: int, filters: int, kernel: int) -> float:
-    """A rough cost of one pass with an output of `size`, where a direct one costs a 16th of its multiplications."""
+def cycles(images: int, size: Shape, channels: int, filters: int, kernel: int, weights_are_fixed: bool) -> float:
+    """A rough cost of one pass with an output of `size`, where a direct one costs a 16th of its multiplications.
+
+    Transformed weights must be fetched from memory, and unless they are fixed must also be made.
+    """
     tiles = images * _tile_count(size[0], kernel) * _tile_count(size[1], kernel)
     return _side(kernel) ** 2 * (
-        channels * filters * (tiles / 16 + 3) + 0.22 * _side(kernel) * tiles * (channels + filters)
+        channels * filters * (tiles / 16 + (0.8 if weights_are_fixed else 3))
+        + 0.22 * _side(kernel) * tiles * (channels + filters)
     )
 
 
@@ -65,9 +69,9 @@ def weight_gradient(program: Program, out: View, x: View, dy: View) -> None:
     counts = [length // step for length in dy.shape[2:]]
     tiles = _evaluated(program, _interpolation(side), x, step, counts)
     slopes = _evaluated(program, _powers(side, step), dy, step, counts)
-    total = View.dense((filters, side * side, channels))
-    program.product("knhwf,knhwc->fkc", slopes, tiles, total)
-    _transform(program, _scaled_powers(side, kernel).T, _grid(total.transpose((1, 0, 2))), _taps(out))
+    total = View.dense((channels, side * side, filters))
+    program.product("knhwc,knhwf->ckf", tiles, slopes, total)
+    _transform(program, _scaled_powers(side, kernel).T, _grid(total.transpose((1, 2, 0))), _taps(out))
 
 
 def input_gradient(program: Program, out: View, dy: View, weight: View, pad: Shape) -> None:
@@ -174,6 +178,10 @@ def _kernels(program: Program, weight: View) -> View:
     side, width = _side(kernel), program.device.panel_width(filters) or filters
     width = filters if filters % width else width
     shape = (filters // width, channels, width)
+    if weight.strides[1] != 1:
+        transposed = View.dense(weight.shape, (2, 3, 0, 1))
+        program.copy(weight, transposed)
+        weight = transposed
     spaced = View.dense((side * side, _odd_lines(math.prod(shape))))
     planes = spaced.select([slice(None), slice(math.prod(shape))]).reshaped((side * side, *shape))
     planes = planes.transpose((0, 2, 1, 3))

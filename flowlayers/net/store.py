@@ -49,7 +49,7 @@ class Store:
     ) -> None:
         self.net, self.device, self.version = net, device, 0
         self.ranks, self.spreads = ranks or Ranks(), spreads or {}
-        self.parameters = {name: device.array(self._own_shape(name)) for name in net.variables}
+        self.parameters = {name: device.parameter(self._own_shape(name)) for name in net.variables}
         self.counters: collections.Counter[str] = collections.Counter()
         """Whole numbers that last from step to step, such as an optimizer's count of its updates."""
         self.fault = device.array(())
@@ -96,7 +96,7 @@ class Store:
     def buffer_for(self, kind: str, name: str, start: float = 0.0) -> View:
         """An array of a parameter's shape, such as its "gradient"."""
         if (kind, name) not in self.buffers:
-            self.buffers[kind, name] = self.device.array(self.parameters[name].shape, start)
+            self.buffers[kind, name] = self.device.parameter(self.parameters[name].shape, start)
         return self.buffers[kind, name]
 
     def memory(self, key: str, shape: Shape, start: float) -> Memory:

@@ -90,14 +90,24 @@ def _expm1(x: Any) -> Any:
     return np.where(abs(x) < 1, 2 * half / (1 - half), np.exp(x) - 1)
 
 
+_ERF_NUMERATOR = (1.128379148, 0.1896658906, 0.05266797021, 0.003738309964, 0.0002850620373, 2.066488142e-06)
+_ERF_DENOMINATOR = (1.0, 0.5014198008, 0.1138185822, 0.01491420303, 0.001157368709, 3.827016874e-05)
+
+
 def _erf(x: Any) -> Any:
-    """Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7, and near zero the Taylor series."""
-    size, square = abs(x), x * x
-    t = 1 / (1 + 0.3275911 * size)
-    polynomial = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
-    tail = polynomial * np.exp(-square)
-    series = x * (2 / math.sqrt(math.pi)) * (1 + square * (-1 / 3 + square * (1 / 10 - square * (1 / 42))))
-    return np.where(size < 0.25, series, np.where(x < 0, tail - 1, 1 - tail))
+    """x·P(x²) / Q(x²), within 4e-7 in float32. It is a minimax fit up to 3.9, beyond which it passes 1 and is held."""
+
+    def held(value: Any, bound: float) -> Any:
+        value = np.where(value > bound, bound, value)
+        return np.where(value < -bound, -bound, value)
+
+    x = held(x, 8)
+    square = x * x
+    above, below = (
+        functools.reduce(lambda total, k: total * square + k, reversed(each))
+        for each in (_ERF_NUMERATOR, _ERF_DENOMINATOR)
+    )
+    return held(x * above / below, 1)
 
 
 def _logaddexp(a: Any, b: Any) -> Any:

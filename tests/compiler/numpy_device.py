@@ -3,7 +3,7 @@
 import numpy as np
 
 from flowlayers.compiler.device import HostMemory
-from flowlayers.compiler.kernels import Gather, Product, Reduce
+from flowlayers.compiler.kernels import Chain, Gather, Product, Reduce
 from flowlayers.tensor.elementwise import FUNCTIONS
 
 STEPS = {name: function.meaning for name, function in FUNCTIONS.items()} | {
@@ -15,10 +15,10 @@ STEPS = {name: function.meaning for name, function in FUNCTIONS.items()} | {
 
 
 class NumpyDevice(HostMemory):
-    """`splits` and `run` say how products and sums are cut. Other keywords set what a device may differ in."""
+    """`splits`, `run` and `panel` say how products, sums and weights are cut. Other keywords set a device's traits."""
 
-    def __init__(self, splits=1, run=4, **traits):
-        self._splits, self._run = splits, run
+    def __init__(self, splits=1, run=4, panel=None, **traits):
+        self._splits, self._run, self._panel = splits, run, panel
         vars(self).update(traits)
 
     def allocate(self, size, fill):
@@ -30,13 +30,35 @@ class NumpyDevice(HostMemory):
     def run_length(self, length, columns):
         return self._run
 
+    def panel_width(self, columns):
+        return self._panel and min(self._panel, columns)
+
     def bind(self, operations):
         def run():
             with np.errstate(all="ignore"):
-                for operation in operations:
-                    {Product: product, Gather: gather}.get(type(operation), elementwise)(operation)
+                execute(operations)
 
         return run
+
+
+def execute(operations):
+    for operation in operations:
+        {Product: product, Gather: gather, Chain: chain}.get(type(operation), elementwise)(operation)
+
+
+def chain(operation):
+    """The last tile runs first, and each finds NaN in its workspace. A stand-in ends where its tile may no longer reach."""
+    units, tiles, part = operation.units, operation.tiles, operation.workspace.size // operation.workers
+    for number in reversed(range(tiles)):
+        first, last = units * number // tiles, units * (number + 1) // tiles
+        tile = operation.bodies[last - first - units // tiles]
+        workspace = operation.workspace.storage[number % operation.workers * part :][:part]
+        workspace.fill(np.nan)
+        for stand_in, (buffer, step) in tile.moving.items():
+            stand_in.storage = buffer.storage[first * step :][: stand_in.size]
+        for stand_in, start in tile.private.items():
+            stand_in.storage = workspace[start:][: stand_in.size]
+        execute(tile.operations)
 
 
 def places(view):
@@ -76,7 +98,16 @@ def product(operation):
             np.add.at(target, out, result)
         else:
             start = split * operation.out.buffer.size // operation.splits
-            target[start + out] = np.maximum(result, 0) if operation.rectify else result
+            result = np.maximum(result, 0) if operation.rectify else result
+            target[start + out] = with_tail(operation.tail, result) if operation.tail else result
+
+
+def with_tail(tail, result):
+    """The channels of a depthwise product are the stack of its result, but the columns of the tail's operands."""
+    operands = [m.buffer.storage[m.stack[:, None, None] + m.rows[:, None] + m.columns] for m in tail.operands]
+    arguments = [x.T if len(result) > 1 else x for x in operands]
+    arguments.insert(tail.position, result)
+    return tail.formula.evaluate([*arguments, *np.float32(tail.constants)], lambda name, *x: STEPS[name](*x))[0]
 
 
 def gather(operation):
@@ -89,4 +120,5 @@ def gather(operation):
         elif operation.rule == "chosen":
             out[:, pixel] = np.where(choices[:, sources] == pixel, x[:, sources], 0).sum(1)
         else:
-            out[:, pixel], choices[:, pixel] = x[:, sources].max(1), sources[x[:, sources].argmax(1)]
+            out[:, pixel] = x[:, sources].max(1)
+            choices[:, pixel] = sources[x[:, sources].argmax(1)] if operation.notes_choices else np.nan

@@ -47,3 +47,13 @@ def test_the_kernel_cache_is_hit_by_new_shapes_and_dropped_when_a_helper_changes
 def test_products_are_right_on_a_cpu_with_narrower_vectors():
     test = "tests/compiler/test_products.py::test_matrix_products"
     assert "1 passed" in python("-m", "pytest", "-q", test, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
+
+
+@pytest.mark.parametrize("vectors", ["16,32", "4,32"], ids=["AVX-512", "NEON"])
+def test_kernels_are_right_with_the_wider_or_narrower_tiles_of_other_processors(vectors):
+    tests = ["tests/compiler/test_products.py", "tests/compiler/test_cpu_kernels.py", "tests/compiler/test_chains.py"]
+    assert " passed" in python(
+        "-m", "pytest", "-q", *tests, "-k", "not cuda and not numpy", FLOWLAYERS_TEST_VECTORS=vectors
+    )
+    script = "from flowlayers.backends.cpu.vectors import LANES, REGISTERS; print(f'{LANES},{REGISTERS}')"
+    assert python("-c", script, FLOWLAYERS_TEST_VECTORS=vectors).strip() == vectors

@@ -50,12 +50,12 @@ def test_convolution_and_both_gradients(data, threads):
     check_convolution(data, device=device)
 
 
-@pytest.mark.parametrize(("device", "examples"), [("numpy", 150), ("cpu", 5), ("cuda", 2)])
+@pytest.mark.parametrize(("device", "examples"), [("numpy", 150), ("cpu", 60), ("cuda", 2)])
 def test_depthwise_convolution_and_both_gradients(device, examples):
     @settings(max_examples=examples)
     @given(st.data())
     def check(data):
-        channels, kernel = data.draw(st.sampled_from([19, 2, 8])), data.draw(st.sampled_from([3, 7, (2, 5), 1]))
+        channels, kernel = data.draw(st.sampled_from([19, 2, 8, 45])), data.draw(st.sampled_from([3, 7, (2, 5), 1]))
         stride, dilation, pad = (data.draw(st.tuples(*[st.integers(least, 3)] * 2)) for least in (1, 1, 0))
         layer = layers.Convolution(channels, kernel, stride, pad, dilation, channels)
         least = (max(1, extent - 2 * width) for extent, width in zip(windows_of(layer).extent, pad, strict=True))
@@ -63,7 +63,7 @@ def test_depthwise_convolution_and_both_gradients(device, examples):
         x = data.draw(arrays((data.draw(st.sampled_from([3, 1])), channels, *size)))
         weight, bias = (data.draw(arrays(slot.shape)) for slot in layer.slots(x.shape).values())
         dy = data.draw(arrays(layer.shape(x.shape)))
-        on = NumpyDevice(suits_winograd=data.draw(st.booleans())) if device == "numpy" else device
+        on = NumpyDevice(vectorises_stacks=data.draw(st.booleans())) if device == "numpy" else device
         y, dx, dweight = run(functools.partial(all_three, layer), x, weight, dy, bias, device=on)
         x, weight, dy = (each.astype(np.float64) for each in (x, weight, dy))
         assert_close(y, references.convolution(layer, x, weight, bias))

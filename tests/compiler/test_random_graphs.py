@@ -5,7 +5,7 @@ from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
 from flowlayers.backends.opening import open_device
-from flowlayers.compiler.device import MetaDevice
+from flowlayers.compiler.device import Caches, MetaDevice
 from flowlayers.compiler.differentiate import NoCurvature, differentiate, pull_back
 from flowlayers.compiler.passes import PASSES, compile_graph, run_passes
 from flowlayers.tensor.effects import Pause
@@ -23,6 +23,9 @@ DEVICES = st.builds(
     run=st.sampled_from([4, 256]),
     weights_channels_last=st.booleans(),
     splits_biased_sums=st.booleans(),
+    panel=st.sampled_from([None, 2]),
+    vectorises_stacks=st.booleans(),
+    caches=st.none() | st.builds(Caches, st.integers(1, 3), st.sampled_from([4, 32]), st.sampled_from([64, 2**20])),
     max_padding_overhead=st.sampled_from([0, 100]),
 )
 

@@ -21,6 +21,7 @@ from flowlayers.threads import available_cpus
 class Cpu(HostMemory):
     suits_winograd = True
     vectorises_stacks = True
+    parameter_order = (2, 3, 1, 0)  # A convolution's filters are the columns of its product.
     least_contiguous_run = 1024
 
     def __init__(self, threads: int | None = None) -> None:

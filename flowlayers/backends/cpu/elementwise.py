@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from flowlayers.backends.cpu.compiling import emitted
-from flowlayers.backends.cpu.launch import PARAMETERS, At, Launch
+from flowlayers.backends.cpu.launch import PARAMETERS, At, Launch, as_float32
 from flowlayers.backends.cpu.team import task_count
 from flowlayers.backends.cpu.vectors import FLOATS, INDEX, LANES, Vectors
-from flowlayers.backends.llvm import FLOAT
-from flowlayers.compiler.formula import MOST_OPERANDS, Formula
+from flowlayers.compiler.formula import COPY, MOST_OPERANDS, Formula
 from flowlayers.compiler.kernels import COMBINATIONS, Map, Reduce
 
 BLOCK = 4096
@@ -41,6 +40,8 @@ def launch_elementwise(operation: Map, threads: int) -> Launch:
     shape = views[0].shape
     if not isinstance(operation, Reduce):
         combine, axis, block = None, 3, (max(1, BLOCK // shape[3]), BLOCK, BLOCK)
+        if operation.formula == COPY and views[0].strides[2] == views[1].strides[3] == 1 < views[0].strides[3]:
+            axis, block = 2, (BLOCK // 16, 16, BLOCK)
     elif operation.is_contiguous:
         columns = max(1, BLOCK // min(shape[2], operation.chunk))
         combine, axis, block = operation.combine, 2, (operation.chunk, columns, operation.chunk)
@@ -57,7 +58,7 @@ def launch_elementwise(operation: Map, threads: int) -> Launch:
     function = emitted(_elementwise, PARAMETERS, Recipe(operation.formula, combine, axis, access, leaders, LANES))
     pointers = tuple(At(view.buffer, view.offset) for view in views)
     steps = tuple(views[leader].strides for leader in dict.fromkeys(leaders))
-    constants = tuple(map(float, operation.constants))
+    constants = as_float32(operation.constants)
     return Launch(function, tasks, cost, (tasks, blocks, shape[1:], block, pointers, steps, constants))
 
 
@@ -84,7 +85,9 @@ def _elementwise(builder: ir.IRBuilder, arguments: Sequence[ir.Value], recipe: R
         block.place = builder.udiv(plane, planes), builder.urem(plane, planes)
         block.rows = top, vectors.least(builder.add(top, block_rows), rows)
         block.columns = left, vectors.least(builder.add(left, block_columns), columns)
-        if recipe.combine is None:
+        if recipe.combine is None and recipe.axis == 2:
+            block.transpose()
+        elif recipe.combine is None:
             block.map()
         elif recipe.axis == 2:
             block.reduce_along_lanes(recipe.combine, run)
@@ -104,8 +107,7 @@ class _Block:
         self._pointers = [self._builder.inttoptr(next(words), FLOATS) for _ in recipe.access]
         strides = {leader: [next(words) for _ in range(4)] for leader in dict.fromkeys(recipe.leaders)}
         self._strides = [strides[leader] for leader in recipe.leaders]
-        doubles = (self._builder.bitcast(next(words), ir.DoubleType()) for _ in range(recipe.formula.constants))
-        self._constants = [self._builder.fptrunc(number, FLOAT) for number in doubles]
+        self._constants = [vectors.as_float(next(words)) for _ in range(recipe.formula.constants)]
         self._outputs = range(recipe.formula.inputs, len(recipe.access))
         is_light = len(recipe.access) <= 2 * MOST_OPERANDS and "strided" not in recipe.access[: recipe.formula.inputs]
         self._wide = 2 if is_light else 1
@@ -116,6 +118,34 @@ class _Block:
 
         with self._vectors.loop(*self.rows) as row:
             self._vectors.sweep(*self.columns, body, self._wide)
+
+    def transpose(self) -> None:
+        """A copy whose source has its rows side by side, and its target its columns, goes by squares of registers."""
+        builder, side = self._builder, min(LANES, 8)
+        vectors, half = Vectors(builder, side), side // 2
+        rows_end, columns_end = (
+            builder.sub(stop, builder.urem(builder.sub(stop, start), INDEX(side)))
+            for start, stop in (self.rows, self.columns)
+        )
+
+        def place(which: int, row: ir.Value, column: ir.Value) -> ir.Value:
+            return self._address(which, row, column, self._strides[which])
+
+        with (
+            vectors.loop(self.columns[0], columns_end, side) as column,
+            vectors.loop(self.rows[0], rows_end, side) as row,
+        ):
+            lines = [vectors.load(place(0, row, builder.add(column, INDEX(k)))) for k in range(side)]
+            for _ in range(side.bit_length() - 1):
+                lines = [each for k in range(half) for each in vectors.interleaved(lines[k], lines[k + half])]
+            for k, line in enumerate(lines):
+                vectors.store(place(1, builder.add(row, INDEX(k)), column), line)
+        for rows, columns in (
+            (self.rows, (columns_end, self.columns[1])),
+            ((rows_end, self.rows[1]), (self.columns[0], columns_end)),
+        ):
+            with vectors.loop(*columns) as column, vectors.loop(*rows) as row:
+                builder.store(builder.load(place(0, row, column)), place(1, row, column))
 
     def reduce_across_lanes(self, combine: str, run: ir.Value, rows_at_once: ir.Value) -> None:
         builder = self._builder

@@ -11,7 +11,7 @@ from flowlayers.backends.cpu.compiling import emitted
 from flowlayers.backends.cpu.launch import PARAMETERS, At, Launch
 from flowlayers.backends.cpu.team import task_count
 from flowlayers.backends.cpu.vectors import FLOATS, INDEX, LANES, TABLE, Vectors
-from flowlayers.backends.llvm import FLOAT
+from flowlayers.backends.llvm import INT
 from flowlayers.compiler.kernels import Gather
 
 
@@ -22,10 +22,13 @@ def launch_gather(operation: Gather, threads: int) -> Launch:
     tasks = task_count(cost, threads)
     sizes = (tasks, images, operation.x.shape[1], targets, channels)
     links = (operation.weights, operation.starts, operation.sources)
-    return Launch(emitted(_gather, PARAMETERS, operation.rule, LANES), tasks, cost, (sizes, arrays, links))
+    function = emitted(
+        _gather, PARAMETERS, operation.rule, operation.rule == "maximum" and operation.notes_choices, LANES
+    )
+    return Launch(function, tasks, cost, (sizes, arrays, links))
 
 
-def _gather(builder: ir.IRBuilder, arguments: Sequence[ir.Value], rule: str, lanes: int) -> None:
+def _gather(builder: ir.IRBuilder, arguments: Sequence[ir.Value], rule: str, notes_choices: bool, lanes: int) -> None:
     outer, (task, _, _, given) = Vectors(builder, lanes), arguments
     words = outer.words(given)
     tasks, images, source_count, target_count, channels = (next(words) for _ in range(5))
@@ -34,11 +37,9 @@ def _gather(builder: ir.IRBuilder, arguments: Sequence[ir.Value], rule: str, lan
     )
 
     def gather_vector(vectors: Vectors, channel: ir.Value, count: ir.Value | None) -> None:
-        def spread(index: ir.Value) -> ir.Value:
-            return vectors.splat(builder.sitofp(index, FLOAT))
-
         total = vectors.variable(vectors.literal(-math.inf if rule == "maximum" else 0.0))
-        choice = vectors.variable(vectors.literal(-1.0))
+        choice = vectors.variable(vectors.literal(-1))
+        own = vectors.to_float(vectors.splat(builder.trunc(pixel, INT)))
         with vectors.loop(*links) as link:
             source = vectors.entry(sources, link)
             place = (image, builder.mul(source, channels), channel)
@@ -46,17 +47,19 @@ def _gather(builder: ir.IRBuilder, arguments: Sequence[ir.Value], rule: str, lan
             if rule == "sum":
                 so_far = vectors.fma(value, vectors.splat(builder.load(vectors.at(weights, link))), so_far)
             elif rule == "chosen":
-                mine = vectors.primitive("equal", vectors.load(vectors.at(choices, *place), count), spread(pixel))
+                mine = vectors.primitive("equal", vectors.load(vectors.at(choices, *place), count), own)
                 so_far = builder.fadd(so_far, vectors.where(mine, value, 0.0))
             else:
                 better = vectors.primitive("less", so_far, value)
-                builder.store(vectors.where(better, spread(source), builder.load(choice)), choice)
+                builder.store(
+                    vectors.where(better, vectors.splat(builder.trunc(source, INT)), builder.load(choice)), choice
+                )
                 so_far = vectors.maximum(so_far, value)
             builder.store(so_far, total)
-        place = (builder.mul(number, channels), channel)
-        vectors.store(vectors.at(out, *place), builder.load(total), count)
-        if rule == "maximum":
-            vectors.store(vectors.at(choices, *place), builder.load(choice), count)
+        target = (builder.mul(number, channels), channel)
+        vectors.store(vectors.at(out, *target), builder.load(total), count)
+        if notes_choices:
+            vectors.store(vectors.at(choices, *target), vectors.to_float(builder.load(choice)), count)
 
     pixels = builder.mul(images, target_count)
     first, last = (builder.udiv(builder.mul(pixels, end), tasks) for end in (task, builder.add(task, INDEX(1))))
@@ -64,4 +67,4 @@ def _gather(builder: ir.IRBuilder, arguments: Sequence[ir.Value], rule: str, lan
         pixel = builder.urem(number, target_count)
         image = builder.mul(builder.udiv(number, target_count), builder.mul(source_count, channels))
         links = outer.entry(starts, pixel), outer.entry(starts, builder.add(pixel, INDEX(1)))
-        outer.sweep(INDEX(0), channels, gather_vector, wide=2)
+        outer.sweep(INDEX(0), channels, gather_vector, wide=4)

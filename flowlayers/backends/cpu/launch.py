@@ -7,8 +7,7 @@ thread's scratch memory, and the arguments as 64-bit words.
 from __future__ import annotations
 
 import functools
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +33,7 @@ class At(NamedTuple):
 class Launch:
     """`tasks` independent calls of the kernel at the address `function`.
 
-    Arguments are ints, floats, arrays (as pointers), Ats, and tuples of these. `cost` is a rough count of cycles, and
+    Arguments are ints, float32s, arrays (as pointers), Ats, and tuples of these. `cost` is a rough count of cycles, and
     `scratch` the floats of scratch memory that a task needs. The launch keeps its arrays alive.
     """
 
@@ -56,8 +55,16 @@ class Launch:
 
 
 def compiled(body: Callable[..., None], arguments: tuple[Any, ...]) -> int:
-    """The address of a kernel that runs `body(task, scratch, *arguments)`, for arguments of these types."""
+    """The address of a kernel that runs `body(task, scratch, rest, *arguments)`, for arguments of these types.
+
+    `rest` points to any further words of the launch.
+    """
     return _compile(body, _kinds(arguments)).address
+
+
+def as_float32(numbers: Sequence[float]) -> tuple[np.float32, ...]:
+    with np.errstate(over="ignore"):
+        return tuple(np.array(numbers, np.float32))
 
 
 def _flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
@@ -73,7 +80,7 @@ def _word(value: Any) -> int:
         return 4 * value.offset
     if isinstance(value, np.ndarray):
         return value.ctypes.data
-    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value
+    return int(value.view(np.uint32)) if isinstance(value, np.float32) else value
 
 
 def _kinds(value: Any) -> Any:
@@ -92,7 +99,7 @@ def _numba_type(kind: Any) -> types.Type:
 @functools.cache
 def _compile(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     def entry(task: int, worker: int, scratch: Any, words: Any) -> None:
-        body(task, scratch, *words[0])
+        body(task, scratch, advanced(words, 1), *words[0])
 
     entry.__qualname__ = f"{body.__name__}_{digest(str(kinds))}"
     words = types.CPointer(_numba_type(kinds))

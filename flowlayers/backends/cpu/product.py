@@ -8,12 +8,14 @@ the block into its thread's scratch memory.
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from flowlayers.backends.cpu.compiling import kernel
-from flowlayers.backends.cpu.launch import At, Launch, advanced, call, compiled
+from flowlayers.backends.cpu.launch import At, Launch, advanced, as_float32, call, compiled
 from flowlayers.backends.cpu.tiles import (
     ADD,
     BEST_VECTORS,
@@ -21,19 +23,31 @@ from flowlayers.backends.cpu.tiles import (
     START_FROM_BIAS,
     STRIP,
     TILE_ROWS,
+    Finish,
     multiplier,
+    packed_width,
     packer,
 )
 from flowlayers.backends.cpu.vectors import LANES
 from flowlayers.compiler.kernels import Matrices, Product
 
 BLOCK_DEPTH = 320
-BLOCK_PANELS = max(1, 128 // (BEST_VECTORS * LANES))
+BLOCK_PANELS = max(1, 192 // (BEST_VECTORS * LANES))
 WIDEST = max(TILE_ROWS) * LANES
+TILE_HEIGHT = TILE_ROWS[BEST_VECTORS]
 STACKED_DEPTH = 64
 """The depth of a block in a depthwise product, where all of a and b should stay in the first-level cache."""
-ENTRY = 5
-"""The words that describe a panel: its first column, its packed width, its offset in a, and its two functions."""
+PACKED_STRIP = 24
+"""The rows of a that are packed at a time where its columns lie far apart, as in a weight gradient."""
+SCRATCH = BLOCK_DEPTH * (packed_width(PACKED_STRIP) + BLOCK_PANELS * WIDEST)
+ENTRY = 6
+"""The words that describe a panel: its first column, its packed width, its offset in a, and the functions that pack
+it, that multiply by it, and that do so for the last slice of the depth."""
+
+_PACKED_A_TABLES = (
+    np.arange(PACKED_STRIP, dtype=np.int32),
+    np.arange(BLOCK_DEPTH, dtype=np.int32) * packed_width(PACKED_STRIP),
+)
 
 
 def panel_width(columns: int) -> int:
@@ -53,24 +67,44 @@ def launch_product(operation: Product, threads: int) -> Launch:
     a, b, out, bias = operation.a, operation.b, operation.out, operation.bias
     is_stacked = len(out.columns) == 1 < len(out.stack) and all(_stride(x.stack) == 1 for x in (a, b, out))
     if is_stacked:
-        # The stack takes the place of the columns, in a as well.
-        a, b, out = (Matrices(x.buffer, x.stack[:1], x.rows, x.stack - x.stack[0]) for x in (a, b, out))
-        a = Matrices(a.buffer, a.stack, a.rows, operation.a.columns)
+        # The stack takes the place of the columns.
+        b, out = (Matrices(x.buffer, x.stack[:1], x.rows, x.stack - x.stack[0]) for x in (b, out))
     stack, rows, depth, columns = len(out.stack), len(out.rows), len(a.columns), len(out.columns)
     stride = b.rows.ctypes.data if is_stacked else _stride_in_place(b, rows)
-    panels = _panels(out.columns, b.columns, is_stacked, packs=not stride)
+    most_depth, (finish, tail_words) = STACKED_DEPTH if is_stacked else BLOCK_DEPTH, _finish(operation)
+    finishes = (Finish() if depth > most_depth else finish, finish)
+    panels = _panels(out.columns, b.columns, is_stacked, finishes, packs=not stride)
     cost = stack * rows * depth * max(columns, LANES) / (2 * LANES)
     bounds = _task_bounds(operation, (stack, rows, len(panels), depth), min(threads, 1 + int(cost) // 20_000))
     parts = tuple(len(each) - 1 for each in bounds)
     mode = ADD if operation.scatter else START_FROM_BIAS if bias else OVERWRITE
-    sizes = (columns, out.buffer.size // operation.splits, mode, int(operation.rectify), stride, int(is_stacked))
-    # A strip is as high as the first-level cache allows, and a single panel needs no strips.
-    strip = rows if len(panels) == 1 else STRIP if is_stacked else STRIP * min(4, max(1, 256 // depth))
-    blocking = (len(panels), STACKED_DEPTH, strip) if is_stacked else (BLOCK_PANELS, BLOCK_DEPTH, strip)
+    sizes = (columns, out.buffer.size // operation.splits, mode, stride, int(is_stacked))
+    strip, pack_a = rows if len(panels) == 1 else STRIP * min(16, max(4, 2048 // depth)), 0
+    if not is_stacked and len(panels) >= 3 and _rises_from_one(a.rows) and _stride(a.columns[:2]) > 32:
+        strip, pack_a = PACKED_STRIP, packer(PACKED_STRIP, is_dense=True)
+    next_matrix = int(b.stack[1] - b.stack[0]) if stack > 1 else 0
+    blocking = (len(panels) if is_stacked else BLOCK_PANELS, most_depth, strip, next_matrix)
     bias_values = At(bias.buffer, bias.offset) if bias else At(out.buffer)
-    arguments = (*map(_tables, (a, b, out)), bias_values, panels, bounds, parts, sizes, blocking)
-    scratch = 0 if stride else BLOCK_DEPTH * BLOCK_PANELS * WIDEST
-    return Launch(compiled(product, arguments), stack * parts[0] * parts[1] * parts[2], cost, arguments, scratch)
+    arguments = (
+        *map(_tables, (a, b, out)),
+        bias_values,
+        panels,
+        bounds,
+        parts,
+        sizes,
+        blocking,
+        (pack_a, *_PACKED_A_TABLES),
+    )
+    return Launch(compiled(product, arguments), stack * math.prod(parts), cost, (*arguments, tail_words), SCRATCH)
+
+
+def _finish(operation: Product) -> tuple[Finish, tuple[Any, ...]]:
+    """What is compiled into the last slice of a product, and the words that it reads."""
+    if (tail := operation.tail) is None:
+        return Finish(operation.rectify), ()
+    varies = tuple((bool(each.rows.any()), bool(each.columns.any())) for each in tail.operands)
+    operands = tuple((At(each.buffer, int(each.stack[0])), each.rows) for each in tail.operands)
+    return Finish(operation.rectify, tail.formula, tail.position, varies), (operands, as_float32(tail.constants))
 
 
 def _task_bounds(operation: Product, sizes: tuple[int, ...], threads: int) -> tuple[np.ndarray, ...]:
@@ -115,6 +149,11 @@ def _stride(table: np.ndarray) -> int:
     return 1 if len(steps) == 0 else int(steps[0]) if (steps == steps[0]).all() else 0
 
 
+def _rises_from_one(table: np.ndarray) -> bool:
+    """Whether a table starts with neighbours and never falls, so that a stretch of it is dense if its ends say so."""
+    return len(table) >= PACKED_STRIP and table[1] - table[0] == 1 and bool((table[1:] > table[:-1]).all())
+
+
 def _stride_in_place(b: Matrices, rows: int) -> int:
     """The stride of b's rows if it is best read where it lies, and otherwise 0."""
     stride = _stride(b.rows)
@@ -122,7 +161,9 @@ def _stride_in_place(b: Matrices, rows: int) -> int:
     return stride if stride > 0 and _stride(b.columns[:2]) == 1 and not is_worth_packing else 0
 
 
-def _panels(out_columns: np.ndarray, b_columns: np.ndarray, is_stacked: bool, packs: bool) -> np.ndarray:
+def _panels(
+    out_columns: np.ndarray, b_columns: np.ndarray, is_stacked: bool, finishes: Sequence[Finish], packs: bool
+) -> np.ndarray:
     """An ENTRY for each panel. Each is dense in the result, and also in b unless the task `packs` that.
 
     A single vector left over joins the panel before it where registers allow, since a tile one vector wide is slow.
@@ -135,7 +176,8 @@ def _panels(out_columns: np.ndarray, b_columns: np.ndarray, is_stacked: bool, pa
             left = -(-(stop - start) // LANES)
             width = min(stop - start, LANES * (left if left in TILE_ROWS else min(BEST_VECTORS, left - 2)))
             pack = packer(width, not gaps_in_b[start : start + width - 1].any()) if packs else 0
-            panels.append((start, -(-width // LANES) * LANES, start * is_stacked, multiplier(width, is_stacked), pack))
+            multipliers = (multiplier(width, is_stacked, finish) for finish in finishes)
+            panels.append((start, packed_width(width), start * is_stacked, pack, *multipliers))
             start += width
     return np.array(panels, np.int64)
 
@@ -144,6 +186,7 @@ def _panels(out_columns: np.ndarray, b_columns: np.ndarray, is_stacked: bool, pa
 def product(
     task: int,
     scratch: Any,
+    tail: Any,
     a: Any,
     b: Any,
     out: Any,
@@ -153,9 +196,10 @@ def product(
     parts: Any,
     sizes: Any,
     blocking: Any,
+    packed_a: Any,
 ) -> None:
-    columns, split_size, first_mode, rectify, b_stride, is_stacked = sizes
-    block_panels, most_depth, strip = blocking
+    columns, split_size, first_mode, b_stride, is_stacked = sizes
+    block_panels, most_depth, strip, next_matrix = blocking
     column_part, row_part = task % parts[1], task // parts[1] % parts[0]
     split, matrix = task // (parts[0] * parts[1]) % parts[2], task // (parts[0] * parts[1] * parts[2])
     first_row, last_row = bounds[0][row_part], bounds[0][row_part + 1]
@@ -163,16 +207,29 @@ def product(
     a_values, b_values = advanced(a[0], a[1][matrix]), advanced(b[0], b[1][matrix])
     out_values = advanced(out[0], out[1][matrix] + split * split_size)
     slices = (whole_depth + most_depth - 1) // most_depth
+    # While the rows pass over a slice of b that lies in panels, they fetch the next one, `pace` bytes in each step.
+    pace = 0 if is_stacked else 4 * b_stride * TILE_HEIGHT // (last_row - first_row)
     for block in range(bounds[1][column_part], last_panel, block_panels):
         block_end = min(block + block_panels, last_panel)
         for number in range(slices):
             start = bounds[2][split] + whole_depth * number // slices
             depth = bounds[2][split] + whole_depth * (number + 1) // slices - start
-            mode, floor = first_mode if number == 0 else ADD, rectify if number == slices - 1 else 0
+            is_last = number == slices - 1
+            mode = first_mode if number == 0 else ADD
+            if not is_last:
+                to_next = b[2][start + depth] - b[2][start]
+            else:
+                following = b[3][panels[ENTRY * block_end]] if block_end < last_panel else next_matrix
+                to_next = b[2][bounds[2][split]] - b[2][start] + following - b[3][panels[ENTRY * block]]
             row = first_row
             while row < last_row:
                 end = row + strip if row + strip + 2 < last_row else last_row
-                packed = scratch
+                left = (a_values, a[2], advanced(a[3], start))
+                if packed_a[0] and end - row == strip and a[2][end - 1] - a[2][row] == strip - 1:
+                    call(packed_a[0], (a_values, left[2], advanced(a[2], row), depth, scratch))
+                    left = (scratch, advanced(packed_a[1], -row), packed_a[2])
+                packed = advanced(scratch, SCRATCH - BLOCK_DEPTH * BLOCK_PANELS * WIDEST)
+                ahead = to_next + pace * depth * (row - first_row) // (4 * TILE_HEIGHT) if pace else 0
                 for panel in range(block, block_end):
                     entry = advanced(panels, ENTRY * panel)
                     column, stride = entry[0], entry[1]
@@ -182,9 +239,10 @@ def product(
                         factors, stride = advanced(b_values, b[2][start] + b[3][column]), b_stride
                     else:
                         if row == first_row:
-                            call(entry[4], (b_values, advanced(b[2], start), advanced(b[3], column), depth, packed))
+                            call(entry[3], (b_values, advanced(b[2], start), advanced(b[3], column), depth, packed))
                         factors, packed = packed, advanced(packed, depth * stride)
-                    left = (advanced(a_values, entry[2]), a[2], advanced(a[3], start))
+                    operands = (advanced(left[0], entry[2]), left[1], left[2], factors, stride)
                     result = (advanced(out_values, out[3][column]), out[2], advanced(bias, matrix * columns + column))
-                    call(entry[3], (*left, factors, stride, *result, row, end, depth, mode, floor))
+                    settings = (row, end, depth, mode, advanced(factors, ahead), pace, column, tail)
+                    call(entry[5] if is_last else entry[4], operands + result + settings)
                 row = end

@@ -48,6 +48,9 @@ class Vectors(Emitter):
             yield self.builder.load(words)
             words = self.at(words, 1)
 
+    def as_float(self, word: ir.Value) -> ir.Value:
+        return self.builder.bitcast(self.builder.trunc(word, INT), FLOAT)
+
     def splat(self, scalar: ir.Value) -> ir.Value:
         empty = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
         return self.builder.shuffle_vector(self.builder.insert_element(empty, scalar, INT(0)), empty, self.literal(0))
@@ -70,6 +73,12 @@ class Vectors(Emitter):
 
     def pick(self, value: ir.Value, lanes: range | list[int]) -> ir.Value:
         return self.builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(INT, len(lanes)), list(lanes)))
+
+    def interleaved(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+        """a[0], b[0], a[1], b[1] and so on, as two vectors."""
+        order = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
+        halves = order[: self.lanes], order[self.lanes :]
+        return [self.builder.shuffle_vector(a, b, ir.Constant(self.ints, half)) for half in halves]
 
     def collect(self, pointers: list[ir.Value]) -> ir.Value:
         value = self.literal(0.0)
@@ -107,7 +116,7 @@ class Vectors(Emitter):
         It takes `wide` vectors at a time, whose steps then overlap in the processor, then one, and then what is left.
         """
         builder = self.builder
-        for lanes in sorted({wide * self.lanes, self.lanes}, reverse=True):
+        for lanes in sorted({wide * self.lanes, min(wide, 2) * self.lanes, self.lanes}, reverse=True):
             whole = builder.sub(stop, builder.and_(builder.sub(stop, start), INDEX(lanes - 1)))
             with self.loop(start, whole, lanes) as column:
                 body(Vectors(builder, lanes), column, None)
@@ -125,6 +134,10 @@ class Vectors(Emitter):
     def mask(self, count: ir.Value) -> ir.Value:
         lanes = ir.Constant(self.ints, list(range(self.lanes)))
         return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, INT)))
+
+    def relu(self, x: ir.Value) -> ir.Value:
+        """One instruction on x86. NaN passes, and so does -0."""
+        return self.where(self.primitive("less", x, 0.0), 0.0, x)
 
     def maximum(self, a: ir.Value, b: ir.Value) -> ir.Value:
         """NaN wins. The inner choice is one instruction on x86, and a constant b is tested outside the loop."""
