@@ -132,16 +132,18 @@ class Emitter:
     def exp(self, x: ir.Value) -> ir.Value:
         """2ⁿ·eʳ, with n the whole number nearest x / ln 2, so that |r| < 0.35."""
         step = self.primitive
-        x = self.where(step("less", x, -87.5), -87.5, x)
-        x = self.where(step("less", 89.5, x), 89.5, x)
-        rounder = 1.5 * 2**23 + 126  # Adding this leaves n + 126 in the low bits, which is the exponent of 2ⁿ⁻¹.
+        rounder = 1.5 * 2**23  # Adding this leaves the nearest whole number in the low bits.
         rounded = self.fma(x, 1 / math.log(2), rounder)
         n = step("subtract", rounded, rounder)
         ln2_high = 355 / 512  # Few bits, so its product with n is exact.
         r = self.fma(n, ln2_high - math.log(2), self.fma(n, -ln2_high, x))
-        # The last factor of 2 is in the polynomial, since 2¹²⁸ is no float32. At the bounds, 2ⁿ⁻¹ is 0 and infinity.
-        power = self.builder.bitcast(self.builder.shl(self.bits(rounded), self.literal(23)), self.floats)
-        return step("multiply", self.polynomial(r, [2 / math.factorial(k) for k in range(8)]), power)
+        # n is added to the exponent of eʳ, which is right wherever the result is a normal number.
+        power = self.builder.shl(self.bits(rounded), self.literal(23))
+        result = self.to_word(
+            step("add", self.bits(self.polynomial(r, [1 / math.factorial(k) for k in range(8)])), power)
+        )
+        result = self.where(step("less", x, -87.3365), 0.0, result)
+        return self.where(step("less", x, 88.72284), result, step("add", x, math.inf))
 
     def log(self, x: ir.Value) -> ir.Value:
         """n·ln 2 + 2·artanh((m - 1) / (m + 1)), where x = 2ⁿ·m and m lies between √½ and √2."""

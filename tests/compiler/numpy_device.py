@@ -47,7 +47,7 @@ def execute(operations):
 
 
 def chain(operation):
-    """The last tile runs first, and each finds NaN in its workspace. A stand-in ends where its tile may no longer reach."""
+    """The last tile runs first, and each finds NaN in its workspace. A stand-in ends where its tile does."""
     units, tiles, part = operation.units, operation.tiles, operation.workspace.size // operation.workers
     for number in reversed(range(tiles)):
         first, last = units * number // tiles, units * (number + 1) // tiles

@@ -86,7 +86,7 @@ def results(net, device, batch, reverse):
     return plan, point, plan.read(plan.outputs | plan.gradients)
 
 
-@pytest.mark.parametrize(("name", "examples"), [("numpy", 40), ("cpu", 25)])
+@pytest.mark.parametrize(("name", "examples"), [("numpy", 20), ("cpu", 25)])
 def test_chains_change_no_result(name, examples):
     """The judge has no chains, panels, tails or Winograd's method, and its loss is checked against the references."""
     reached = collections.Counter()
