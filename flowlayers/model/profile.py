@@ -24,7 +24,10 @@ class LayerTime:
 
 @dataclass(frozen=True)
 class Profile:
-    """A layer that was fused into a later one's kernel shows little time, and that one shows both."""
+    """A layer that was fused into a later one's kernel shows little time, and that one shows both.
+
+    Layers are timed one after another. A CPU otherwise runs them in chains, so a step takes less than their total.
+    """
 
     layers: dict[str, LayerTime]
 

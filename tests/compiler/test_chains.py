@@ -1,4 +1,4 @@
-"""Whole nets with caches so small that odd little images are cut into tiles, against the float64 interpreter."""
+"""Whole nets with caches so small that odd little images are cut into tiles, against a device with no chains."""
 
 import collections
 

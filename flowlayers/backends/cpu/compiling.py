@@ -1,7 +1,7 @@
 """Compiles kernels for this CPU, and keeps them on disk.
 
 Loops that are the same for all nets are Python, which Numba compiles. The vector code for a formula or a register tile
-is emitted straight to llvmlite, Numba's code generator, which takes a twentieth of the time.
+is emitted straight to llvmlite, Numba's code generator, which takes a fraction of the time.
 """
 
 from __future__ import annotations
