@@ -1,4 +1,4 @@
-"""The four operations that a back end runs. Every graph is lowered to a list of these, which a CPU joins into chains."""
+"""The four operations that a back end runs. Every graph is lowered to these, and a CPU joins them into chains."""
 
 from __future__ import annotations
 
