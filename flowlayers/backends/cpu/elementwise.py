@@ -47,7 +47,7 @@ def launch_elementwise(operation: Map, threads: int) -> Launch:
         combine, axis, block = operation.combine, 2, (operation.chunk, columns, operation.chunk)
     else:
         # A column is summed over a few rows at a time, so that memory is still read almost in order.
-        combine, axis, block = operation.combine, 3, (operation.chunk, 1024, max(8, 1024 // shape[3]))
+        combine, axis, block = operation.combine, 3, (operation.chunk, 1024, 16 if shape[3] <= 64 else 8)
     access = tuple(_access(view.strides[axis], shape[axis], k >= inputs) for k, view in enumerate(views))
     blocks = shape[0] * shape[1] * -(-shape[2] // block[0]) * -(-shape[3] // block[1])
     cost = math.prod(shape) * (len(views) + len(operation.formula.steps) / 4) / 4
@@ -152,12 +152,14 @@ class _Block:
 
         def body(vectors: Vectors, column: ir.Value, count: ir.Value | None) -> None:
             totals = [vectors.variable(vectors.literal(COMBINATIONS[combine])) for _ in self._outputs]
-            with builder.if_then(builder.icmp_signed(">", top, self.rows[0])):
-                for which, total in zip(self._outputs, totals, strict=True):
-                    builder.store(self._read(vectors, which, run, column, count), total)
             with vectors.loop(top, vectors.least(builder.add(top, rows_at_once), self.rows[1])) as row:
                 for total, value in zip(totals, self._results(vectors, row, column, count), strict=True):
                     builder.store(vectors.primitive(combine, builder.load(total), value), total)
+            # Each few rows are summed afresh and only then added to the rest, which rounds less than one long sum.
+            with builder.if_then(builder.icmp_signed(">", top, self.rows[0])):
+                for which, total in zip(self._outputs, totals, strict=True):
+                    so_far = self._read(vectors, which, run, column, count)
+                    builder.store(vectors.primitive(combine, so_far, builder.load(total)), total)
             self._write(vectors, [builder.load(total) for total in totals], run, column, count)
 
         with self._vectors.loop(*self.rows, rows_at_once) as top:
