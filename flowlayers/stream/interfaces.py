@@ -15,6 +15,7 @@ import trio
 from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.counter_rng import make_key, uniform
 from flowlayers.stream.order import Groups
+from flowlayers.stream.read_ahead import Preload
 from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.settings import Settings
 
@@ -41,6 +42,8 @@ class Reader:
     """The image files that were found but are not records, because of their suffix."""
     packing_order: Callable[[], list[int]] | None = None
     """Returns the indices in the order in which to pack them, if that differs from the stored order."""
+    preload: Preload | None = None
+    """For records on a server: starts to fetch some, which a block shuffle is about to read."""
 
 
 class DataLayer(ABC):

@@ -84,6 +84,14 @@ class Order:
         draws = uniform(make_key(self.settings.seed, "refill", epoch, attempt), places, 1)[:, 0]
         return self.records(epoch, (draws * self._size).astype(np.int64))
 
+    def window_end(self, epoch: int, place: int) -> int:
+        """Returns the place at which the block shuffle's window that holds `place` ends, or else the epoch does."""
+        span, skipped = self.settings.block_size * self.settings.block_window, (place + self._skip) % self._size
+        within = (skipped + epoch * self._size) % self._count
+        rest = min(span - within % span, self._count - within, self._size - skipped)
+        end = self.steps * self.settings.batch_size
+        return end if place + rest >= self._size else min(place + rest, end)
+
     def _shuffle_blocks(self, passes: np.ndarray, places: np.ndarray) -> np.ndarray:
         count, size = self._count, self.settings.block_size
         span = size * self.settings.block_window

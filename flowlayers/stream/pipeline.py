@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import trio
+
 from flowlayers.checks import whole
 from flowlayers.errors import SettingError
 from flowlayers.stream.batch import Batch
@@ -13,6 +15,7 @@ from flowlayers.stream.batch_builder import BatchBuilder, PendingBatch, catch_er
 from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
+from flowlayers.stream.read_ahead import WindowReadAhead
 from flowlayers.stream.stage import Stage, run_stages
 from flowlayers.stream.statistics import StageTimer, Trace
 from flowlayers.stream.worker import Worker, WorkerPool
@@ -73,10 +76,15 @@ class Pipeline:
         buffers.spare = workers + prefetch.depth + 3
         buffers.spare_bytes = buffers.spare * _PACKET_BYTES
         self._builder = BatchBuilder(source, parsers, order, buffers)
+        self._is_remote = reader.threads > 1
+        self._has_delivered = trio.Event()
+        self._read_ahead = None
+        if reader.preload is not None and source.settings.shuffle == "block":
+            self._read_ahead = WindowReadAhead(reader.preload, order, first + 1, stop)
 
         self._stages: list[Stage[Packet]] = []
         readers = source.settings.readers or reader.threads
-        self._add_stage(type(source).__name__, readers, _READ_ADVICE, self._builder.read)
+        self._add_stage(type(source).__name__, readers, _READ_ADVICE, self._read_packet)
         self._add_parser_stages(parsers, workers)
         if self._upload is not None:
             self._add_stage("Upload", 1, "upload less, such as images with dtype='uint8'", self._upload_packet)
@@ -91,17 +99,33 @@ class Pipeline:
                 size = packet[0].read_bytes + packet[0].batch_bytes
                 size = size * self.order.settings.batch_size // (len(batch.records) * self.order.settings.world_size)
                 self._packet_size = min(max(_PACKET_BYTES // max(size, 1), 1), _PACKET_BATCHES)
+            if self._read_ahead is not None:
+                self._read_ahead.release_before(self._number(packet[-1]) + 1)
             await deliver(packet)
+            self._has_delivered.set()
 
         try:
             await run_stages(self._packets(), self._stages, measure_and_deliver, self._prefetch_timer)
         finally:
+            if self._read_ahead is not None:
+                self._read_ahead.close()
             await self._pool.close()
 
     def _packets(self) -> Iterator[Packet]:
         numbers = itertools.count(self.first) if self.stop is None else iter(range(self.first, self.stop))
         while some := list(itertools.islice(numbers, self._packet_size)):
             yield [PendingBatch(*divmod(number, self.order.steps)) for number in some]
+
+    def _number(self, pending: PendingBatch) -> int:
+        return pending.epoch * self.order.steps + pending.step
+
+    async def _read_packet(self, packet: Packet, worker: Worker) -> None:
+        """Reads a packet. From a server the first batch comes alone, so that no read-ahead competes with it."""
+        if self._is_remote and self._number(packet[0]) != self.first:
+            await self._has_delivered.wait()
+            if self._read_ahead is not None:
+                self._read_ahead.advance(self._number(packet[0]))
+        await self._builder.read(packet, worker)
 
     def _add_parser_stages(self, parsers: Sequence[Parser], workers: int) -> None:
         """Adds one stage for each run of neighbouring parsers. A parser with its own concurrency gets its own."""

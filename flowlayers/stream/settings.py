@@ -39,7 +39,7 @@ class Settings:
     max_bad_records: how many different records a run may skip.
     refill: whether a skipped record's place is filled with another record, or the batch is shorter. By default it is
         filled unless the order is plain, as for evaluation.
-    readers: threads that read. The default is 1, or 4 for URLs.
+    readers: threads that read. The default is 1, or 16 for URLs.
     """
 
     batch_size: int = 1

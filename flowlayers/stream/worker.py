@@ -29,6 +29,11 @@ class _Local(threading.local):
 _local = _Local()
 
 
+def stop_on(event: threading.Event) -> None:
+    """Makes `check_stopped` raise on this thread once `event` is set."""
+    _local.stop = event
+
+
 def check_stopped() -> None:
     """Raises `Stopped` on a worker whose stream was closed. Loops over records call it, to end promptly."""
     if _local.stop.is_set():
@@ -72,7 +77,7 @@ class Worker:
         self._calls.put(None)
 
     def _serve(self, stop: threading.Event) -> None:
-        _local.stop = stop
+        stop_on(stop)
         while call := self._calls.get():
             call()
             del call  # it holds a batch, whose memory should be free while this thread waits
