@@ -1,5 +1,7 @@
 """Sources made of other sources."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +11,10 @@ import numpy as np
 from flowlayers.data.pairing import paired
 from flowlayers.data.source import BulkSource, Source
 from flowlayers.errors import DataError, SettingError
-from flowlayers.stream.interfaces import reader_of
+from flowlayers.stream.interfaces import Reader, reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
+from flowlayers.stream.read_ahead import Release
 from flowlayers.stream.rows import Rows
 
 
@@ -110,6 +113,17 @@ class Zip(_Combined):
 
     def __len__(self) -> int:
         return len(self._parts[0])
+
+    def __reader__(self) -> Reader:
+        preloads = [preload for part in self._parts if (preload := reader_of(part).preload)]
+
+        def preload_all(indices: np.ndarray) -> Release:
+            releases = contextlib.ExitStack()
+            for preload in preloads:
+                releases.callback(preload(indices))
+            return releases.close
+
+        return dataclasses.replace(super().__reader__(), preload=preload_all if preloads else None)
 
     def key(self, index: int) -> str:
         return self._parts[0].key(index)

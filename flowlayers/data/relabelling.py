@@ -1,5 +1,6 @@
 """Gives a source the labels that another has for the same class names."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from flowlayers.data.names import some_of
 from flowlayers.data.source import DerivedSource, Source
-from flowlayers.stream.interfaces import reader_of
+from flowlayers.stream.interfaces import Reader, reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows, class_number
@@ -39,6 +40,9 @@ class _Relabelled(DerivedSource):
 
     def __len__(self) -> int:
         return len(self.parent)
+
+    def __reader__(self) -> Reader:
+        return dataclasses.replace(super().__reader__(), preload=reader_of(self.parent).preload)
 
     def key(self, index: int) -> str:
         return self.parent.key(index)
