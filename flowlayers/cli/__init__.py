@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from flowlayers.cli.data_commands import inspect, pack
+from flowlayers.cli.data_commands import index, inspect, pack
 from flowlayers.cli.model_commands import convert, demo, evaluate, predict, report, train
 from flowlayers.errors import Error
 
@@ -31,7 +31,7 @@ class _Notices(logging.Handler):
         echo(record.getMessage())
 
 
-@click.group(cls=_Commands, commands=[demo, train, predict, evaluate, report, convert, pack, inspect])
+@click.group(cls=_Commands, commands=[demo, train, predict, evaluate, report, convert, pack, index, inspect])
 @click.version_option(package_name="flowlayers")
 @click.pass_context
 def main(context: click.Context) -> None:

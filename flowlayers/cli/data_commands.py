@@ -1,4 +1,4 @@
-"""The commands `pack` and `inspect`."""
+"""The commands `pack`, `index` and `inspect`."""
 
 import json
 import re
@@ -56,7 +56,8 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
     """Write SOURCE to OUT as an LMDB, a SINGA shard or WebDataset tar files.
 
     SOURCE is any of those, class folders, a list file, or IDX images. Samples and class folders may also be in a
-    .tar.gz, .tar.bz2, .tar.xz or .zip, which is unpacked under TMPDIR meanwhile. OUT appears whole or not at all.
+    .tar.gz, .tar.bz2, .tar.xz or .zip, which is unpacked under TMPDIR meanwhile. OUT appears whole or not at all,
+    with its index.
     """
     from flowlayers.data import Folder
     from flowlayers.data.detect import open_source
@@ -70,6 +71,27 @@ def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str
         packed = tool.pack(source, out, progress=bar.update, **options)
     left_out = f", and left out {len(packed.skipped):,} bad" if packed.skipped else ""
     click.echo(f"Wrote {packed.records:,} records to {click.format_filename(out)}{left_out}.")
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--key-ends", type=click.Choice(["auto", "first_dot", "last_dot"]), help="For tars, as in Tar.")
+@click.option("--overwrite", is_flag=True, help="Accept records that have changed since they were indexed.")
+def index(paths: tuple[str, ...], key_ends: str | None, overwrite: bool) -> None:
+    """Store an index beside the tars, shards or LMDBs at PATH, with a checksum for each record.
+
+    Streams then start without scanning the data, on any machine. The data itself is not changed.
+    """
+    from flowlayers.tools.index import index as tool
+
+    with progress_bar(0) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        records = tool(paths, key_ends=key_ends, overwrite=overwrite, progress=progress)
+    click.echo(f"Indexed {records:,} records.")
 
 
 @click.command()

@@ -1,9 +1,10 @@
 """The index of a set of data files: each record's key, and where its bytes are.
 
-It is built once, cached, and memory-mapped, so that opening a source costs neither time nor heap for each record.
+Unless one is stored beside the files, it is built by scanning them, cached, and memory-mapped, so that opening a source
+again costs neither time nor heap for each record.
 
-Layout, little-endian: the records' bounds and the spans, both tables of int64; the keys; a JSON footer; and the
-footer's length as a uint64.
+Layout in the cache, little-endian: the records' bounds and the spans, both tables of int64; the keys; a JSON footer;
+and the footer's length as a uint64.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import mmap
 import shutil
 import tempfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -21,6 +23,7 @@ from flowlayers.cache import cache_path, store
 from flowlayers.data.source import evenly_spaced
 from flowlayers.data.storage import File
 from flowlayers.errors import DataError
+from flowlayers.stream.background import for_each
 from flowlayers.stream.position import digest
 
 VERSION = 2
@@ -78,36 +81,111 @@ class IndexBuilder:
         self.extend(b"".join(key for key, _ in records), sizes, np.array([s for _, spans in records for s in spans]))
 
 
-class Index:
-    """A mapped index. Record i has `spans[bounds[i, 0]:bounds[i + 1, 0]]`."""
+class Index(ABC):
+    """Record i has `spans[bounds[i, 0]:bounds[i + 1, 0]]`, and likewise its bytes of `keys`, once it is loaded."""
+
+    stamp: str
+    """Changes when the files do."""
+    notes: dict[str, Any]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    def bounds(self) -> np.ndarray:
+        return self._table("bounds")
+
+    @property
+    def spans(self) -> np.ndarray:
+        return self._table("spans")
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._table("keys")
+
+    @abstractmethod
+    def load(self, records: np.ndarray) -> None:
+        """Makes the arrays valid for all the files that hold any of `records`."""
+
+    @abstractmethod
+    def load_all(self) -> None:
+        """Makes the arrays valid for every record."""
+
+    @abstractmethod
+    def checksums(self, records: np.ndarray) -> np.ndarray | None:
+        """Returns the CRC-32 of each loaded record's spans, if the index has them."""
+
+    def key(self, record: int) -> bytes:
+        """Returns the key of a loaded record."""
+        bounds = self.bounds
+        return self.keys[bounds[record, 1] : bounds[record + 1, 1]].tobytes()
+
+    def locate(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Loads `records`, and returns a copy of their spans and how many each one has."""
+        self.load(records)
+        bounds, spans = self.bounds, self.spans
+        if len(spans) == len(self):
+            return spans[records], np.ones(len(records), np.int64)
+        counts = bounds[records + 1, 0] - bounds[records, 0]
+        firsts = np.cumsum(counts) - counts
+        return spans[np.repeat(bounds[records, 0] - firsts, counts) + np.arange(counts.sum())], counts
+
+    def fingerprint(self, files: Sequence[File], is_remote: bool) -> str:
+        """Hashes every key and length, and both ends of evenly spaced values."""
+        samples = []
+        for file, offset, length, _ in self._sampled_spans().tolist():
+            size = min(length, _SAMPLED_BYTES)
+            samples += [(file, start, size) for start in sorted({offset, offset + length - size})]
+        ends = for_each(lambda sample: files[sample[0]].read(*sample[1:]), samples, is_remote)
+        return digest(len(self), self._sums(), zlib.crc32(b"".join(ends)))
+
+    @abstractmethod
+    def _table(self, name: str) -> np.ndarray: ...
+
+    @abstractmethod
+    def _sampled_spans(self) -> np.ndarray:
+        """Returns evenly spaced spans."""
+
+    @abstractmethod
+    def _sums(self) -> list[int]:
+        """Returns the CRC-32 of all keys, and that of all lengths."""
+
+
+class ScannedIndex(Index):
+    """An index that was made by scanning the files. It is mapped whole, and has no checksums."""
 
     def __init__(self, file: IO[bytes]) -> None:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         length = int.from_bytes(memory[-8:], "little")
         footer = json.loads(memory[-8 - length : -8])
-        self.stamp, self.notes, self._sums = footer["stamp"], footer["notes"], footer["sums"]
-        self.bounds = np.frombuffer(memory, "<i8", 2 * footer["records"] + 2).reshape(-1, 2)
-        self.spans = np.frombuffer(memory, "<i8", 4 * footer["spans"], self.bounds.nbytes).reshape(-1, 4)
-        self._keys = np.frombuffer(memory, np.uint8, footer["key_bytes"], self.bounds.nbytes + self.spans.nbytes)
-        if self.bounds.nbytes + self.spans.nbytes + self._keys.nbytes + length + 8 != len(memory):
+        self.stamp, self.notes, self._stored_sums = footer["stamp"], footer["notes"], footer["sums"]
+        bounds = np.frombuffer(memory, "<i8", 2 * footer["records"] + 2).reshape(-1, 2)
+        spans = np.frombuffer(memory, "<i8", 4 * footer["spans"], bounds.nbytes).reshape(-1, 4)
+        keys = np.frombuffer(memory, np.uint8, footer["key_bytes"], bounds.nbytes + spans.nbytes)
+        if bounds.nbytes + spans.nbytes + keys.nbytes + length + 8 != len(memory):
             raise ValueError("the index is not as long as it says")
+        self._tables = {"bounds": bounds, "spans": spans, "keys": keys}
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def key(self, record: int) -> bytes:
-        """Returns the key of a record."""
-        return self._keys[self.bounds[record, 1] : self.bounds[record + 1, 1]].tobytes()
+    def load(self, records: np.ndarray) -> None:
+        pass
 
-    def fingerprint(self, files: Sequence[File]) -> str:
-        """Hashes every key and length, and both ends of evenly spaced values."""
-        spans = self.spans[evenly_spaced(len(self.spans))]
-        ends = 0
-        for file, offset, length, _ in spans.tolist():
-            size = min(length, _SAMPLED_BYTES)
-            for start in sorted({offset, offset + length - size}):
-                ends = zlib.crc32(files[file].read(start, size), ends)
-        return digest(len(self), self._sums, ends)
+    def load_all(self) -> None:
+        pass
+
+    def checksums(self, records: np.ndarray) -> None:
+        return None
+
+    def _table(self, name: str) -> np.ndarray:
+        return self._tables[name]
+
+    def _sampled_spans(self) -> np.ndarray:
+        return self.spans[evenly_spaced(len(self.spans))]
+
+    def _sums(self) -> list[int]:
+        return self._stored_sums
 
 
 def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder], None], keep: bool) -> Index:
@@ -119,7 +197,7 @@ def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder],
     stamp = digest([file.stamp for file in files])
     # An entry that is missing or damaged is simply made again.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as cached:
-        if (index := Index(cached)).stamp == stamp:
+        if (index := ScannedIndex(cached)).stamp == stamp:
             return index
     try:
         with contextlib.ExitStack() as stack:
@@ -129,6 +207,6 @@ def load_index(kind: str, files: Sequence[File], build: Callable[[IndexBuilder],
             builder.write(whole, stamp)
             if keep:
                 store(path, lambda out: builder.write(out, stamp))
-            return Index(whole)
+            return ScannedIndex(whole)
     except OSError as error:
         raise DataError(f"cannot index {files[0].name}: {error}") from error

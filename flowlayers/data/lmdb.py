@@ -6,6 +6,7 @@ no handle (a process may have only one for each path), and turns damage into an 
 64-bit little-endian files of LMDB 0.9 and 1.0.
 """
 
+import functools
 import itertools
 import mmap
 import os
@@ -17,7 +18,8 @@ import lmdb
 import numpy as np
 
 from flowlayers.data.index import IndexBuilder
-from flowlayers.data.indexed import KeyValueSource
+from flowlayers.data.indexed import KeyValueSource, add_index
+from flowlayers.data.indexing import Indexing
 from flowlayers.data.storage import File, PathLike, is_url
 from flowlayers.data.values import encode_datum
 from flowlayers.data.writing import Contents, Writable, new_data_file
@@ -84,7 +86,8 @@ def write_lmdb(path: PathLike, records: Writable, *, color_order: str | None = N
     """
     contents = Contents.of(records)
     metadata, count = contents.metadata(color_order), 0
-    with new_data_file(path, "data.mdb", lambda: metadata, overwrite) as file:
+    index = functools.partial(add_index, Lmdb, request=Indexing())
+    with new_data_file(path, "data.mdb", lambda: metadata, overwrite, contents.is_indexed, index) as file:
         try:
             with lmdb.open(str(file), _FIRST_MAP_BYTES, subdir=False, lock=False, sync=False, mode=0o666) as database:
                 items = contents.encoded(encode_datum, color_order)

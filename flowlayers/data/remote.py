@@ -6,52 +6,31 @@ import hashlib
 import io
 import posixpath
 import secrets
-import threading
 import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from flowlayers.cache import cache_path, cached_file
-from flowlayers.checks import whole
-from flowlayers.data.servers import PerProcess, Reply, Server, connect, without_credentials
-from flowlayers.data.storage import File, LocalFile, Paths, expand, is_url
+from flowlayers.data.range_cache import RangeCache
+from flowlayers.data.servers import PerProcess, Reply, Server, without_credentials
+from flowlayers.data.storage import File, LocalFile
 from flowlayers.errors import DataError
+from flowlayers.stream.background import concurrently
 from flowlayers.stream.worker import check_stopped, pause
 
 T = TypeVar("T")
-_GAP = 1 << 16  # spans closer than this share a request
+GAP = 1 << 14
+"""Spans closer than this share a request."""
 _PIECE = 4 << 20
 _HEAD = 1 << 12
 _SAMPLES = 4
-_KEPT_BYTES = 1 << 30
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 
 
-def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str, Any] | None) -> list[File]:
-    """Returns the files that `paths` names, local or remote."""
-    files: list[File] = []
-    blocks = PerProcess(BlockCache)
-    for path in expand(paths):
-        if not is_url(path):
-            files.append(LocalFile(path, readahead))
-            continue
-        server = connect(path, options)
-        inner = server.path
-        retry = functools.partial(_retry, without_credentials(path), whole("retries", retries, 0))
-        matches = sorted(retry(server.system.glob, inner)) if "*" in inner.partition("?")[0] else [inner]
-        if not matches:
-            raise DataError(f"nothing matches {without_credentials(path)}")
-        for match in matches:
-            file = RemoteFile(server, match, retries, blocks)
-            files.append(file if file.has_ranges else _Download(file))
-    return files
-
-
-def _retry(name: str, retries: int, action: Callable[..., T], *arguments: Any) -> T:
+def retry(name: str, retries: int, action: Callable[..., T], *arguments: Any, verb: str = "read") -> T:
     """Calls `action`, up to `retries` more times if it fails, with growing pauses. Errors name the file `name`."""
     attempt = 0
     while True:
@@ -65,58 +44,48 @@ def _retry(name: str, retries: int, action: Callable[..., T], *arguments: Any) -
             cause = error.__cause__ or error
             status = getattr(cause, "status", None)
             if isinstance(cause, FileNotFoundError) or status in (404, 410):
-                raise _UnavailableError(f"{name} does not exist") from error
+                raise UnavailableError(f"{name} does not exist") from error
             if isinstance(cause, PermissionError) or status in (401, 403):
-                raise _UnavailableError(f"cannot read {name}: access is denied") from error
+                raise UnavailableError(f"cannot {verb} {name}: access is denied") from error
             if attempt == retries:
                 reason = f"status {status}" if status else f"{type(cause).__name__}: {cause}"
                 if isinstance(error, TimeoutError):
                     reason = "the server stalled, and the request timed out"
-                raise DataError(f"cannot read {name} after {attempt + 1} tries: {reason}") from error
+                raise DataError(f"cannot {verb} {name} after {attempt + 1} tries: {reason}") from error
         pause(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
         attempt += 1
 
 
-class BlockCache:
-    """Holds the byte ranges that a block shuffle is reading, for all of a source's files. It evicts the oldest."""
-
-    def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[str, int], bytes] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def add(self, address: str, offset: int, data: bytes, most: int) -> None:
-        """Keeps `data`, and no more than `most` spans."""
-        with self._lock:
-            self._bytes += len(data) - len(self._kept.pop((address, offset), b""))
-            self._kept[address, offset] = data
-            while len(self._kept) > most or self._bytes > _KEPT_BYTES:
-                self._bytes -= len(self._kept.popitem(last=False)[1])
-
-    def find(self, address: str, offset: int, length: int) -> memoryview | None:
-        """Returns the bytes of a span, if they are kept."""
-        with self._lock:
-            for (owner, start), data in self._kept.items():
-                if start <= offset <= start + len(data) - length and owner == address:
-                    return memoryview(data)[offset - start : offset - start + length]
-        return None
+def neighbours(offsets: list[int], lengths: list[int], gap: int) -> list[tuple[int, int, list[int]]]:
+    """Groups the spans of a file into ranges to request. Each is a start, a stop, and the numbers of its spans."""
+    ranges: list[tuple[int, int, list[int]]] = []
+    for number in sorted(range(len(offsets)), key=offsets.__getitem__):
+        start, stop, members = offsets[number], offsets[number] + lengths[number], list[int]()
+        if start == stop:
+            continue
+        if ranges and start - ranges[-1][1] <= gap:
+            start, earlier_stop, members = ranges.pop()
+            stop = max(stop, earlier_stop)
+        members.append(number)
+        ranges.append((start, stop, members))
+    return ranges
 
 
 class RemoteFile(File):
     """A file on a server. Failed requests are tried again after growing pauses."""
 
-    def __init__(self, server: Server, path: str, retries: int, blocks: PerProcess[BlockCache]) -> None:
-        self._server, self._path, self._retries, self._blocks = server, path, retries, blocks
+    def __init__(self, server: Server, path: str, retries: int, cache: PerProcess[RangeCache] | None = None) -> None:
+        self._server, self._path, self._retries, self._cache = server, path, retries, cache
         self.address = server.system.unstrip_protocol(path)
         self.name = without_credentials(self.address)
-        self._retry = functools.partial(_retry, self.name, retries)
+        self._retry = functools.partial(retry, self.name, retries)
         described = self._retry(server.describe, path)
         # A range that does not start at 0 reveals a server that ignores ranges, without fetching the whole file.
         stop = 1 + _HEAD if described.size is None else min(1 + _HEAD, described.size)
         head = self._retry(server.read, path, 1, stop) if stop > 1 else Reply()
         size = described.size if head.size is None else head.size
         if size is None:
-            raise DataError(f"{self.name}: the server does not tell its size; download it first")
+            raise UnknownSizeError(f"{self.name}: the server does not tell its size; download it first")
         self.size, self._version = size, head.version or described.version
         self.is_versioned = self._version is not None
         self.has_ranges = head.data is not None
@@ -157,41 +126,34 @@ class RemoteFile(File):
             return out.getvalue()
 
         try:
-            return _retry(without_credentials(self._server.system.unstrip_protocol(path)), self._retries, fetch)
-        except _UnavailableError:
+            return retry(without_credentials(self._server.system.unstrip_protocol(path)), self._retries, fetch)
+        except UnavailableError:
             return None
 
     def open(self) -> io.BufferedReader:
         return io.BufferedReader(_Cursor(self), _PIECE)
 
     def read_into(self, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
-        blocks = self._blocks.get()
-        runs: list[list[tuple[int, int, int]]] = []
-        for offset, length, start in sorted(zip(offsets.tolist(), lengths.tolist(), starts.tolist(), strict=True)):
-            if length == 0:
-                continue
-            if (kept := blocks.find(self.address, offset, length)) is not None:
-                out[start : start + length] = np.frombuffer(kept, np.uint8)
-            elif runs and offset - sum(runs[-1][-1][:2]) <= _GAP:
-                runs[-1].append((offset, length, start))
-            else:
-                runs.append([(offset, length, start)])
-        ranges = [(run[0][0], max(offset + length for offset, length, _ in run)) for run in runs]
-        for run, data in zip(runs, self._fetch_checked(ranges), strict=True):
-            for offset, length, start in run:
-                out[start : start + length] = np.frombuffer(data, np.uint8, length, offset - run[0][0])
+        ranges = neighbours(offsets.tolist(), lengths.tolist(), GAP)
+        fetched = concurrently(lambda each: self.read(each[0], each[1] - each[0]), ranges)
+        for (first, _, members), data in zip(ranges, fetched, strict=True):
+            for span in members:
+                start, length = starts[span], lengths[span]
+                out[start : start + length] = np.frombuffer(data, np.uint8, length, offsets[span] - first)
 
-    def preload(self, offset: int, length: int, most: int) -> None:
-        if 0 < length <= _KEPT_BYTES // most:
-            (data,) = self._fetch_checked([(offset, offset + length)])
-            self._blocks.get().add(self.address, offset, data, most)
+    def read(self, offset: int, length: int) -> bytes:
+        if (stop := min(offset + length, self.size)) <= offset:
+            return b""
+        if self._cache is None or not self.is_versioned:  # Without a version, a kept piece might be another file's.
+            return self._fetch_checked(offset, stop)
+        return self._cache.get().read(self, offset, stop, self._fetch_checked)
 
-    def _fetch_checked(self, ranges: list[tuple[int, int]]) -> list[bytes]:
-        """Fetches each range. If a reply does not state the file's version, one more request checks it."""
-        replies = [self._retry(self._read_range, start, stop) for start, stop in ranges]
-        if not self._server.keeps_copies and not all(self._is_same_kind(reply.version) for reply in replies):
+    def _fetch_checked(self, start: int, stop: int) -> bytes:
+        """Fetches a range. If the reply does not state the file's version, one more request checks it."""
+        reply = self._retry(self._read_range, start, stop)
+        if not self._server.keeps_copies and not self._is_same_kind(reply.version):
             self._ask_if_changed()
-        return [reply.data or b"" for reply in replies]
+        return reply.data or b""
 
     def _fetch(self, start: int, stop: int) -> bytes:
         return self._retry(self._read_range, start, stop).data or b""
@@ -215,7 +177,7 @@ class RemoteFile(File):
         if self._is_described:
             self._check_unchanged(self._retry(self._server.describe, self._path))
         elif zlib.crc32(self._fetch(1, min(1 + _HEAD, self.size))) != self._head_sum:
-            raise self._changed()
+            raise _changed(self.name)
 
     def _is_same_kind(self, version: str | None) -> bool:
         """Returns whether a version can be compared with the first: an ETag with an ETag, or a date with a date."""
@@ -224,13 +186,50 @@ class RemoteFile(File):
     def _check_unchanged(self, reply: Reply) -> None:
         is_other_version = self._is_same_kind(reply.version) and reply.version != self._version
         if reply.size not in (None, self.size) or is_other_version:
-            raise self._changed()
-
-    def _changed(self) -> DataError:
-        return DataError(f"{self.name} has changed or been replaced since it was opened; open it again")
+            raise _changed(self.name)
 
 
-class _Download(LocalFile):
+def _changed(name: str) -> DataError:
+    return DataError(f"{name} has changed or been replaced since it was opened; open it again")
+
+
+def streamed(server: Server, path: str, name: str, retries: int) -> Generator[bytes]:
+    """Yields a file piece by piece from one request, for a server that sends no ranges.
+
+    If the request fails, the file is asked for again, and the bytes that came before are passed over.
+    """
+    pieces: Generator[Reply] | None = None
+    first: Reply | None = None
+    given = received = 0
+
+    def next_piece() -> bytes:
+        nonlocal pieces, first, received
+        if pieces is None:
+            pieces, received = server.stream(path), 0
+        try:
+            for reply in pieces:
+                first = first or reply
+                if (reply.size, reply.version) != (first.size, first.version):
+                    raise _changed(name)
+                received += len(data := reply.data or b"")
+                if received > given:
+                    return data[given - received :]
+        except Exception:
+            pieces.close()
+            pieces = None
+            raise
+        return b""
+
+    try:
+        while piece := retry(name, retries, next_piece):
+            given += len(piece)
+            yield piece
+    finally:
+        if pieces is not None:
+            pieces.close()
+
+
+class Download(LocalFile):
     """The copy of a file from a server that sends only whole files."""
 
     def __init__(self, original: RemoteFile) -> None:
@@ -241,8 +240,12 @@ class _Download(LocalFile):
         return self._original.read_beside(name)
 
 
-class _UnavailableError(DataError):
+class UnavailableError(DataError):
     """A file is missing or forbidden. A bucket that may not be listed does not say which."""
+
+
+class UnknownSizeError(DataError):
+    """A server does not state a file's size, so the file can only be read from start to end."""
 
 
 class _Cursor(io.RawIOBase):

@@ -7,7 +7,7 @@ import os
 import re
 import selectors
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ T = TypeVar("T")
 STALL_SECONDS = 30.0
 """A request fails once the server has been silent for this long. One that makes progress has no time limit."""
 _PIECE = 1 << 20
+_CONNECTIONS = 100  # as many as aiohttp allows; botocore's own limit is 10
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.IGNORECASE)
 _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id"),
@@ -124,9 +125,21 @@ class Server:
                 out.write(piece)
         return Reply()
 
+    def stream(self, path: str) -> Generator[Reply]:
+        """Yields the whole file piece by piece, and reads no further than it is asked to."""
+        with self.system.open(path, "rb") as file:
+            while piece := file.read(_PIECE):
+                yield Reply(data=piece)
+
 
 class S3Server(Server):
     """Reads with S3's own call, whose reply names the range and the version. That spares a request for each read."""
+
+    @classmethod
+    def _open(cls, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        configured = extra("fsspec.config", "remote", "a URL").conf.get("s3", {})
+        config = options.get("config_kwargs") or configured.get("config_kwargs") or {}
+        return super()._open(url, {**options, "config_kwargs": {"max_pool_connections": _CONNECTIONS, **config}})
 
     def read(self, path: str, start: int, stop: int) -> Reply:
         bucket, key, version = self.system.split_path(path)
@@ -198,17 +211,29 @@ class HttpServer(Server):
 
         return self._request("GET", path, {}, receive)
 
-    def _request(self, method: str, url: str, headers: dict[str, str], receive: Callable[[Any], Awaitable[T]]) -> T:
-        system = self.system
-        options = dict(system.kwargs)
-        options["headers"] = {**(options.get("headers") or {}), "Accept-Encoding": "identity", **headers}
+    def stream(self, path: str) -> Generator[Reply]:
+        loop = self.system.loop
+        response = _run(self._send("GET", path, {}), loop)
+        try:
+            response.raise_for_status()
+            while piece := _run(response.content.read(_PIECE), loop):
+                yield Reply(_whole_size(response), _version(response), piece)
+        finally:
+            loop.call_soon_threadsafe(response.close)
 
+    def _request(self, method: str, url: str, headers: dict[str, str], receive: Callable[[Any], Awaitable[T]]) -> T:
         async def request() -> T:
-            session = await system.set_session()
-            async with session.request(method, system.encode_url(url), **options) as response:
+            async with await self._send(method, url, headers) as response:
                 return await receive(response)
 
-        return _run(request(), system.loop)
+        return _run(request(), self.system.loop)
+
+    async def _send(self, method: str, url: str, headers: dict[str, str]) -> Any:
+        """Returns the response as soon as its headers have come."""
+        options = dict(self.system.kwargs)
+        options["headers"] = {**(options.get("headers") or {}), "Accept-Encoding": "identity", **headers}
+        session = await self.system.set_session()
+        return await session.request(method, self.system.encode_url(url), **options)
 
 
 def _run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:

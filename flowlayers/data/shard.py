@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from flowlayers.data.index import IndexBuilder
-from flowlayers.data.indexed import KeyValueSource, Metadata
+from flowlayers.data.indexed import KeyValueSource, Metadata, add_index
+from flowlayers.data.indexing import Indexing, stored_checksums
 from flowlayers.data.storage import LocalFile, PathLike, first_nonzero, is_url
 from flowlayers.data.values import encode_record
 from flowlayers.data.writing import Contents, Writable, new_data_file
@@ -223,7 +224,14 @@ def write_shard(
         raise SettingError("a shard can be appended to or overwritten, but not both")
     contents, old = Contents.of(records), Path(path, _NAME).expanduser()
     metadata, first, count = contents.metadata(color_order), 0, 0
-    with new_data_file(path, _NAME, lambda: metadata, overwrite or append) as new, open(new, "wb") as out:
+
+    def index(file: Path) -> None:
+        add_index(Shard, file, Indexing(earlier=stored_checksums(old) if append else None))
+
+    with (
+        new_data_file(path, _NAME, lambda: metadata, overwrite or append, contents.is_indexed, index) as new,
+        open(new, "wb") as out,
+    ):
         if append and old.exists():
             metadata = _merged(Metadata.beside(LocalFile(old)), metadata, old)
             first, gaps = _copy_valid_pairs(old, out)

@@ -1,6 +1,7 @@
 """The base of every Data layer, and the subsets that any of them can give."""
 
 import copy
+import dataclasses
 import operator
 import zlib
 from abc import abstractmethod
@@ -194,6 +195,11 @@ class Subset(DerivedSource):
     def __len__(self) -> int:
         return len(self._indices)
 
+    def __reader__(self) -> Reader:
+        if (preload := reader_of(self.parent).preload) is None:
+            return super().__reader__()
+        return dataclasses.replace(super().__reader__(), preload=lambda indices: preload(self._in_parent(indices)))
+
     def key(self, index: int) -> str:
         return self.parent.key(int(self._indices[index]))
 
@@ -207,7 +213,10 @@ class Subset(DerivedSource):
         return self.parent.labels()[self._indices]
 
     def _read(self, indices: np.ndarray) -> Rows:
-        return reader_of(self.parent).read(self._indices[indices].astype(np.int64))
+        return reader_of(self.parent).read(self._in_parent(indices))
+
+    def _in_parent(self, indices: np.ndarray) -> np.ndarray:
+        return self._indices[indices].astype(np.int64)
 
 
 def class_names(classes: Any) -> list[str] | None:

@@ -20,6 +20,7 @@ from flowlayers.errors import DataError
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
+INDEX_NAME = "flowlayers.index"
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _PIECE = 1 << 16
 _HEAD = 1 << 17  # covers both meta pages of an LMDB, which change with every commit
@@ -53,10 +54,6 @@ class File(ABC):
         out = np.empty(max(min(length, self.size - offset), 0), np.uint8)
         self.read_into(out, np.zeros(1, np.int64), np.array([offset]), np.array([len(out)]))
         return out.tobytes()
-
-    @abstractmethod
-    def preload(self, offset: int, length: int, most: int) -> None:
-        """Loads a byte range in one request, since reads within it will follow. At most `most` are in use at once."""
 
     @abstractmethod
     def read_beside(self, name: str) -> bytes | None:
@@ -111,7 +108,8 @@ class LocalFile(File):
         if failed >= 0:
             raise DataError(f"cannot read {self.name}: the disk gave an error at byte {failed}")
 
-    def preload(self, offset: int, length: int, most: int) -> None:
+    def preload(self, offset: int, length: int) -> None:
+        """Has the system load a byte range in one request, since reads within it will follow."""
         if hasattr(os, "posix_fadvise"):
             with self.open() as file:
                 os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
@@ -142,7 +140,12 @@ def expand(paths: Paths) -> list[str]:
     found = [path for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
     if not found:
         raise DataError("no path was given")
-    return found
+    return without_indexes(found)
+
+
+def without_indexes(paths: list[str]) -> list[str]:
+    """Leaves out the stored indexes that a pattern such as `shards/*` matches beside the data."""
+    return [path for path in paths if not path.endswith(INDEX_NAME)] or paths
 
 
 def _expand(pattern: str) -> list[str]:

@@ -10,7 +10,7 @@ import pickle
 import tarfile
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,13 @@ import numpy as np
 
 from flowlayers.checks import one_of, whole
 from flowlayers.data.index import FIELD, IndexBuilder
-from flowlayers.data.indexed import IndexedSource, Metadata
+from flowlayers.data.indexed import IndexedSource, Metadata, add_index
+from flowlayers.data.indexing import Indexing, replace_with_index
+from flowlayers.data.locations import Location
 from flowlayers.data.names import compressed_among, is_hidden, is_image_name
 from flowlayers.data.source import NO_LABEL, Source
 from flowlayers.data.storage import File, PathLike, Paths
+from flowlayers.data.stored_index import find_entries
 from flowlayers.data.tar_classes import FolderCounts, FolderLabels, Levels, folder_warnings, has_classes
 from flowlayers.data.tar_members import Span, TarListing, list_tar
 from flowlayers.data.tar_samples import (
@@ -39,6 +42,7 @@ from flowlayers.files import flush, refuse_existing
 from flowlayers.stream.interfaces import Reader, reader_of
 from flowlayers.stream.rows import Rows
 
+_KEY_ENDS = ("auto", "first_dot", "last_dot")
 _log = logging.getLogger("flowlayers")
 
 
@@ -60,9 +64,14 @@ class Tar(IndexedSource):
     """Whether it reads compressed archives too."""
 
     def __init__(self, path: Paths, *, key_ends: str = "auto", **options: Any) -> None:
-        one_of("key_ends", key_ends, ("auto", "first_dot", "last_dot"))
+        one_of("key_ends", key_ends, _KEY_ENDS)
         self._key_ends, self._kind = key_ends, f"tar {key_ends}"
         super().__init__(path, **options)
+
+    def _open(self, metadata: Metadata, key_filter: Callable[[bytes], bool] | None) -> None:
+        super()._open(metadata, key_filter)
+        if self._indexing is not None:
+            return
         levels, stated = self._index.notes["folders"], self.classes
         self._folder_labels = FolderLabels.of(levels, stated, repr(self))
         if self._folder_labels is not None:
@@ -97,7 +106,8 @@ class Tar(IndexedSource):
         return sorted(range(len(self)), key=lambda index: [*paths[index][:-1], f"{paths[index][-1]}."])
 
     def _names(self, indices: np.ndarray) -> Iterator[str]:
-        return (os.fsdecode(self._index.key(entry)) for entry in self._entries(indices).tolist())
+        self._index.load(entries := self._entries(indices))
+        return (os.fsdecode(self._index.key(entry)) for entry in entries.tolist())
 
     def _data_files(self, path: str) -> list[str]:
         if not os.path.isdir(path):
@@ -117,7 +127,20 @@ class Tar(IndexedSource):
 
     def _stored_metadata(self) -> list[Metadata]:
         stored = self._index.notes.get("about", [])
-        return [Metadata.from_bytes(text, self._files[number].name) for number, text in stored]
+        return [Metadata.from_bytes(text, self._locations[number].name) for number, text in stored]
+
+    def _joined_notes(self, notes: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+        if super()._joined_notes(notes) is None:
+            return None
+        counts, about = FolderCounts(), dict[str, int]()
+        for number, each in enumerate(notes):
+            counts.merge(each["folders"])
+            for text in each["about"]:
+                about.setdefault(text, number)
+        levels = counts.levels()
+        if {each["is_tree"] for each in notes} != {levels is not None and self._is_tree_of_images(levels)}:
+            return None
+        return {"folders": levels or [], "about": [[number, text] for text, number in about.items()]}
 
     def _list(self, file: File) -> list[TarListing]:
         return list_tar(file)
@@ -132,19 +155,27 @@ class Tar(IndexedSource):
         with tempfile.TemporaryFile() as waiting:
             count = 0
             for number, file in enumerate(self._files):
+                notes = _FileNotes(self._key_ends)
                 for listing in self._list(file):
                     key_ends = self._key_ends
                     if metadata := listing.members.pop(METADATA_MEMBER, None):
-                        self._keep_metadata(builder, number, metadata, listing)
+                        notes.about += self._keep_metadata(builder, number, metadata, listing)
                         key_ends = "first_dot" if key_ends == "auto" else key_ends  # our own keys have no dots
                     if not listing.members and not listing.faults and len(self._files) > 1:
                         listing.warnings.append("holds no samples")
-                    folder_counts.add(_samples(listing, split_names(listing.members, key_ends, known)))
+                    split = split_names(listing.members, key_ends, known)
+                    folder_counts.add(_samples(listing, split))
+                    if self._indexing is not None:
+                        notes.add(listing, split, metadata is not None)
                     pickle.dump((number, key_ends, listing), waiting)
                     count += 1
+                if self._indexing is not None:
+                    builder.notes.setdefault("files", []).append(notes.to_json())
             levels = folder_counts.levels()
             builder.notes["folders"] = levels or []
             is_tree = levels is not None and self._is_tree_of_images(levels)
+            for each in builder.notes.get("files", []):
+                each["is_tree"] = is_tree
             fields: dict[tuple[str, str], int] = {}
             waiting.seek(0)
             for _ in range(count):
@@ -158,12 +189,14 @@ class Tar(IndexedSource):
                 builder.notes["warnings"] += [[number, text] for text in listing.warnings]
         builder.notes["fields"] = list(fields)
 
-    def _keep_metadata(self, builder: IndexBuilder, number: int, span: Span, listing: TarListing) -> None:
+    def _keep_metadata(self, builder: IndexBuilder, number: int, span: Span, listing: TarListing) -> list[str]:
+        """Notes the text of a metadata member, and returns it in a list, which is empty if the member is damaged."""
         if any(fault.corrupt_member == METADATA_MEMBER for fault in listing.faults):
-            return
+            return []
         text = self._files[number].read(span[0], min(span[1], self._limit)).decode(errors="replace")
         if text not in (known for _, known in builder.notes.setdefault("about", [])):
             builder.notes["about"].append([number, text])
+        return [text]
 
     def _read(self, indices: np.ndarray) -> Rows:
         rows = super()._read(indices)
@@ -182,6 +215,27 @@ class Tar(IndexedSource):
             except DataError as error:
                 records.append(str(error))
         return Rows.from_records(records)
+
+
+class _FileNotes:
+    """What a stored index keeps of one tar, so that it can be opened with any choice of the others."""
+
+    def __init__(self, key_ends: str) -> None:
+        self.about: list[str] = []
+        self._key_ends, self._counts = key_ends, FolderCounts()
+        self._rules = set(_KEY_ENDS)
+        """The values of `key_ends` that give the same samples."""
+
+    def add(self, listing: TarListing, split: Mapping[str, tuple[str, str]], is_ours: bool) -> None:
+        self._counts.add(_samples(listing, split))
+        same = {rule for rule in ("first_dot", "last_dot") if split_names(listing.members, rule) == split}
+        if len(same) == 2 or (is_ours and "first_dot" in same):
+            same.add("auto")
+        self._rules &= same | {self._key_ends}
+
+    def to_json(self) -> dict[str, Any]:
+        kinds = [f"tar {rule}" for rule in sorted(self._rules)]
+        return {"kinds": kinds, "about": self.about, "folders": self._counts.to_json()}
 
 
 def in_packing_order(source: Source) -> Source:
@@ -273,14 +327,21 @@ def write_tar(
             _write_archive(scratch / f"{number}", metadata, itertools.chain([first], itertools.islice(samples, limit)))
             for number, first in enumerate(samples)
         ]
-        ready = scratch / "0"
-        if shard_size is not None:
-            ready = scratch / "ready"
-            ready.mkdir()
-            for number in range(len(counts)):
-                os.rename(scratch / f"{number}", ready / f"{number:06d}.tar")
+        ready = scratch / "ready"
+        ready.mkdir()
+        names = [target.name] if shard_size is None else [f"{number:06d}.tar" for number in range(len(counts))]
+        for number, name in enumerate(names):
+            os.rename(scratch / f"{number}", ready / name)
+        was_indexed = shard_size is None and any(find_entries([Location(str(target))]))
+        if is_indexed := contents.is_indexed or was_indexed:
+            add_index(Tar, [ready / name for name in names], Indexing(is_folder=shard_size is not None))
         refuse_existing(target, overwrite)
-        os.replace(ready, target)
+        if shard_size is not None:
+            os.replace(ready, target)
+        elif is_indexed:
+            replace_with_index(ready / target.name, target)
+        else:
+            os.replace(ready / target.name, target)
         flush(target.absolute().parent)
     return sum(counts)
 

@@ -4,6 +4,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from flowlayers.data.names import are_mostly_classes, label_of_folder, split_parts
 from flowlayers.data.tar_samples import is_label_name
@@ -31,6 +32,18 @@ class FolderCounts:
                 return
             is_image = len(endings) == 1 and next(iter(endings)).lower() in SUFFIXES
             (self._images if is_image else self._others)[posixpath.dirname(key)] += 1
+
+    def to_json(self) -> list[Any]:
+        """Returns the counts as JSON values. Where no sample is one image, the others are only counted in all."""
+        if self._has_labels:
+            return [True, {}, {}]
+        return [False, dict(self._images), dict(self._others) if self._images else {"/": self._others.total()}]
+
+    def merge(self, counts: Sequence[Any]) -> None:
+        """Adds the counts that `to_json` gave."""
+        self._has_labels |= counts[0]
+        self._images.update(counts[1])
+        self._others.update(counts[2])
 
     def levels(self) -> Levels | None:
         """Returns the folder names at each depth, or None unless most samples are single images.

@@ -42,6 +42,9 @@ class Archive(Tar):
         self._zip_listings: dict[str, TarListing] = {}
         super().__init__(path, **options)
 
+    def _use_stored_index(self) -> bool:
+        return False
+
     def _readable(self, file: File) -> File:
         kind = compression_of(file.read(0, tarfile.BLOCKSIZE))
         if kind is None:

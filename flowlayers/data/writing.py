@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from flowlayers.data.indexed import METADATA_NAME, Metadata
 from flowlayers.data.source import Source
-from flowlayers.data.storage import PathLike
+from flowlayers.data.storage import INDEX_NAME, PathLike
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
 from flowlayers.wire.images import from_pillow, in_plain_colors, reversed_colors
@@ -28,6 +28,8 @@ class Contents:
     classes: Sequence[str] | None = None
     rgb: bool = False
     """Whether raw colour images are known to be RGB."""
+    is_indexed: bool = False
+    """Whether to store an index beside the data. Data that replaces indexed data gets one in any case."""
 
     @classmethod
     def of(cls, records: "Writable") -> "Contents":
@@ -87,11 +89,19 @@ def staging(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_data_file(path: PathLike, name: str, metadata: Callable[[], Metadata], overwrite: bool) -> Iterator[Path]:
+def new_data_file(
+    path: PathLike,
+    name: str,
+    metadata: Callable[[], Metadata],
+    overwrite: bool,
+    is_indexed: bool,
+    index: Callable[[Path], object],
+) -> Iterator[Path]:
     """Yields a path to write to. If the block succeeds, that file becomes `path/name` in one step.
 
     Until then it has another name, so what a killed writer leaves behind cannot be opened as data. Two writers cannot
-    work on one existing folder at once.
+    work on one existing folder at once. `index` stores a file's index, and is called if the file `is_indexed` or
+    replaces one that was.
     """
     folder = Path(path).expanduser().resolve()
     if folder.exists() and not folder.is_dir():
@@ -105,9 +115,14 @@ def new_data_file(path: PathLike, name: str, metadata: Callable[[], Metadata], o
         flush(ready / METADATA_NAME)
         flush(scratch / "unfinished")
         os.rename(scratch / "unfinished", ready / name)
+        if is_indexed := is_indexed or (folder / INDEX_NAME).exists():
+            index(ready / name)
         if folder.exists():
             refuse_existing(folder / name, overwrite)
+            (folder / INDEX_NAME).unlink(missing_ok=True)
             os.replace(ready / name, folder / name)
+            if is_indexed:
+                os.replace(ready / INDEX_NAME, folder / INDEX_NAME)
             os.replace(ready / METADATA_NAME, folder / METADATA_NAME)
         else:
             os.rename(ready, folder)

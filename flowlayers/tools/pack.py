@@ -54,7 +54,7 @@ def pack(
     overwrite: bool = False,
     progress: Callable[[int], object] = lambda records: None,
 ) -> Packed:
-    """Writes each record of `source` once, in its `shuffle` order and within its `max_bad_records`.
+    """Writes each record of `source` once, in its `shuffle` order and within its `max_bad_records`, and an index.
 
     format: by default "tar" for a path that ends in .tar or with a `shard_size`, "shard" to append, or else "lmdb".
     resize: the shorter side, or (height, width). Shrinking is antialiased.
@@ -96,7 +96,8 @@ def pack(
                 progress(len(batch.records))
 
         first = first_record(source).get("image")
-        contents = Contents(named_records(), source.classes, source.color_order is not None or isinstance(first, bytes))
+        is_rgb = source.color_order is not None or isinstance(first, bytes)
+        contents = Contents(named_records(), source.classes, is_rgb, is_indexed=True)
         order = "bgr" if color == "bgr" else None
         if order and not contents.rgb:
             raise SettingError(f"{source!r}: BGR was asked for, but its own colour order is not known; state that")

@@ -40,7 +40,7 @@ def test_a_block_shuffle_asks_a_server_for_whole_blocks(tmp_path):
         source = fl.data.Shard(f"{server.url}/shard.dat", shuffle="block", block_size=50, block_window=2, readers=1)
         server.requests = 0
         assert np.array_equal(np.sort(gather(source, "label")), np.sort(digits(200).labels()))
-        assert server.requests == 4
+        assert server.requests == 1 + 4  # The first batch does not wait for its blocks.
 
 
 def test_a_failing_server_is_an_error_and_not_a_bad_record(tmp_path):
