@@ -18,7 +18,8 @@ from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.pipeline import Pipeline, Prefetch
-from flowlayers.stream.position import identify, read_position
+from flowlayers.stream.position import Cursor, identify, read_position
+from flowlayers.stream.sequential import SequentialPipeline
 from flowlayers.stream.statistics import Trace
 from flowlayers.threads import cpus_per_rank
 
@@ -50,6 +51,10 @@ class Stream:
     def __len__(self) -> int:
         return self.steps_per_epoch
 
+    def __bool__(self) -> bool:
+        """A stream has batches, also if it cannot count them."""
+        return True
+
     @property
     def batch_size(self) -> int:
         """Records in a batch, over all ranks."""
@@ -67,8 +72,8 @@ class Stream:
 
     def epoch(self, number: int, *, workers: int | None = None) -> Batches:
         """Returns the batches of one epoch, for a plain `for` loop."""
-        first = whole("the epoch", number, 0) * self.steps_per_epoch
-        pipeline = self._pipeline(first, first + self.steps_per_epoch, workers, time.perf_counter, None)
+        first = Cursor(whole("the epoch", number, 0))
+        pipeline = self._pipeline(first, first.epoch + 1, workers, time.perf_counter, None)
         return Batches(pipeline, lambda: self._identity)
 
     def run(
@@ -128,6 +133,8 @@ class Stream:
 
     @cached_property
     def _order(self) -> Order:
+        if reader_of(self.source).sequential and (size := self.source.settings.epoch_size):
+            return Order(size, self.source.settings)
         if len(self.source) == 0:
             raise DataError(f"{self.source!r} holds no records")
         return Order(len(self.source), self.source.settings, reader_of(self.source).groups())
@@ -141,14 +148,23 @@ class Stream:
     def _identity(self) -> dict[str, Any]:
         return identify(self.source, self.parsers)
 
-    def _span(self, epochs: int | None, start: Position | None) -> tuple[int, int | None]:
-        first = 0 if start is None else read_position(start, self.steps_per_epoch, self._identity)
-        return first, None if epochs is None else whole("epochs", epochs, 0) * self.steps_per_epoch
+    @property
+    def _known_steps(self) -> int | None:
+        """The batches in an epoch, unless only reading a sequential source to its end tells."""
+        is_open_ended = reader_of(self.source).sequential and not self.source.settings.epoch_size
+        return None if is_open_ended else self.steps_per_epoch
+
+    def _span(self, epochs: int | None, start: Position | None) -> tuple[Cursor, int | None]:
+        first = Cursor(0) if start is None else read_position(start, self._known_steps, self._identity)
+        return first, None if epochs is None else whole("epochs", epochs, 0)
 
     def _pipeline(
-        self, first: int, stop: int | None, workers: int | None, clock: Callable[[], float], path: TracePath | None
+        self, first: Cursor, epochs: int | None, workers: int | None, clock: Callable[[], float], path: TracePath | None
     ) -> Pipeline:
         workers = cpus_per_rank() if workers is None else whole("workers", workers, 1)
-        order, prefetch = self._order, self.prefetch or Prefetch()
+        source, parsers, prefetch = self.source, self.parsers, self.prefetch or Prefetch()
+        order = None if self._known_steps is None else self._order
         trace = None if path is None else Trace(path, clock())
-        return Pipeline(self.source, self.parsers, prefetch, order, self._buffers, first, stop, workers, clock, trace)
+        if order is None or reader_of(source).sequential:
+            return SequentialPipeline(source, parsers, prefetch, self._buffers, first, epochs, workers, clock, trace)
+        return Pipeline(source, parsers, prefetch, order, self._buffers, first, epochs, workers, clock, trace)
