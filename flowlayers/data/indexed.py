@@ -211,7 +211,7 @@ class IndexedSource(BulkSource):
 
     def labels(self) -> np.ndarray:
         """Returns every label. That takes a pass over the data, so those of a large source are cached."""
-        is_large = self._decoder is None and self._kept is None and len(self) >= _MANY_RECORDS
+        is_large = len(self) >= _MANY_RECORDS and self._decoder is None and self._kept is None
         is_stored = isinstance(self._index, StoredIndex)
         is_known = is_stored or all(file.is_versioned for file in self._files)
         if self._labels is None and is_large and self._caches and is_known:

@@ -93,6 +93,11 @@ def _matches(server: Server, url: str, retries: int) -> list[str]:
     raise DataError(f"nothing matches {name}")
 
 
+def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str, Any] | None) -> list[File]:
+    """Returns the files that `paths` names, local or remote."""
+    return open_all(locate(paths, readahead, retries, options))
+
+
 def open_all(locations: Sequence[Location]) -> list[File]:
     """Opens files, and those on servers side by side."""
     return for_each(Location.open, locations, any(location.server for location in locations))

@@ -8,8 +8,10 @@ evict those of other data that nobody has read since it was opened.
 import contextlib
 import fcntl
 import functools
+import itertools
 import logging
 import os
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable
@@ -18,6 +20,7 @@ from pathlib import Path
 from flowlayers.cache import cache_path
 from flowlayers.data.storage import File
 from flowlayers.stream.position import digest
+from flowlayers.stream.worker import check_stopped
 
 PIECE = 1 << 18
 _SUM_BYTES = 4
@@ -39,26 +42,53 @@ class RangeCache:
         self._versions: dict[str, str] = {}
         self._evictable: list[Path] | None = None
         self._is_full = False
+        self._claims: dict[Path, threading.Event] = {}
+        """The pieces that a thread is loading or fetching, each with the event that ends the wait for it."""
 
     def read(self, file: File, start: int, stop: int, fetch: Callable[[int, int], bytes]) -> bytes:
-        """Returns a range of `file`. `fetch(start, stop)` is called at most once, for the part that is not kept."""
-        first, folder, version = start // PIECE, self._folder / digest(file.address), digest(file.stamp)
+        """Returns a range of `file`, and calls `fetch(start, stop)` for each stretch of it that is not kept."""
+        folder, version = self._folder / digest(file.address), digest(file.stamp)
         self._forget_other_versions(folder, version)
-        paths = [folder / f"{version}-{number}" for number in range(first, (stop - 1) // PIECE + 1)]
-        pieces = [_load(path) for path in paths]
-        if missing := [number for number, piece in enumerate(pieces) if not piece]:
-            low, high = (first + missing[0]) * PIECE, min((first + missing[-1] + 1) * PIECE, file.size)
-            if self._is_full:
-                before = b"".join(pieces[: missing[0]])[start - first * PIECE :]
-                after = b"".join(pieces[missing[-1] + 1 :])[: max(stop - high, 0)]
-                return before + fetch(max(low, start), min(high, stop)) + after
-            data = fetch(low, high)
-            for number in missing:
-                at = (number - missing[0]) * PIECE
-                pieces[number] = data[at : at + PIECE]
-                if not self._is_full:
+        paths = {number: folder / f"{version}-{number}" for number in range(start // PIECE, (stop - 1) // PIECE + 1)}
+        pieces = self._whole_pieces(paths, lambda first, last: fetch(first * PIECE, min((last + 1) * PIECE, file.size)))
+        parts: list[bytes | memoryview] = []
+        for is_kept, run in itertools.groupby(paths, pieces.__contains__):
+            numbers = list(run)
+            if is_kept:
+                parts += [memoryview(pieces[n])[max(start - n * PIECE, 0) : stop - n * PIECE] for n in numbers]
+            else:
+                parts.append(fetch(max(numbers[0] * PIECE, start), min((numbers[-1] + 1) * PIECE, stop)))
+        return b"".join(parts)
+
+    def _whole_pieces(self, paths: dict[int, Path], fetch: Callable[[int, int], bytes]) -> dict[int, bytes]:
+        """Returns the pieces that are kept. While there is room, the others are fetched whole, each by one thread."""
+        done, pieces = threading.Event(), dict[int, bytes]()
+        claims = {n: done if self._is_full else self._claims.setdefault(path, done) for n, path in paths.items()}
+        own = [number for number, claim in claims.items() if claim is done]
+        try:
+            pieces = {number: piece for number in own if (piece := _load(paths[number]))}
+            missing = [number for number in own if number not in pieces]
+            if missing and not self._is_full:
+                self._change(functools.partial(self._make_room, PIECE + _SUM_BYTES))
+            for _, run in itertools.groupby(enumerate(missing), lambda pair: pair[1] - pair[0]):
+                if self._is_full:
+                    break
+                numbers = [number for _, number in run]
+                data = fetch(numbers[0], numbers[-1])
+                for number, at in zip(numbers, range(0, len(data), PIECE), strict=True):
+                    pieces[number] = data[at : at + PIECE]
                     self._change(functools.partial(self._store, paths[number], pieces[number]))
-        return b"".join(pieces)[start - first * PIECE : stop - first * PIECE]
+        finally:
+            for number in own:
+                if self._claims.get(paths[number]) is done:
+                    del self._claims[paths[number]]
+            done.set()
+        for number in claims.keys() - own:
+            while not claims[number].wait(0.05):
+                check_stopped()
+            if piece := _load(paths[number]):
+                pieces[number] = piece
+        return pieces
 
     def _forget_other_versions(self, folder: Path, version: str) -> None:
         if self._versions.get(folder.name) != version:
@@ -69,19 +99,23 @@ class RangeCache:
     def _store(self, path: Path, data: bytes, total: int) -> int:
         """Stores a piece if there is room, and returns the cache's new size."""
         contents = data + zlib.crc32(data).to_bytes(_SUM_BYTES, "little")
-        total -= _remove(path)  # It was damaged, or another reader has just stored it.
-        if total + len(contents) > self._limit and self._evictable is None:
-            total, self._evictable = self._survey()
-        while total + len(contents) > self._limit and self._evictable:
-            with contextlib.suppress(FileNotFoundError):
-                if (oldest := self._evictable.pop()).stat().st_mtime < self._opened:
-                    total -= _remove(oldest)
+        total = self._make_room(len(contents), total - _remove(path))  # One may be damaged, or another process's.
         if total + len(contents) > self._limit:
-            self._is_full = True
             return total
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(contents)  # Whoever reads it half written finds the wrong checksum.
         return total + len(contents)
+
+    def _make_room(self, size: int, total: int) -> int:
+        """Evicts other sources' pieces until `size` bytes fit or the cache proves full, and returns its new size."""
+        if total + size > self._limit and self._evictable is None:
+            total, self._evictable = self._survey()
+        while total + size > self._limit and self._evictable:
+            with contextlib.suppress(FileNotFoundError):
+                if (oldest := self._evictable.pop()).stat().st_mtime < self._opened:
+                    total -= _remove(oldest)
+        self._is_full |= total + size > self._limit
+        return total
 
     def _survey(self) -> tuple[int, list[Path]]:
         """Returns the size of all pieces, and those of other sources with the least recently read last."""
@@ -102,9 +136,9 @@ class RangeCache:
                 finally:
                     fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not unlock it if a child has been forked.
         except OSError as error:
-            if not self._is_full:
+            was_full, self._is_full = self._is_full, True
+            if not was_full:
                 _log.warning("cannot write to the cache (%s), so no more is kept; set FLOWLAYERS_CACHE", error)
-            self._is_full = True
 
 
 def _load(path: Path) -> bytes:

@@ -193,14 +193,14 @@ def _changed(name: str) -> DataError:
     return DataError(f"{name} has changed or been replaced since it was opened; open it again")
 
 
-def streamed(server: Server, path: str, name: str, retries: int) -> Generator[bytes]:
-    """Yields a file piece by piece from one request, for a server that sends no ranges.
+def streamed(server: Server, path: str, name: str, retries: int, offset: int) -> Generator[bytes]:
+    """Yields a file from `offset` on, piece by piece from one request, for a server that sends no ranges.
 
     If the request fails, the file is asked for again, and the bytes that came before are passed over.
     """
     pieces: Generator[Reply] | None = None
     first: Reply | None = None
-    given = received = 0
+    given, received = offset, 0
 
     def next_piece() -> bytes:
         nonlocal pieces, first, received

@@ -88,6 +88,8 @@ class Server:
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.keeps_copies = url.startswith(("simplecache::", "filecache::"))
         """Whether fsspec reads a whole local copy, which does not change with the original."""
+        self.has_ranges = True
+        """False once a file has been found that it sends only whole."""
         self._opened = PerProcess(self._open, url, options)
         self.path: str = self._opened.get()[1]
         """The URL as the file system names it."""

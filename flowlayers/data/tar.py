@@ -1,7 +1,6 @@
 """WebDataset shards: plain tar files, in which members with the same key are one sample."""
 
 import dataclasses
-import functools
 import io
 import itertools
 import logging
@@ -32,15 +31,17 @@ from flowlayers.data.tar_samples import (
     METADATA_MEMBER,
     decode_member,
     encode_members,
-    field_names,
+    member_kinds,
     split_names,
 )
+from flowlayers.data.tar_stream import TarStream
 from flowlayers.data.values import PackedBytes
 from flowlayers.data.writing import Contents, Writable, staging
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
-from flowlayers.stream.interfaces import Reader, reader_of
-from flowlayers.stream.rows import Rows
+from flowlayers.stream.interfaces import Reader, Sequential, reader_of
+from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.settings import Settings
 
 _KEY_ENDS = ("auto", "first_dot", "last_dot")
 _log = logging.getLogger("flowlayers")
@@ -56,6 +57,8 @@ class Tar(IndexedSource):
     path: a file, a folder of .tar files, a URL, a glob or brace pattern such as `train-{000..146}.tar`, or a list.
     key_ends: where a member's key ends if its name has several dots: "first_dot", "last_dot", or "auto" to tell by
         the other names.
+    index: with False, the files are streamed from start to end, and may be compressed. Reading starts at once, but the
+        source has no length and no record numbers.
 
     The other keyword arguments are those of `IndexedSource` and `Settings`; docs/data.md lists them.
     """
@@ -63,12 +66,49 @@ class Tar(IndexedSource):
     _unpacks = False
     """Whether it reads compressed archives too."""
 
-    def __init__(self, path: Paths, *, key_ends: str = "auto", **options: Any) -> None:
+    _stream: TarStream | None = None
+    """Set if the source has no index."""
+
+    def __init__(self, path: Paths, *, key_ends: str = "auto", index: bool = True, **options: Any) -> None:
         one_of("key_ends", key_ends, _KEY_ENDS)
-        self._key_ends, self._kind = key_ends, f"tar {key_ends}"
+        one_of("index", index, (True, False))
+        self._key_ends, self._kind, self._has_index = key_ends, f"tar {key_ends}", index
         super().__init__(path, **options)
 
+    def __len__(self) -> int:
+        self._require_index()
+        return super().__len__()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Record]:
+        return super().__iter__() if self._stream is None else self._stream.records()
+
+    def key(self, index: int) -> str:
+        self._require_index()
+        return super().key(index)
+
+    def describe(self, index: int) -> str:
+        return super().describe(index) if self._stream is None else self._stream.describe(index)
+
+    def fingerprint(self) -> str:
+        return super().fingerprint() if self._stream is None else self._stream.fingerprint()
+
+    def _require_index(self) -> None:
+        if self._stream is not None:
+            raise _NoIndexError(
+                f"{self!r} is read with index=False, so it has no length and no record numbers; give epoch_size= for"
+                " a known number of steps, or leave index=False out"
+            )
+
     def _open(self, metadata: Metadata, key_filter: Callable[[bytes], bool] | None) -> None:
+        self._folder_labels: FolderLabels | None = None
+        if not self._has_index:
+            _refuse_random_access(self.settings)
+            self._stream = TarStream(self._locations, self._key_ends, key_filter, self._limit, metadata)
+            self.classes, self.color_order = self._stream.metadata.classes, self._stream.metadata.color_order
+            return
         super()._open(metadata, key_filter)
         if self._indexing is not None:
             return
@@ -80,6 +120,10 @@ class Tar(IndexedSource):
             _log.warning("%r %s", self, text)
 
     def __reader__(self) -> Reader:
+        if (stream := self._stream) is not None:
+            _refuse_random_access(self.settings)
+            sequential = Sequential(len(self._locations), stream.scan, stream.decode)
+            return dataclasses.replace(super().__reader__(), preload=None, sequential=sequential)
         order = None if self._folder_labels is None else self._packing_order
         return dataclasses.replace(super().__reader__(), packing_order=order)
 
@@ -114,10 +158,11 @@ class Tar(IndexedSource):
             return [path]
         names = [name for name in os.listdir(path) if not is_hidden(name)]
         chosen, packed = [name for name in names if name.lower().endswith(".tar")], compressed_among(names)
-        if self._unpacks:
+        if self._unpacks or not self._has_index:
             chosen += packed
         elif packed:
-            text = f"{len(packed)} compressed archives such as {packed[0]}; unzip them, or use `flowlayers pack`"
+            fixes = "unzip them, or use `flowlayers pack`, or stream them with index=False"
+            text = f"{len(packed)} compressed archives such as {packed[0]}; {fixes}"
             if not chosen:
                 raise DataError(f"{path} holds no .tar files, but {text}")
             _log.warning("%s: passed over %s", path, text)
@@ -182,7 +227,7 @@ class Tar(IndexedSource):
                 number, key_ends, listing = pickle.load(waiting)
                 records = _image_samples(listing) if is_tree else _whole_samples(listing, key_ends, known)
                 for key, sample in records:
-                    ids = [fields.setdefault(kind, len(fields)) for kind in _kinds(tuple(sample))]
+                    ids = [fields.setdefault(kind, len(fields)) for kind in member_kinds(tuple(sample))]
                     spans = [(number, *span, field) for span, field in zip(sample.values(), ids, strict=True)]
                     builder.add(os.fsencode(key), spans)
                 builder.notes["damage"] += [[number, fault.text] for fault in listing.faults if fault.is_certain]
@@ -199,6 +244,7 @@ class Tar(IndexedSource):
         return [text]
 
     def _read(self, indices: np.ndarray) -> Rows:
+        self._require_index()
         rows = super()._read(indices)
         if self._folder_labels is not None:
             rows.fields["label"] = list(map(self._folder_labels, self._names(indices)))
@@ -215,6 +261,16 @@ class Tar(IndexedSource):
             except DataError as error:
                 records.append(str(error))
         return Rows.from_records(records)
+
+
+class _NoIndexError(SettingError, TypeError):
+    """It is also a `TypeError`, by which `list` and PyTorch know an iterable that has no length."""
+
+
+def _refuse_random_access(settings: Settings) -> None:
+    if settings.balanced or settings.random_skip:
+        name = "balanced" if settings.balanced else "random_skip"
+        raise SettingError(f"{name}= chooses records by their numbers, so it cannot go with index=False")
 
 
 class _FileNotes:
@@ -242,12 +298,6 @@ def in_packing_order(source: Source) -> Source:
     """Returns `source` in the order in which to pack it, which differs only for an archive of class folders."""
     order = reader_of(source).packing_order
     return source if order is None else source.subset(order())
-
-
-@functools.lru_cache(maxsize=64)
-def _kinds(endings: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Returns the field and the suffix of each member of a sample."""
-    return list(zip(field_names(list(endings)), (e.rpartition(".")[2].lower() for e in endings), strict=True))
 
 
 def _samples(listing: TarListing, split: Mapping[str, tuple[str, str]]) -> dict[str, dict[str, Span]]:

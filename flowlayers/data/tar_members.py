@@ -93,7 +93,8 @@ def list_tar(file: File) -> list[TarListing]:
         head = opened.read(_BLOCK)
         if not is_header(head) and compression_of(head):
             raise DataError(
-                f"{file.name} is compressed, so it cannot be read in any order; unzip it, or use `flowlayers pack`"
+                f"{file.name} is compressed, so it cannot be read in any order; unzip it, or use `flowlayers pack`,"
+                " or stream it with index=False"
             )
         scan = _TarScanner(file, opened)
         if not starts_as_tar(head) and scan.next_header(0, _RECORD) is None:

@@ -1,5 +1,6 @@
 """Converts between the members of a WebDataset tar and samples with named fields."""
 
+import functools
 import io
 import itertools
 import json
@@ -164,6 +165,12 @@ def field_names(endings: list[str]) -> list[str]:
     counts = Counter(names)
     names = [name if counts[name] == 1 else ending for name, ending in zip(names, endings, strict=True)]
     return names if len(set(names)) == len(names) else endings
+
+
+@functools.lru_cache(maxsize=64)
+def member_kinds(endings: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Returns the field and the suffix of each member of a sample."""
+    return list(zip(field_names(list(endings)), (e.rpartition(".")[2].lower() for e in endings), strict=True))
 
 
 def decode_member(suffix: str, data: bytes) -> Any:

@@ -28,7 +28,7 @@ class _Consumer:
     def __init__(self, pipeline: Pipeline, identity: Callable[[], Mapping[str, Any]]) -> None:
         self.pipeline, self.identity = pipeline, identity
         self.process = os.getpid()
-        self.next_number = pipeline.first
+        self.cursor = pipeline.start
         self.arrived: deque[PendingBatch] = deque()
         self.bad_records: dict[object, str] = {}
         self.has_ended = False
@@ -39,7 +39,7 @@ class _Consumer:
             self._skip(message, message)
 
     def position(self) -> dict[str, Any]:
-        return write_position(self.next_number, self.pipeline.order.steps, self.identity())
+        return write_position(self.cursor, self.identity())
 
     def refuse_fork(self) -> None:
         """Raises in a forked child, which has none of the run's threads and so would wait for ever."""
@@ -62,13 +62,15 @@ class _Consumer:
         """Returns the next batch that has arrived, or None. If the batch failed, this raises its error."""
         while self.arrived:
             pending = self.arrived.popleft()
+            for message in self.pipeline.damage_before(pending):
+                self._skip(message, message)
             for index, message in pending.skipped.items():
                 self._skip(index, message)
             if isinstance(pending.error, StopIteration | StopAsyncIteration):  # it would look like the end of the data
                 raise RuntimeError(f"a stage raised {pending.error!r}") from pending.error
             if pending.error is not None:
                 raise pending.error
-            self.next_number += 1
+            self.cursor = self.pipeline.after(pending)
             batch, pending.batch = pending.batch, None
             assert batch is not None
             if len(batch.records) or self.pipeline.order.settings.world_size > 1:
@@ -154,8 +156,8 @@ class Batches(_Run):
         return batch
 
     def __length_hint__(self) -> int:
-        stop = self._consumer.pipeline.stop
-        return NotImplemented if stop is None else max(stop - self._consumer.next_number, 0)
+        remaining = self._consumer.pipeline.remaining(self._consumer.cursor)
+        return NotImplemented if remaining is None else remaining
 
     def close(self) -> None:
         """Stops every stage and ends its threads. The position and the statistics stay readable."""

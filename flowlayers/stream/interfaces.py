@@ -4,10 +4,12 @@ Every plain member of a source or a parser is public API. So each implements one
 paths do, which returns an internal object: a `Reader` or a `Transform`.
 """
 
+import contextlib
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import trio
@@ -20,6 +22,41 @@ from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.settings import Settings
 
 _EXTRA_TRIES = 8
+
+
+class Mark(NamedTuple):
+    """Where a sample of a sequential source is, in numbers from which the source can find it again."""
+
+    file: int
+    ordinal: int
+    """How many samples come before it in its file."""
+    offset: int
+    key_sum: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One record of a sequential source, not yet decoded. `name` gives its source and key, for messages."""
+
+    mark: Mark
+    name: str
+    nbytes: int
+    contents: Any
+
+    @property
+    def number(self) -> int:
+        """What stands for its index in `batch.records`."""
+        return self.mark.file << 32 | self.mark.ordinal
+
+
+@dataclass(frozen=True)
+class Sequential:
+    """The interface of a source whose files can only be read from start to end, so that its length is not known."""
+
+    files: int
+    scan: Callable[[Sequence[int], Mark | None], Generator[Sample | str]]
+    """Yields the samples of the files with those numbers, from a mark in the first, and a text for each damage."""
+    decode: Callable[[Sequence[Sample]], Rows]
 
 
 @dataclass(frozen=True)
@@ -44,6 +81,8 @@ class Reader:
     """Returns the indices in the order in which to pack them, if that differs from the stored order."""
     preload: Preload | None = None
     """For records on a server: starts to fetch some, which a block shuffle is about to read."""
+    sequential: Sequential | None = None
+    """If set, records come through this, and the source has no length and no indices."""
 
 
 class DataLayer(ABC):
@@ -82,7 +121,12 @@ def reader_of(source: DataLayer) -> Reader:
 
 def first_record(source: DataLayer) -> Record:
     """Returns the first good record, as an example of what the fields hold, or {} if the first few are all bad."""
-    for index in range(min(len(source), source.settings.max_bad_records + _EXTRA_TRIES)):
+    tries = source.settings.max_bad_records + _EXTRA_TRIES
+    if sequential := reader_of(source).sequential:
+        with contextlib.closing(sequential.scan(range(sequential.files), None)) as found:
+            decoded = (sequential.decode([each]) for each in itertools.islice(found, tries) if isinstance(each, Sample))
+            return next((rows.record(0) for rows in decoded if not rows.bad), {})
+    for index in range(min(len(source), tries)):
         if not (rows := reader_of(source).read(np.array([index]))).bad:
             return rows.record(0)
     return {}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from flowlayers.stream.batch_builder import BatchBuilder, PendingBatch, catch_er
 from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
 from flowlayers.stream.order import Order
+from flowlayers.stream.position import Cursor
 from flowlayers.stream.read_ahead import WindowReadAhead
 from flowlayers.stream.stage import Stage, run_stages
 from flowlayers.stream.statistics import StageTimer, Trace
@@ -50,7 +51,7 @@ class Prefetch:
 
 
 class Pipeline:
-    """Makes the batches numbered `first` up to `stop`, counted over all epochs. With no `stop` it is endless."""
+    """Makes the batches from `start` to the end of `epochs`. With no `epochs` it is endless."""
 
     def __init__(
         self,
@@ -59,13 +60,16 @@ class Pipeline:
         prefetch: Prefetch,
         order: Order,
         buffers: BufferPool,
-        first: int,
-        stop: int | None,
+        start: Cursor,
+        epochs: int | None,
         workers: int,
         clock: Callable[[], float],
         trace: Trace | None,
     ) -> None:
-        self.source, self.order, self.first, self.stop = source, order, first, stop
+        self.source, self.order, self.start, self.epochs = source, order, start, epochs
+        self._first = first = self._number(start)
+        self._stop = stop = None if epochs is None else epochs * order.steps
+        self._numbers = itertools.count(first) if stop is None else iter(range(first, stop))
         self.depth, self.clock, self.trace = prefetch.depth, clock, trace
         self._upload = prefetch.upload
         self._pool = WorkerPool()
@@ -75,7 +79,7 @@ class Pipeline:
         self._packet_size = 1
         buffers.spare = workers + prefetch.depth + 3
         buffers.spare_bytes = buffers.spare * _PACKET_BYTES
-        self._builder = BatchBuilder(source, parsers, order, buffers)
+        self._builder = BatchBuilder(self._readable(), parsers, order, buffers)
         self._is_remote = reader.threads > 1
         self._has_delivered = trio.Event()
         self._read_ahead = None
@@ -94,34 +98,58 @@ class Pipeline:
     async def run(self, deliver: Callable[[Packet], Awaitable[None]]) -> None:
         """Delivers every packet in order. However it ends, its threads end with it."""
 
-        async def measure_and_deliver(packet: Packet) -> None:
-            if self._may_group and (batch := packet[0].batch) is not None and len(batch.records):
-                size = packet[0].read_bytes + packet[0].batch_bytes
-                size = size * self.order.settings.batch_size // (len(batch.records) * self.order.settings.world_size)
-                self._packet_size = min(max(_PACKET_BYTES // max(size, 1), 1), _PACKET_BATCHES)
-            if self._read_ahead is not None:
-                self._read_ahead.release_before(self._number(packet[-1]) + 1)
+        async def prepare_and_deliver(packet: Packet) -> None:
+            self._before_delivery(packet)
             await deliver(packet)
             self._has_delivered.set()
 
         try:
-            await run_stages(self._packets(), self._stages, measure_and_deliver, self._prefetch_timer)
+            await run_stages(self._next_packet, self._stages, prepare_and_deliver, self._prefetch_timer)
         finally:
-            if self._read_ahead is not None:
-                self._read_ahead.close()
             await self._pool.close()
+            self._close()
 
-    def _packets(self) -> Iterator[Packet]:
-        numbers = itertools.count(self.first) if self.stop is None else iter(range(self.first, self.stop))
-        while some := list(itertools.islice(numbers, self._packet_size)):
-            yield [PendingBatch(*divmod(number, self.order.steps)) for number in some]
+    def after(self, pending: PendingBatch) -> Cursor:
+        """Returns where the run stands once that batch has been taken."""
+        return Cursor(*divmod(self._number(pending) + 1, self.order.steps))
 
-    def _number(self, pending: PendingBatch) -> int:
-        return pending.epoch * self.order.steps + pending.step
+    def damage_before(self, pending: PendingBatch) -> Sequence[str]:
+        """Returns the damage that was found on the way to that batch, and not on opening the source."""
+        return ()
+
+    def remaining(self, cursor: Cursor) -> int | None:
+        """Returns how many batches follow `cursor`, if that is known."""
+        return None if self._stop is None else max(self._stop - self._number(cursor), 0)
+
+    def _number(self, batch: PendingBatch | Cursor) -> int:
+        """Numbers a batch over all epochs."""
+        return batch.epoch * self.order.steps + batch.step
+
+    def _readable(self) -> DataLayer:
+        """Returns what the stages read records from, by their indices."""
+        return self.source
+
+    async def _next_packet(self) -> Packet:
+        if not (numbers := list(itertools.islice(self._numbers, self._packet_size))):
+            raise trio.EndOfChannel
+        return [PendingBatch(*divmod(number, self.order.steps)) for number in numbers]
+
+    def _before_delivery(self, packet: Packet) -> None:
+        """Sizes later packets by this one, and frees what only its batches needed."""
+        if self._may_group and (batch := packet[0].batch) is not None and len(batch.records):
+            size = packet[0].read_bytes + packet[0].batch_bytes
+            size = size * self.order.settings.batch_size // (len(batch.records) * self.order.settings.world_size)
+            self._packet_size = min(max(_PACKET_BYTES // max(size, 1), 1), _PACKET_BATCHES)
+        if self._read_ahead is not None:
+            self._read_ahead.release_before(self._number(packet[-1]) + 1)
+
+    def _close(self) -> None:
+        if self._read_ahead is not None:
+            self._read_ahead.close()
 
     async def _read_packet(self, packet: Packet, worker: Worker) -> None:
         """Reads a packet. From a server the first batch comes alone, so that no read-ahead competes with it."""
-        if self._is_remote and self._number(packet[0]) != self.first:
+        if self._is_remote and self._number(packet[0]) != self._first:
             await self._has_delivered.wait()
             if self._read_ahead is not None:
                 self._read_ahead.advance(self._number(packet[0]))
@@ -169,6 +197,7 @@ class Pipeline:
         def upload(pending: PendingBatch) -> None:
             batch = pending.batch
             assert batch is not None and self._upload is not None
-            pending.batch = Batch(self._upload(batch), batch.epoch, batch.step, batch.records, self.source.describe)
+            describe = self._readable().describe
+            pending.batch = Batch(self._upload(batch), batch.epoch, batch.step, batch.records, describe)
 
         await worker.run(catch_errors, upload, packet)

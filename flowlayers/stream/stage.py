@@ -20,9 +20,14 @@ class Stage(Generic[T]):
 
 
 async def run_stages(
-    items: Iterator[T], stages: Sequence[Stage[T]], deliver: Callable[[T], Awaitable[None]], delivery_timer: StageTimer
+    items: Iterator[T] | Callable[[], Awaitable[T]],
+    stages: Sequence[Stage[T]],
+    deliver: Callable[[T], Awaitable[None]],
+    delivery_timer: StageTimer,
 ) -> None:
     """Runs `items` through `stages`, and delivers them in their original order.
+
+    `items` may also be an async function that returns the next item, and raises `trio.EndOfChannel` after the last.
 
     An item enters a stage's output channel when its work *starts*, with an event that tells when it is done. That keeps
     the order while workers overtake each other, and makes the channel's size a bound on work in progress too: while
@@ -30,6 +35,8 @@ async def run_stages(
     """
 
     async def first() -> T:
+        if callable(items):
+            return await items()
         for item in items:
             return item
         raise trio.EndOfChannel

@@ -6,6 +6,7 @@ import gzip
 import http.server
 import re
 import threading
+import urllib.parse
 import zlib
 
 S3_BAD_RANGE = b"<Error><Code>InvalidRange</Code><Message>Not satisfiable</Message></Error>"
@@ -16,10 +17,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        server, (name, _, query) = self.server, self.path[1:].partition("?")
+        server, (name, _, query) = self.server, urllib.parse.unquote(self.path[1:]).partition("?")
         server.seen.append((self.command, self.headers))
         server.requests += self.command == "GET"
         fault = server.faults.pop() if server.faults and self.command == "GET" else None
+        server.before_reply(self.command, name)
         if name.startswith("moved/"):
             return self.reply(302, {"Location": name.removeprefix("moved")}, b"")
         if fault == "busy" or (self.command == "HEAD" and query.startswith("signature")):
@@ -57,6 +59,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":
+                self.server.sent.append((self.path[1:], len(data)))
                 self.wfile.write(data[: len(data) // 2] if fault in ("cut", "stall") else data)
         if fault in ("silent", "stall"):
             self.server.stalling.set()
@@ -71,12 +74,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 256
+
+
 @contextlib.contextmanager
 def serving(folder, ranges=True, versions="ETag"):
     """Its `faults` say how to break the next GET requests. `versions` is a header's name, "only for HEAD" or None."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.ranges, server.versions = folder, ranges, versions
         server.faults, server.seen, server.requests, server.stalling = [], [], 0, threading.Event()
+        server.sent, server.before_reply = [], lambda method, name: None
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:

@@ -5,12 +5,15 @@ batch, with the records and the sum of the images of the next.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import flowlayers as fl
+from flowlayers.data.stored_index import StoredIndex
+from flowlayers.tools.index import index
 from flowlayers.wire.binary import read_mean
 from tests.stream.sources import plain
 
@@ -23,10 +26,10 @@ def records(**settings):
     return fl.data.Arrays({"image": images, "label": np.arange(5) % 2}, classes=["cat", "é"], **settings)
 
 
-def streams():
+def streams(folder):
     image = fl.parsers.Image(4, crop="padded", padding=1, mirror=True, mean=(1, 2, 3))
     order = {"batch_size": 2, "seed": 3}
-    sources = {name: read(FOLDER / name, shuffle=True, **order) for name, read in PACKED.items()}
+    sources = {name: read(folder / name, shuffle=True, **order) for name, read in PACKED.items()}
     sources["blocks"] = records(shuffle="block", block_size=2, block_window=2, **order)
     sources["split"] = records(balanced=True, **order).split(0.2)[0]
     found = {name: source | image | fl.parsers.Label() for name, source in sources.items()}
@@ -45,10 +48,20 @@ def test_a_packed_mean_opens():
     np.testing.assert_allclose(read_mean(FOLDER / "mean.binaryproto"), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", PACKED)
+def test_packed_data_and_its_positions_survive_indexing(tmp_path, name):
+    folder = shutil.copytree(FOLDER, tmp_path / "copy")
+    index([str(folder / name)])
+    source = PACKED[name](folder / name)
+    assert isinstance(source._index, StoredIndex)
+    assert (plain(source), source.classes, source.color_order) == (plain(records()), ["cat", "é"], "bgr")
+    test_a_position_resumes_at_the_same_batch(name, folder)
+
+
 @pytest.mark.parametrize("name", [*PACKED, "blocks", "split", "mix"])
-def test_a_position_resumes_at_the_same_batch(name):
+def test_a_position_resumes_at_the_same_batch(name, folder=FOLDER):
     saved = json.loads((FOLDER / "positions.json").read_text("utf-8"))[name]
-    with streams()[name].run(start=saved["position"]) as batches:
+    with streams(folder)[name].run(start=saved["position"]) as batches:
         assert batches.position == saved["position"]
         batch = next(batches)
     assert (batch.step, batch.records.tolist(), batch["image"].sum()) == (1, saved["records"], saved["sum"])
