@@ -275,7 +275,7 @@ def test_a_job_resumes_on_a_stream_of_a_given_epoch_size(tmp_path):
         net = fl.Net(fl.layers.SoftmaxLoss()(scores, fl.Input("label")))
         train = stream.with_settings(shuffle=True, epoch_size=32)
         job = fl.Job(net, train=train, test=stream, optimizer=fl.optim.SGD(0.1), steps=steps)
-        return job.run(out=tmp_path / out, resume=resume).weights
+        return job.run(out=tmp_path / out, resume=resume).parameters
 
     whole, _, resumed = run(7, "whole"), run(3, "parts"), run(7, "parts", resume=True)
     assert all(np.array_equal(whole[name], resumed[name]) for name in whole)
