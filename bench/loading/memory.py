@@ -34,6 +34,9 @@ def measure(path: str, epochs: int) -> None:
             result.setdefault("first", time.perf_counter() - start)
             if epochs == 0:
                 break
+            if 40 <= number < 48:
+                # The pool of batch buffers grows until a stall has filled every queue, at each batch of a group.
+                time.sleep(0.5)
             if number % every == every - 1:
                 # Read with the queues full, so that every reading counts the same batches in flight.
                 time.sleep(0.1)
