@@ -58,10 +58,8 @@ def bytes_before_first_batch(folder: Path) -> dict[tuple[bool, str], float]:
 
 
 def contender(path: str, order: str, index: str) -> Epoch:
-    """Opens the source anew for each epoch, so that no part of the index is kept from the last."""
-    return lambda number: (
-        batch["image"].shape for batch in photo_stream(path, order, index == "index").epoch(number, workers=WORKERS)
-    )
+    stream = photo_stream(path, order, index == "index")
+    return lambda number: (batch["image"].shape for batch in stream.epoch(number, workers=WORKERS))
 
 
 def rates_with_latency(folder: Path, order: str, peers: str, rounds: int) -> dict[str, list[float]]:

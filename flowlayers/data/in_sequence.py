@@ -74,7 +74,7 @@ class FileSequence:
         offset, self._offset, self._is_inside_file = self._offset, 0, True
         return _opened(self._pieces(offset))
 
-    def _pieces(self, offset: int) -> Generator[bytes]:
+    def _pieces(self, offset: int) -> Generator[bytes | memoryview]:
         while True:
             self._top_up()
             length, piece = self._queue[0]
@@ -93,7 +93,7 @@ class FileSequence:
         return min(max(self._used // 2, _LEAST_AHEAD), _MOST_AHEAD)
 
     def _top_up(self) -> None:
-        while self._ahead < self._allowance() and len(self._queue) < 2 * CALLS_AT_ONCE:
+        while self._ahead < self._allowance() and len(self._queue) < CALLS_AT_ONCE:
             if (planned := next(self._plan, None)) is None:
                 return
             self._queue.append(planned)
@@ -120,7 +120,7 @@ class FileSequence:
                 else:
                     while offset < file.size:
                         length = min(max(self._allowance() // _PIECES_AHEAD, _LEAST_PIECE), file.size - offset)
-                        yield length, Background(file.read, offset, length)
+                        yield length, Background(file.view, offset, length)
                         offset += length
                 offset = 0
                 yield 0, None
@@ -134,12 +134,12 @@ def _whole(location: Location, offset: int) -> Generator[bytes]:
     return streamed(location.server, location.path, location.name, location.retries, offset)
 
 
-def _opened(pieces: Generator[bytes]) -> io.BufferedReader:
+def _opened(pieces: Generator[bytes | memoryview]) -> io.BufferedReader:
     return io.BufferedReader(_Joined(pieces), _BUFFER)
 
 
 class _Joined(io.RawIOBase):
-    def __init__(self, pieces: Generator[bytes]) -> None:
+    def __init__(self, pieces: Generator[bytes | memoryview]) -> None:
         self._pieces, self._rest = pieces, memoryview(b"")
 
     def readable(self) -> bool:

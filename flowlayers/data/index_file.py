@@ -23,6 +23,7 @@ VERSION = 1
 _MAGIC = b"flowlayers index"
 _HEADER = struct.Struct("<16sIIQ")  # the magic, the version, and the CRC-32 and the length of the contents
 _LONGEST_HEAD, _TAIL = 1 << 17, 1 << 10
+_FIRST_READ = 1 << 13  # The contents of a small index then need no request of their own.
 _LONGEST_CONTENTS = 1 << 30
 ADVICE = "make the index again with `flowlayers index`"
 
@@ -112,13 +113,14 @@ class IndexFile:
 
     def __init__(self, file: File) -> None:
         self.name, self._file = file.name, file
-        header = file.read(0, _HEADER.size)
+        header = file.read(0, _FIRST_READ)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             raise DataError(f"{self.name} is not an index: it starts with {header[:16]!r}")
-        _, version, checksum, length = _HEADER.unpack(header)
+        _, version, checksum, length = _HEADER.unpack_from(header)
         if version != VERSION:
             raise LaterVersionError(f"{self.name} has version {version}; this flowlayers reads version {VERSION}")
-        self._parts_start, packed = _HEADER.size + length, file.read(_HEADER.size, length)
+        self._parts_start = end = _HEADER.size + length
+        packed = header[_HEADER.size : end] + (file.read(len(header), end - len(header)) if end > len(header) else b"")
         if zlib.crc32(packed) != checksum:
             raise DataError(f"{self.name} is damaged: its table of contents does not match its checksum")
         try:

@@ -79,10 +79,14 @@ class RemoteFile(File):
         self.address = server.system.unstrip_protocol(path)
         self.name = without_credentials(self.address)
         self._retry = functools.partial(retry, self.name, retries)
-        described = self._retry(server.describe, path)
         # A range that does not start at 0 reveals a server that ignores ranges, without fetching the whole file.
-        stop = 1 + _HEAD if described.size is None else min(1 + _HEAD, described.size)
-        head = self._retry(server.read, path, 1, stop) if stop > 1 else Reply()
+        head = self._retry(server.read, path, 1, 1 + _HEAD) if server.describes_in_replies else Reply()
+        described = Reply()
+        if head.size is None or head.version is None:
+            described = self._retry(server.describe, path)
+        if not server.describes_in_replies:
+            stop = 1 + _HEAD if described.size is None else min(1 + _HEAD, described.size)
+            head = self._retry(server.read, path, 1, stop) if stop > 1 else Reply()
         size = described.size if head.size is None else head.size
         if size is None:
             raise UnknownSizeError(f"{self.name}: the server does not tell its size; download it first")
@@ -135,27 +139,30 @@ class RemoteFile(File):
 
     def read_into(self, out: np.ndarray, starts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
         ranges = neighbours(offsets.tolist(), lengths.tolist(), GAP)
-        fetched = concurrently(lambda each: self.read(each[0], each[1] - each[0]), ranges)
+        fetched = concurrently(lambda each: self.view(each[0], each[1] - each[0]), ranges)
         for (first, _, members), data in zip(ranges, fetched, strict=True):
             for span in members:
                 start, length = starts[span], lengths[span]
                 out[start : start + length] = np.frombuffer(data, np.uint8, length, offsets[span] - first)
 
     def read(self, offset: int, length: int) -> bytes:
-        if (stop := min(offset + length, self.size)) <= offset:
-            return b""
-        if self._cache is None or not self.is_versioned:  # Without a version, a kept piece might be another file's.
-            return self._fetch_checked(offset, stop)
-        return self._cache.get().read(self, offset, stop, self._fetch_checked)
+        return bytes(self.view(offset, length))
 
-    def _fetch_checked(self, start: int, stop: int) -> bytes:
+    def view(self, offset: int, length: int) -> memoryview:
+        if (stop := min(offset + length, self.size)) <= offset:
+            return memoryview(b"")
+        if self._cache is None or not self.is_versioned:  # Without a version, a kept piece might be another file's.
+            return memoryview(self._fetch_checked(offset, stop))
+        return memoryview(self._cache.get().read(self, offset, stop, lambda *span: bytes(self._fetch_checked(*span))))
+
+    def _fetch_checked(self, start: int, stop: int) -> bytes | memoryview:
         """Fetches a range. If the reply does not state the file's version, one more request checks it."""
         reply = self._retry(self._read_range, start, stop)
         if not self._server.keeps_copies and not self._is_same_kind(reply.version):
             self._ask_if_changed()
         return reply.data or b""
 
-    def _fetch(self, start: int, stop: int) -> bytes:
+    def _fetch(self, start: int, stop: int) -> bytes | memoryview:
         return self._retry(self._read_range, start, stop).data or b""
 
     def _read_range(self, start: int, stop: int) -> Reply:
@@ -213,7 +220,7 @@ def streamed(server: Server, path: str, name: str, retries: int, offset: int) ->
                     raise _changed(name)
                 received += len(data := reply.data or b"")
                 if received > given:
-                    return data[given - received :]
+                    return bytes(data[given - received :])
         except Exception:
             pieces.close()
             pieces = None

@@ -75,7 +75,7 @@ class RemoteSpans:
                     requests.append((file, start, stop, [(offsets[each], lengths[each]) for each in members]))
 
         def request(file: int, start: int, stop: int, members: list[tuple[int, int]]) -> Fetched:
-            data = memoryview(self._files[file].read(start, stop - start))
+            data = self._files[file].view(start, stop - start)
             return {
                 (file, offset, length): data[offset - start : offset - start + length] for offset, length in members
             }

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from flowlayers.errors import SettingError
 from flowlayers.extras import extra
 from flowlayers.stream.worker import check_stopped
@@ -56,7 +58,7 @@ class Reply:
 
     size: int | None = None
     version: str | None = None
-    data: bytes | None = None
+    data: bytes | memoryview | None = None
     offered: str = ""
 
 
@@ -84,6 +86,9 @@ def connect(url: str, options: Mapping[str, Any] | None) -> "Server":
 
 class Server:
     """Wraps an fsspec file system. Each process opens its own, as connections survive neither a fork nor pickling."""
+
+    describes_in_replies = False
+    """Whether `read` accepts a range past the file's end, and its reply may state the size and the version."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.keeps_copies = url.startswith(("simplecache::", "filecache::"))
@@ -150,9 +155,9 @@ class S3Server(Server):
         stated = response.get("ContentRange", "")
         size, length = _check_range(stated, start, stop)
 
-        async def receive() -> bytes | None:
+        async def receive() -> memoryview | None:
             with contextlib.closing(response["Body"]) as body:
-                return await body.read() if length is not None else None
+                return await _receive(body, length) if length is not None else None
 
         tag = response.get("ETag")
         return Reply(size, f"ETag {tag}" if tag else None, _run(receive(), self.system.loop), "" if length else stated)
@@ -161,13 +166,15 @@ class S3Server(Server):
 class HttpServer(Server):
     """Makes its requests on fsspec's session, because fsspec's own calls do not show a reply's headers."""
 
+    describes_in_replies = True
+
     @classmethod
     def _open(cls, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         extra("fsspec.implementations.http", "remote", "a URL")
         aiohttp = extra("aiohttp", "remote", "a URL")
         defaults: dict[str, Any] = {"loop": _loop.get()}
         if "timeout" not in (options.get("client_kwargs") or {}) and "get_client" not in options:
-            defaults["timeout"] = aiohttp.ClientTimeout(total=None, connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+            defaults["timeout"] = aiohttp.ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
         return super()._open(url, {**defaults, **options})
 
     def describe(self, path: str) -> Reply:
@@ -197,7 +204,7 @@ class HttpServer(Server):
                 return Reply(size, version, offered=stated or "a range that it did not name")
             if _is_encoded(response):
                 return Reply(size, version, offered=f"{stated}, compressed")
-            data = await response.content.readexactly(length)
+            data = await _receive(response.content, length)
             if await response.content.read(1):
                 return Reply(size, version, offered=f"more than the {stated} that it named")
             return Reply(size, version, data)
@@ -236,6 +243,15 @@ class HttpServer(Server):
         options["headers"] = {**(options.get("headers") or {}), "Accept-Encoding": "identity", **headers}
         session = await self.system.set_session()
         return await session.request(method, self.system.encode_url(url), **options)
+
+
+async def _receive(body: Any, length: int) -> memoryview:
+    """Reads up to `length` bytes into one buffer. Joining the pieces at the end would need twice the memory."""
+    data, done = np.empty(length, np.uint8).data, 0
+    while done < length and (piece := await body.read(min(length - done, _PIECE))):
+        data[done : done + len(piece)] = piece
+        done += len(piece)
+    return data[:done]
 
 
 def _run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:

@@ -55,6 +55,10 @@ class File(ABC):
         self.read_into(out, np.zeros(1, np.int64), np.array([offset]), np.array([len(out)]))
         return out.tobytes()
 
+    def view(self, offset: int, length: int) -> memoryview:
+        """Returns what `read` does, without a copy where that can be spared."""
+        return memoryview(self.read(offset, length))
+
     @abstractmethod
     def read_beside(self, name: str) -> bytes | None:
         """Returns the contents of a small file in the same folder, if there is one."""

@@ -26,7 +26,7 @@ from flowlayers.data.servers import PerProcess
 from flowlayers.data.source import evenly_spaced
 from flowlayers.data.storage import INDEX_NAME, File
 from flowlayers.errors import DataError
-from flowlayers.stream.background import concurrently, for_each
+from flowlayers.stream.background import for_each
 from flowlayers.stream.position import digest
 
 _log = logging.getLogger("flowlayers")
@@ -63,22 +63,23 @@ def open_index(location: Location) -> IndexFile | None:
 
 def find_entries(locations: Sequence[Location]) -> list[Listed | None]:
     """Looks each file up in its folder's index, or else in its own. A URL with a query has no neighbours."""
-    found: list[Listed | None] = [None] * len(locations)
-    asked: dict[str, IndexFile | None] = {}
-    for index_of in (_folder_index, own_index):
-        waiting = [n for n, each in enumerate(locations) if not found[n] and not (each.server and "?" in each.path)]
-        places = {number: index_of(locations[number]) for number in waiting}
-        new = {place.path: place for place in places.values() if place.path not in asked}
-        asked |= zip(new, concurrently(open_index, list(new.values())), strict=True)
-        for number, place in places.items():
-            index = asked[place.path]
-            if index and (entry := index.entries.get(locations[number].file_name)):
-                found[number] = Listed(index, entry)
-    return found
+    numbers = [number for number, each in enumerate(locations) if not (each.server and "?" in each.path)]
+    folders = {number: locations[number].path.rpartition("/")[0] for number in numbers}
+    members = {folder: locations[number] for number, folder in folders.items()}
+    is_remote = any(location.server for location in members.values())
+    opened = for_each(lambda member: open_index(member.beside(INDEX_NAME)), list(members.values()), is_remote)
+    indexes = dict(zip(members, opened, strict=True))
+    found = {number: _look_up(indexes[folder], locations[number]) for number, folder in folders.items()}
+    own = {number: own_index(locations[number]) for number in numbers if found[number] is None}
+    own = {number: place for number, place in own.items() if place.file_name != INDEX_NAME}
+    for number, index in zip(own, for_each(open_index, list(own.values()), is_remote), strict=True):
+        found[number] = _look_up(index, locations[number])
+    return [found.get(number) for number in range(len(locations))]
 
 
-def _folder_index(location: Location) -> Location:
-    return location.beside(INDEX_NAME)
+def _look_up(index: IndexFile | None, location: Location) -> Listed | None:
+    entry = index.entries.get(location.file_name) if index else None
+    return Listed(index, entry) if index and entry else None
 
 
 class CheckedFiles(Sequence[File]):

@@ -13,7 +13,7 @@ from flowlayers.stream.worker import check_stopped, stop_on
 
 T = TypeVar("T")
 R = TypeVar("R")
-CALLS_AT_ONCE = 16
+CALLS_AT_ONCE = 32
 
 
 class Background(Generic[R]):
