@@ -1,6 +1,6 @@
 """The cache folder, for files that can be made again: indexes, labels, downloads and CUDA kernels.
 
-Nothing is ever written beside the data.
+Reading never writes beside the data.
 """
 
 import logging

@@ -65,3 +65,11 @@ def test_a_position_resumes_at_the_same_batch(name, folder=FOLDER):
         assert batches.position == saved["position"]
         batch = next(batches)
     assert (batch.step, batch.records.tolist(), batch["image"].sum()) == (1, saved["records"], saved["sum"])
+
+
+def test_a_position_without_an_index_resumes_at_the_same_batches():
+    """`streamed.json` holds where this stream stood after five batches, with the records of the rest."""
+    saved = json.loads((FOLDER / "streamed.json").read_text("utf-8"))
+    source = fl.data.Tar(FOLDER / "indexed", index=False, shuffle=True, seed=3, batch_size=4, epoch_size=40)
+    with (source | fl.parsers.Label()).run(start=saved["position"]) as batches:
+        assert [batch.records.tolist() for batch in batches] == saved["records"]
