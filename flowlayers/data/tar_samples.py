@@ -1,5 +1,6 @@
 """Converts between the members of a WebDataset tar and samples with named fields."""
 
+import contextlib
 import functools
 import io
 import itertools
@@ -22,6 +23,12 @@ from flowlayers.wire.images import SUFFIXES, image_format
 METADATA_MEMBER = f"__flowlayers__/{METADATA_NAME}"  # WebDataset passes over names like this one
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
 _NUMBERED_PICTURE = re.compile(r"(?:i|im|img|image|pic|photo|dsc)[_-]?[0-9]+", re.IGNORECASE)
+_USUAL_ARRAY = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '(?P<dtype>[<>|][biufc]\d+)', 'fortran_order': (?P<fortran>False|True),"
+    rb" 'shape': \((?P<shape>|\d+,|\d+(?:, \d+)+)\), \} *\n",
+    re.DOTALL,
+)
+_HEADER_TRIES = 8
 MANY_MEMBERS = 16
 """A sample with more members than this is probably several samples."""
 
@@ -192,10 +199,26 @@ def decode_member(suffix: str, data: bytes) -> Any:
 
 def _load_array(data: bytes) -> np.ndarray:
     """Loads a .npy file. Unlike `np.load`, it does not allocate whatever size a damaged header claims."""
+    shape, fortran, dtype, start = _array_header(data)
+    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran else "C")
+
+
+def _array_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """Returns the shape, the order, the dtype and the start of the values.
+
+    NumPy parses a header with `ast`, which in Python 3.11 can fail while another thread uses it too. So the usual
+    header is matched directly, which is also faster, and any other is parsed again if that happens.
+    """
+    if (usual := _USUAL_ARRAY.match(data)) and usual.end() == 10 + int.from_bytes(data[8:10], "little"):
+        shape = tuple(map(int, usual["shape"].replace(b",", b" ").split()))
+        return shape, usual["fortran"] == b"True", np.dtype(usual["dtype"].decode()), usual.end()
     file, formats = io.BytesIO(data), np.lib.format
     read_header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-    shape, fortran, dtype = read_header(file)
-    return np.frombuffer(data, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if fortran else "C")
+    for _ in range(_HEADER_TRIES - 1):
+        with contextlib.suppress(SystemError):
+            return *read_header(file), file.tell()
+        file.seek(formats.MAGIC_LEN)
+    return *read_header(file), file.tell()
 
 
 def encode_members(record: Mapping[str, Any]) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """Tars that are read from start to end, with index=False."""
 
+import ast
 import bz2
 import gzip
 import itertools
@@ -279,3 +280,22 @@ def test_a_job_resumes_on_a_stream_of_a_given_epoch_size(tmp_path):
 
     whole, _, resumed = run(7, "whole"), run(3, "parts"), run(7, "parts", resume=True)
     assert all(np.array_equal(whole[name], resumed[name]) for name in whole)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [np.float32(2), np.arange(3), np.arange(6, dtype=">u2").reshape(2, 3).T, np.zeros((0, 2), bool), np.array(["é"])],
+)
+def test_an_array_is_no_bad_record_because_another_thread_is_parsing_python(tmp_path, monkeypatch, array):
+    """Python 3.11's `ast` raises this now and then when two readers are in it at once."""
+    fl.data.write_tar(tmp_path / "a.tar", [{"x": array}])
+    failures, literal_eval = [SystemError("AST constructor recursion depth mismatch")] * 2, ast.literal_eval
+
+    def flaky(text):
+        if failures:
+            raise failures.pop()
+        return literal_eval(text)
+
+    monkeypatch.setattr(ast, "literal_eval", flaky)
+    (record,) = fl.data.Tar(tmp_path / "a.tar", index=False)
+    np.testing.assert_array_equal(record["x"], array, strict=True)
