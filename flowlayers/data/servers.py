@@ -7,10 +7,12 @@ import os
 import re
 import selectors
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 from urllib.parse import urlsplit
+
+import numpy as np
 
 from flowlayers.errors import SettingError
 from flowlayers.extras import extra
@@ -20,6 +22,7 @@ T = TypeVar("T")
 STALL_SECONDS = 30.0
 """A request fails once the server has been silent for this long. One that makes progress has no time limit."""
 _PIECE = 1 << 20
+_CONNECTIONS = 100  # as many as aiohttp allows; botocore's own limit is 10
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.IGNORECASE)
 _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id"),
@@ -55,7 +58,7 @@ class Reply:
 
     size: int | None = None
     version: str | None = None
-    data: bytes | None = None
+    data: bytes | memoryview | None = None
     offered: str = ""
 
 
@@ -84,9 +87,14 @@ def connect(url: str, options: Mapping[str, Any] | None) -> "Server":
 class Server:
     """Wraps an fsspec file system. Each process opens its own, as connections survive neither a fork nor pickling."""
 
+    describes_in_replies = False
+    """Whether `read` accepts a range past the file's end, and its reply may state the size and the version."""
+
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.keeps_copies = url.startswith(("simplecache::", "filecache::"))
         """Whether fsspec reads a whole local copy, which does not change with the original."""
+        self.has_ranges = True
+        """False once a file has been found that it sends only whole."""
         self._opened = PerProcess(self._open, url, options)
         self.path: str = self._opened.get()[1]
         """The URL as the file system names it."""
@@ -124,9 +132,21 @@ class Server:
                 out.write(piece)
         return Reply()
 
+    def stream(self, path: str) -> Generator[Reply]:
+        """Yields the whole file piece by piece, and reads no further than it is asked to."""
+        with self.system.open(path, "rb") as file:
+            while piece := file.read(_PIECE):
+                yield Reply(data=piece)
+
 
 class S3Server(Server):
     """Reads with S3's own call, whose reply names the range and the version. That spares a request for each read."""
+
+    @classmethod
+    def _open(cls, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        configured = extra("fsspec.config", "remote", "a URL").conf.get("s3", {})
+        config = options.get("config_kwargs") or configured.get("config_kwargs") or {}
+        return super()._open(url, {**options, "config_kwargs": {"max_pool_connections": _CONNECTIONS, **config}})
 
     def read(self, path: str, start: int, stop: int) -> Reply:
         bucket, key, version = self.system.split_path(path)
@@ -135,9 +155,9 @@ class S3Server(Server):
         stated = response.get("ContentRange", "")
         size, length = _check_range(stated, start, stop)
 
-        async def receive() -> bytes | None:
+        async def receive() -> memoryview | None:
             with contextlib.closing(response["Body"]) as body:
-                return await body.read() if length is not None else None
+                return await _receive(body, length) if length is not None else None
 
         tag = response.get("ETag")
         return Reply(size, f"ETag {tag}" if tag else None, _run(receive(), self.system.loop), "" if length else stated)
@@ -146,13 +166,15 @@ class S3Server(Server):
 class HttpServer(Server):
     """Makes its requests on fsspec's session, because fsspec's own calls do not show a reply's headers."""
 
+    describes_in_replies = True
+
     @classmethod
     def _open(cls, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         extra("fsspec.implementations.http", "remote", "a URL")
         aiohttp = extra("aiohttp", "remote", "a URL")
         defaults: dict[str, Any] = {"loop": _loop.get()}
         if "timeout" not in (options.get("client_kwargs") or {}) and "get_client" not in options:
-            defaults["timeout"] = aiohttp.ClientTimeout(total=None, connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+            defaults["timeout"] = aiohttp.ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
         return super()._open(url, {**defaults, **options})
 
     def describe(self, path: str) -> Reply:
@@ -182,7 +204,7 @@ class HttpServer(Server):
                 return Reply(size, version, offered=stated or "a range that it did not name")
             if _is_encoded(response):
                 return Reply(size, version, offered=f"{stated}, compressed")
-            data = await response.content.readexactly(length)
+            data = await _receive(response.content, length)
             if await response.content.read(1):
                 return Reply(size, version, offered=f"more than the {stated} that it named")
             return Reply(size, version, data)
@@ -198,17 +220,38 @@ class HttpServer(Server):
 
         return self._request("GET", path, {}, receive)
 
-    def _request(self, method: str, url: str, headers: dict[str, str], receive: Callable[[Any], Awaitable[T]]) -> T:
-        system = self.system
-        options = dict(system.kwargs)
-        options["headers"] = {**(options.get("headers") or {}), "Accept-Encoding": "identity", **headers}
+    def stream(self, path: str) -> Generator[Reply]:
+        loop = self.system.loop
+        response = _run(self._send("GET", path, {}), loop)
+        try:
+            response.raise_for_status()
+            while piece := _run(response.content.read(_PIECE), loop):
+                yield Reply(_whole_size(response), _version(response), piece)
+        finally:
+            loop.call_soon_threadsafe(response.close)
 
+    def _request(self, method: str, url: str, headers: dict[str, str], receive: Callable[[Any], Awaitable[T]]) -> T:
         async def request() -> T:
-            session = await system.set_session()
-            async with session.request(method, system.encode_url(url), **options) as response:
+            async with await self._send(method, url, headers) as response:
                 return await receive(response)
 
-        return _run(request(), system.loop)
+        return _run(request(), self.system.loop)
+
+    async def _send(self, method: str, url: str, headers: dict[str, str]) -> Any:
+        """Returns the response as soon as its headers have come."""
+        options = dict(self.system.kwargs)
+        options["headers"] = {**(options.get("headers") or {}), "Accept-Encoding": "identity", **headers}
+        session = await self.system.set_session()
+        return await session.request(method, self.system.encode_url(url), **options)
+
+
+async def _receive(body: Any, length: int) -> memoryview:
+    """Reads up to `length` bytes into one buffer. Joining the pieces at the end would need twice the memory."""
+    data, done = np.empty(length, np.uint8).data, 0
+    while done < length and (piece := await body.read(min(length - done, _PIECE))):
+        data[done : done + len(piece)] = piece
+        done += len(piece)
+    return data[:done]
 
 
 def _run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
