@@ -3,10 +3,8 @@
 import array
 import csv
 import itertools
-import logging
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import numpy as np
 
 from flowlayers.data.list_columns import Columns, Row, is_image_column, is_number
 from flowlayers.data.list_labels import read_labels
+from flowlayers.data.list_paths import PathFinder
 from flowlayers.data.names import Listing, PackedNames, is_image_name
 from flowlayers.errors import DataError
 from flowlayers.wire.images import SUFFIXES
@@ -26,13 +25,11 @@ _SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon", "|": "a bar", 
 _ANY_SUFFIX = "|".join(sorted(SUFFIXES))
 _PATH = re.compile(rf"""\s*(?:(["'])(.+?)\1|(\S.*?\.(?:{_ANY_SUFFIX})))(?=\s|$)""", re.IGNORECASE)
 _PLAIN_LINE = re.compile(rf"([\w/.-]+\.(?i:{_ANY_SUFFIX})) ([0-9]{{1,18}})\n?", re.ASCII)
-_USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".JPG", ".PNG", ".JPEG")
-_ADVICE = 'save it as UTF-8, which Excel calls "CSV UTF-8"'
+UTF8_ADVICE = 'save it as UTF-8, which Excel calls "CSV UTF-8"'
 _PATH_AND_NUMBER = re.compile(r"(.*\S)\s+([+-]?[0-9]{1,18})")
 _REMARK = re.compile(r"\s#\s.*")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _SUFFIXED = re.compile(r"\S+\.\w{1,4}")
-_ROOTED = re.compile(r"/|[A-Za-z]:/")
 
 
 def read_list(path: Path, root: Path, classes: list[str] | None) -> Listing:
@@ -49,7 +46,7 @@ def read_list(path: Path, root: Path, classes: list[str] | None) -> Listing:
             separator = max(_SEPARATORS, key=lambda each: reader.fit(head, each))
             return reader.read(itertools.chain(head, file), separator, classes)
     except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not a list of images in UTF-8 text ({error.reason}); {_ADVICE}") from error
+        raise DataError(f"{path} is not a list of images in UTF-8 text ({error.reason}); {UTF8_ADVICE}") from error
 
 
 def _read_plain(lines: Iterable[str], root: Path, classes: list[str] | None) -> Listing | None:
@@ -70,8 +67,7 @@ class _Reader:
     """Reads a list in any dialect. A path may contain any separator, so the files on disk decide which one is used."""
 
     def __init__(self, path: Path, root: Path) -> None:
-        self._path, self._root = path, root
-        self._prefix = ""
+        self._path, self._finder = path, PathFinder(path, root)
 
     def fit(self, lines: Sequence[str], separator: str) -> tuple[int, int, bool]:
         """Scores `separator`: (lines that name an existing file, lines that name an image, whether any has it)."""
@@ -80,7 +76,7 @@ class _Reader:
         if separator == "\t" and all(self._is_path(cells[0]) and sum(map(bool, cells)) <= 2 for cells in rows):
             rows = []  # a Caffe list, which may mix tabs and spaces
         named = sum(any(map(is_image_name, cells)) for cells in rows)
-        return sum(any(map(self._exists, cells)) for cells in rows), named, bool(rows)
+        return sum(any(map(self._finder.exists, cells)) for cells in rows), named, bool(rows)
 
     def read(self, lines: Iterable[str], separator: str, classes: list[str] | None) -> Listing:
         """Returns the records, with `separator` between their cells."""
@@ -89,7 +85,7 @@ class _Reader:
         if not head:
             return Listing({"image": PackedNames()}, np.zeros(0, np.int64), classes)
         columns = Columns.of(self._path, header, head, self._is_path, spaced=separator == _SPACES)
-        self._prefix = self._foreign_prefix([cell for row in head for cell in columns.paths(row)])
+        self._finder.learn_prefix([cell for row in head for cell in columns.paths(row)])
         files = {field: PackedNames() for field in columns.files}
         # Each different label is kept and read once, however many lines have it.
         numbers: dict[tuple[str, ...], int] = {}
@@ -98,7 +94,7 @@ class _Reader:
             if header and row.cells == header:  # lists that were joined with cat
                 continue
             for names, cell in zip(files.values(), columns.paths(row), strict=True):
-                names.append(self._local(cell).encode())
+                names.append(self._finder.local(cell).encode())
             which.append(numbers.setdefault(columns.labels(row), len(numbers)))
             if len(first_lines) < len(numbers):
                 first_lines.append(row.line)
@@ -121,7 +117,7 @@ class _Reader:
                     cells.pop()
                 if "\0" in "".join(cells):
                     found = " ".join(cells)[:100]
-                    raise DataError(f"{self._path}, line {number}: expected text, but found {found!r}; {_ADVICE}")
+                    raise DataError(f"{self._path}, line {number}: expected text, but found {found!r}; {UTF8_ADVICE}")
                 if cells:
                     yield Row(number, cells)
         except csv.Error as error:
@@ -143,11 +139,11 @@ class _Reader:
 
     def _completed(self, row: Row, column: int) -> Row:
         """Returns the row, with a suffix added to one cell if that names a file."""
-        names = [cell + suffix for cell in row.cells[column : column + 1] for suffix in _USUAL_SUFFIXES]
-        found = list(filter(self._exists, names))
-        if len({name.lower() for name in found}) > 1:
-            raise DataError(f"{self._path}, line {row.line}: it may mean {' or '.join(found)}; write the suffix")
-        return Row(row.line, [*row.cells[:column], found[0], *row.cells[column + 1 :]]) if found else row
+        try:
+            cells = [self._finder.with_suffix(cell) if at == column else cell for at, cell in enumerate(row.cells)]
+        except DataError as error:
+            raise DataError(f"{self._path}, line {row.line}: {error}") from None
+        return Row(row.line, cells)
 
     def _split_alone(self, line: str, separator: str) -> list[str]:
         try:
@@ -169,7 +165,7 @@ class _Reader:
             return cells
         # A name may have no suffix, or one in its middle.
         plain = list(whole.groups()) if (whole := _PATH_AND_NUMBER.fullmatch(line)) else [line]
-        if self._exists(plain[0]) or (not paths and whole and not self._exists(cells[0])):
+        if self._finder.exists(plain[0]) or (not paths and whole and not self._finder.exists(cells[0])):
             return plain
         return cells
 
@@ -181,8 +177,8 @@ class _Reader:
             name = whole[1] if (whole := _PATH_AND_NUMBER.fullmatch(line)) else line.split()[0]
         else:
             name = line.partition(separator)[0].strip()
-        is_struck_out = name.startswith("# ") or self._exists(name.lstrip("# "))
-        return not is_image_name(name) or (is_struck_out and not self._exists(name))
+        is_struck_out = name.startswith("# ") or self._finder.exists(name.lstrip("# "))
+        return not is_image_name(name) or (is_struck_out and not self._finder.exists(name))
 
     def _split_off_header(self, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
         """Returns the names of the columns, and the records. Titles above the names are dropped."""
@@ -198,44 +194,8 @@ class _Reader:
             first -= 1
         return max((row.cells for row in reversed(rows[:first])), key=len, default=None), rows[first:]
 
-    def _foreign_prefix(self, paths: Sequence[str]) -> str:
-        """Returns the prefix, such as `C:/data/`, to strip from absolute paths written on another machine."""
-        rooted = [slashed for path in paths if _ROOTED.match(slashed := path.replace("\\", "/"))]
-        starts = [rooted[0][: at + 1] for at, letter in enumerate(rooted[0]) if letter == "/"] if rooted else []
-        prefixes = ["", *(start for start in starts if all(path.startswith(start) for path in rooted))]
-
-        def found(prefix: str) -> int:
-            return sum(self._is_file(path.removeprefix(prefix)) for path in rooted)
-
-        prefix = "" if found("") else max(prefixes, key=found)
-        if prefix.strip("/"):
-            logging.getLogger("flowlayers").warning(
-                f"{self._path}: its files are not in {prefix}, so they are read from {self._root}, which has them"
-            )
-        return prefix
-
-    def _local(self, path: str) -> str:
-        """Converts a path in the list to the one that finds its file under the root on this machine."""
-        if "\\" in path and not self._is_file(path):
-            path = path.replace("\\", "/")
-        path = path.removeprefix(self._prefix)
-        if path.isascii():
-            return path
-        # macOS writes an accent as a character of its own, in a list or in a file's name.
-        spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-        return next(filter(self._is_file, spellings), path) if len(set(spellings)) > 1 else path
-
-    def _exists(self, cell: str) -> bool:
-        """Returns whether `cell` names a file. For an absolute path, any trailing part of it may match."""
-        parts = (path := self._local(cell)).split("/")
-        ends = ["/".join(parts[start:]) for start in range(len(parts) if _ROOTED.match(path) else 1)]
-        return any(self._is_file(end) for end in ends)
-
-    def _is_file(self, path: str) -> bool:
-        return os.path.isfile(os.path.join(os.fsencode(self._root), path.encode()))
-
     def _is_path(self, cell: str) -> bool:
-        return (is_image_name(cell) and "://" not in cell) or self._exists(cell)
+        return (is_image_name(cell) and "://" not in cell) or self._finder.exists(cell)
 
 
 def _unquoted(cell: str) -> str:
