@@ -11,7 +11,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -49,6 +49,21 @@ def open_files(paths: Paths, readahead: bool, retries: int, options: Mapping[str
             file = RemoteFile(server, match, retries, blocks)
             files.append(file if file.has_ranges else _Download(file))
     return files
+
+
+def read_whole(url: str, out: IO[bytes], retries: int, options: Mapping[str, Any] | None) -> bool:
+    """Writes a small file to the seekable `out`, in one request. Returns False if it is missing or forbidden."""
+    server = connect(url, options)
+
+    def fetch() -> None:
+        out.truncate(out.seek(0))
+        server.download(server.path, out)
+
+    try:
+        _retry(without_credentials(url), retries, fetch)
+    except _UnavailableError:
+        return False
+    return True
 
 
 def _retry(name: str, retries: int, action: Callable[..., T], *arguments: Any) -> T:
