@@ -30,6 +30,7 @@ def command(name):
         ("onnx", "onnx", lambda: fl.interop.save(model(), "a.onnx")),
         ("hdf5", "h5py", lambda: fl.interop.save(model(), "a.h5")),
         ("hdf5", "h5py", lambda: fl.interop.load("there.h5")),
+        ("parquet", "pyarrow.parquet", lambda: fl.data.Table("there.parquet")),
         ("remote", "fsspec", lambda: fl.data.Tar("memory://a.tar")),
         ("remote", "fsspec.implementations.http", lambda: fl.data.Shard("http:///shard.dat")),
         ("testing", "hypothesis.strategies", lambda: fl.testing.arrays()),
@@ -38,10 +39,11 @@ def command(name):
 def test_a_missing_extra_is_named(name, module, use, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("there.h5").touch()
+    Path("there.parquet").touch()
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(SettingError, match=command(name)):
         use()
-    assert [path.name for path in tmp_path.iterdir()] == ["there.h5"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["there.h5", "there.parquet"]
 
 
 def test_a_missing_cuda_extra_is_named(monkeypatch):

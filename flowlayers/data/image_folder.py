@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.checks import whole
+from flowlayers.data.linked_files import read_file
 from flowlayers.data.list_file import read_list
 from flowlayers.data.names import (
     Listing,
@@ -29,7 +30,7 @@ from flowlayers.data.names import (
     suffix_of,
 )
 from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, class_names, evenly_spaced
-from flowlayers.data.storage import PathLike, read_files, too_long
+from flowlayers.data.storage import PathLike, read_files
 from flowlayers.errors import DataError, SettingError
 from flowlayers.extras import install_command
 from flowlayers.stream.interfaces import Reader
@@ -109,7 +110,7 @@ class Folder(BulkSource):
 
     def fingerprint(self) -> str:
         """Hashes every name and label, and the contents of evenly spaced files."""
-        samples = (self._read_file(self._path(index)) for index in evenly_spaced(len(self)))
+        samples = (read_file(self._path(index), self._limit) for index in evenly_spaced(len(self)))
         sums = [zlib.crc32(sample) if isinstance(sample, bytes) else None for sample in samples]
         first, *others = (zlib.crc32(names.joined) for names in self._files.values())
         return digest(first, zlib.crc32(self._numbers.tobytes()), sums, *others)
@@ -121,16 +122,6 @@ class Folder(BulkSource):
     def _path(self, index: int, field: str = "image") -> bytes:
         return os.path.join(self._root, self._files[field][index])
 
-    def _read_file(self, path: bytes) -> bytes | str:
-        """Returns the file's bytes, or a string that says why it cannot be read."""
-        try:
-            with open(path, "rb", buffering=0) as file:
-                if (size := os.fstat(file.fileno()).st_size) > self._limit:
-                    return too_long(size, self._limit)
-                return file.read(size) or "is an empty file"
-        except OSError as error:
-            return f"cannot be read: {error.strerror}"
-
     def _read(self, indices: np.ndarray) -> Rows:
         rows = Rows(len(indices))
         for field in self._files:
@@ -139,7 +130,7 @@ class Folder(BulkSource):
             paths = [self._path(index, field) for index in indices.tolist()]
             for row, (path, whole_file) in enumerate(zip(paths, read_files(paths, self._limit), strict=True)):
                 check_stopped()
-                if isinstance(data := whole_file or self._read_file(path), bytes):
+                if isinstance(data := whole_file or read_file(path, self._limit), bytes):
                     column[row] = data
                 elif row not in rows.bad:
                     rows.bad[row] = data if field == "image" else f"its {field!r}, {os.fsdecode(path)}, {data}"

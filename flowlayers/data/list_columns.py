@@ -38,7 +38,12 @@ def is_number(cell: str) -> bool:
 
 def is_image_column(name: str) -> bool:
     """Returns whether it is a usual name for the column of images, such as `filename` or `image_path`."""
-    return bool(_plain(name) and _IMAGE_NAME.fullmatch(_plain(name)))
+    return bool(plain_name(name) and _IMAGE_NAME.fullmatch(plain_name(name)))
+
+
+def usual_label_column(names: Sequence[str]) -> str | None:
+    """Returns the one of `names` that is most usual for the column of labels, such as `label` or `class_name`."""
+    return next((name for pattern in _LABEL_NAMES for name in names if pattern.fullmatch(plain_name(name))), None)
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Columns:
         if len(files) < len(paths):
             raise DataError(f"{place}: its columns of paths need different names, but the header is {some_of(header)}")
         others = [column for column in range(len(header)) if column not in paths]
-        if others == [len(header) - 1] and (spaced or _plain(header[-1]) in _PLURALS):
+        if others == [len(header) - 1] and (spaced or plain_name(header[-1]) in _PLURALS):
             return cls(place, files, None, header[-1:])
         labels = _label_columns(place, header, rows, others)
         return cls(place, files, labels, [header[column] for column in labels], len(header))
@@ -113,7 +118,8 @@ class Columns:
         return tuple(row.cells[column] if column < len(row.cells) else "" for column in self.label_columns)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
+    """Returns a column's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -132,7 +138,7 @@ def _field(name: str, number: int) -> str:
 
 def _label_columns(place: Path, header: Sequence[str], rows: Sequence[Row], others: Sequence[int]) -> list[int]:
     """Returns the column with a name like `label`, or else the only one, or else all if they hold numbers."""
-    names = {column: _plain(header[column]) for column in others}
+    names = {column: plain_name(header[column]) for column in others}
     others = [column for column in others if column > 0 or not _COUNTER_NAME.fullmatch(names[column])]
     usable = [column for column in others if not _SPLIT_NAME.fullmatch(names[column])]
     if len(usable) > 1:  # If `id` is the only column, it may be the label, such as a person's identity.

@@ -27,6 +27,7 @@ def read_labels(
     """Returns a number or a row for each distinct label, and the classes. If all are blank, the array is empty.
 
     `places` says where each first occurs, and `separator` what lies between cells. `columns` has the header's names.
+    A table, whose label is a column of its own, has "" for `separator`.
     """
     if not any(map(any, labels)):
         return np.zeros(0, np.int64), classes
@@ -94,9 +95,10 @@ def _mixed(
     """Builds the error for the first label that does not have the `usual` count of numbers. A name counts as 0."""
     odd = next(number for number, count in enumerate(counts) if count != usual)
     expected = {0: "a class name, as on other lines", 1: "a whole number"}.get(usual, f"{usual} numbers")
-    expected = (
-        f"a path, {separator} and {expected}" if any(labels[0]) or usual else "a path alone, as on the first line"
-    )
+    if separator:
+        expected = f"a path, {separator} and {expected}"
+    if not any(labels[0]) and not usual:
+        expected = "a path alone, as on the first line" if separator else "no label, as in the first row"
     return DataError(
         f"{places[odd]}: expected {expected}, but found the label {' '.join(labels[odd]).strip()[:100]!r}; "
         "if the labels are all names of classes, list those in classes="

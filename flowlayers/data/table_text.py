@@ -1,0 +1,210 @@
+"""Tables in text: CSV and TSV, as programs and spreadsheets save them, and JSON Lines. They are held in memory."""
+
+import array
+import csv
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from flowlayers.data.list_columns import is_number
+from flowlayers.data.list_file import UTF8_ADVICE
+from flowlayers.data.names import PackedNames, some_of
+from flowlayers.data.storage import File
+from flowlayers.data.table_rows import TableRows, WantedColumns, as_field, check_distinct, check_same_columns
+from flowlayers.errors import DataError
+from flowlayers.stream.rows import Rows
+
+_HEAD_LINES = 200
+"""How many lines the header is looked for in."""
+_SEPARATORS = ",\t;|"
+_LONGEST_CELL = 2**31 - 1
+_NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
+_WHOLE = re.compile(r"[+-]?[0-9]+")
+_CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{19,}")
+"""Digits that a number would not keep: leading zeros, or too many of them."""
+_DECIMAL_COMMA = re.compile(r"[+-]?(?:[0-9]+|[1-9][0-9]{0,2}(?:\.[0-9]{3})+)(?:,[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+
+
+class _TextRows(TableRows):
+    def __init__(self, files: Sequence[File], add: Callable[[File, IO[str]], None]) -> None:
+        self.files, self.names, self._lines = files, [], array.array("q")
+        starts = [0]
+        for file in files:
+            try:
+                with io.TextIOWrapper(file.open(), encoding="utf-8-sig") as text:
+                    add(file, text)
+            except UnicodeDecodeError as error:
+                raise DataError(f"{file.name} is not Parquet or UTF-8 text ({error.reason}); {UTF8_ADVICE}") from error
+            starts.append(len(self._lines))
+        self.starts = np.array(starts)
+
+    def place(self, index: int) -> str:
+        return f"{self.files[self.file_of(index)].name}, line {self._lines[index]}"
+
+
+class CsvRows(_TextRows):
+    """Separated values under a header. The separator and the header are those that name the `wanted` columns."""
+
+    def __init__(self, files: Sequence[File], wanted: WantedColumns) -> None:
+        self._wanted, self._has_semicolons = wanted, False
+        self._cells: dict[str, PackedNames] = {}
+        # The limit is the whole process's, and one mask in run-length encoding can exceed its default.
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        super().__init__(files, self._add)
+        self._decimal_commas = set(filter(self._has_decimal_commas, self.names))
+        image = wanted.image_in(self)  # A file may be named `1e5`.
+        self._types = {name: str if name == image else self._type(name) for name in self.names}
+
+    def values(self, name: str) -> Iterable[str | None]:
+        return (self._text(name, index) or None for index in range(len(self)))
+
+    def read(self, indices: np.ndarray, names: Sequence[str]) -> Rows:
+        rows = Rows(len(indices))
+        for name in names:
+            kind, cells = self._types[name], [self._text(name, index) for index in indices.tolist()]
+            if kind is str:
+                rows.fields[name] = [cell or None for cell in cells]
+            else:
+                values = [None if cell.lower() in _NO_VALUE else kind(cell) for cell in cells]
+                rows.fields[name] = values if None in values else np.array(values)
+        return rows
+
+    def contents(self) -> object:
+        return sorted(zlib.crc32(cells.joined) for cells in self._cells.values())
+
+    def _add(self, file: File, text: IO[str]) -> None:
+        head = list(itertools.islice(text, _HEAD_LINES))
+        if any("\0" in line for line in head):
+            raise DataError(f"{file.name} is not Parquet or UTF-8 text (it has zero bytes); {UTF8_ADVICE}")
+        if not (found := self._find_header(head)):
+            raise DataError(f"{file.name} is empty")
+        separator, skipped, header = found
+        self._has_semicolons |= separator == ";"
+        # pandas and R write their row numbers first, under no name.
+        columns = {at: name or f"column{at + 1}" for at, name in enumerate(header) if name or at > 0}
+        check_distinct(file, list(columns.values()))
+        if not self.names:
+            self.names = list(columns.values())
+            self._cells = {name: PackedNames() for name in self.names}
+        check_same_columns(file, columns.values(), self.files[0], self.names)
+        stores = [(at, self._cells[name]) for at, name in columns.items()]
+        lines = itertools.chain(head[skipped:], text)
+        for line, cells in _records(file, lines, separator, skipped):
+            is_comment = cells[0].startswith("#") and len(cells) == 1 < len(header)
+            if is_comment or cells == header:  # tables that were joined with cat repeat their header
+                continue
+            if len(cells) > len(header):
+                raise DataError(
+                    f"{file.name}, line {line}: expected the {len(header)} columns {some_of(header)}, but found "
+                    f"{some_of(cells)}; name every column, and put quotes around a cell that holds {separator!r}"
+                )
+            for at, store in stores:
+                store.append(cells[at].encode() if at < len(cells) else b"")
+            self._lines.append(line)
+
+    def _find_header(self, head: Sequence[str]) -> tuple[str, int, list[str]] | None:
+        """Returns the separator, the number of the header's last line, and its cells. Titles may lie above it."""
+        found = []
+        for separator in _SEPARATORS:
+            reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
+            if rows := [(separator, reader.line_num, cells) for row in reader if (cells := _stripped(row))]:
+                found.append(max(rows, key=lambda row: (self._wanted.matches(row[2]), sum(map(bool, row[2])) > 1)))
+        return max(found, key=lambda row: (self._wanted.matches(row[2]), len(row[2])), default=None)
+
+    def _text(self, name: str, index: int) -> str:
+        cell = self._cells[name][index].decode()
+        return cell.replace(".", "").replace(",", ".") if name in self._decimal_commas else cell
+
+    def _present(self, name: str) -> Iterator[str]:
+        cells = (self._cells[name][index].decode() for index in range(len(self)))
+        return (cell for cell in cells if cell.lower() not in _NO_VALUE)
+
+    def _has_decimal_commas(self, name: str) -> bool:
+        """Spreadsheets put semicolons between cells where a comma is the decimal mark."""
+        has_commas = self._has_semicolons and b"," in self._cells[name].joined
+        return has_commas and all(map(_DECIMAL_COMMA.fullmatch, self._present(name)))
+
+    def _type(self, name: str) -> Callable[[str], Any]:
+        """Returns the function that converts every cell of a column."""
+        if name in self._decimal_commas:
+            return float
+        if all(cell.lower() in ("true", "false") for cell in self._present(name)):
+            return _truth if any(self._present(name)) else str
+        if not all(is_number(cell) and not _CODE.fullmatch(cell) for cell in self._present(name)):
+            return str
+        return int if all(map(_WHOLE.fullmatch, self._present(name))) else float
+
+
+class JsonRows(_TextRows):
+    """One JSON object on each line. The columns are all the keys that any of them has."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._objects, self._have_fractions = PackedNames(), set[str]()
+        super().__init__(files, self._add)
+
+    def values(self, name: str) -> Iterable[Any]:
+        return (json.loads(self._objects[index]).get(name) for index in range(len(self)))
+
+    def read(self, indices: np.ndarray, names: Sequence[str]) -> Rows:
+        objects, rows = [json.loads(self._objects[index]) for index in indices.tolist()], Rows(len(indices))
+        for name in names:
+            values = [as_field(each.get(name)) for each in objects]
+            if name in self._have_fractions:  # JavaScript writes 2.0 as 2
+                values = [float(value) if type(value) is int else value for value in values]
+            rows.fields[name] = values
+        return rows
+
+    def contents(self) -> object:
+        return zlib.crc32(self._objects.joined)
+
+    def _add(self, file: File, text: IO[str]) -> None:
+        names = dict.fromkeys(self.names)
+        for line, written in enumerate(text, 1):
+            if not (written := written.removeprefix("\ufeff").strip()):
+                continue
+            found, reason = None, ""
+            try:
+                found = json.loads(written)
+            except (ValueError, RecursionError) as error:
+                reason = f" ({getattr(error, 'msg', error)})"
+            if not isinstance(found, dict):
+                raise DataError(
+                    f"{file.name}, line {line}: expected one whole JSON object on each line, but found "
+                    f"{written[:100]!r}{reason}"
+                )
+            names |= dict.fromkeys(found)
+            self._have_fractions.update(name for name, value in found.items() if isinstance(value, float))
+            self._objects.append(written.encode())
+            self._lines.append(line)
+        self.names = list(names)
+
+
+def _records(file: File, lines: Iterable[str], separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
+    """Yields the first line and the cells of each record that is not blank. `skipped` lines came before `lines`."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = skipped + 1
+    try:
+        for row in reader:
+            if cells := _stripped(row):
+                yield line, cells
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{file.name}, line {line}: a quote is out of place or never closed ({error})") from error
+
+
+def _stripped(row: Sequence[str]) -> list[str]:
+    """Returns the cells without the spaces around them, and without the empty ones at the end."""
+    cells = [cell.removeprefix("\ufeff").strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _truth(cell: str) -> bool:
+    return cell.lower() == "true"
