@@ -55,16 +55,17 @@ def _png(context: click.Context, parameter: click.Parameter, path: Path | None) 
 def pack(sources: tuple[str, ...], out: str, root: str | None, source_color: str | None, **options: Any) -> None:
     """Write SOURCE to OUT as an LMDB, a SINGA shard or WebDataset tar files.
 
-    SOURCE is any of those, class folders, a list file, or IDX images. Samples and class folders may also be in a
-    .tar.gz, .tar.bz2, .tar.xz or .zip, which is unpacked under TMPDIR meanwhile. OUT appears whole or not at all.
+    SOURCE is any of those, class folders, a list file, a table, COCO's JSON, or IDX images. Samples and class folders
+    may also be in a .tar.gz, .tar.bz2, .tar.xz or .zip, which is unpacked under TMPDIR meanwhile. OUT appears whole or
+    not at all.
     """
-    from flowlayers.data import Folder
+    from flowlayers.data import Folder, Table
     from flowlayers.data.detect import open_source
     from flowlayers.tools import pack as tool
 
     settings = {name: options.pop(name) for name in ("shuffle", "seed", "max_bad_records", "classes")}
     source = open_source(sources, root, source_color, **settings)
-    if settings["classes"] and not (isinstance(source, Folder) or getattr(source, "_folder_labels", None)):
+    if settings["classes"] and not (isinstance(source, Folder | Table) or getattr(source, "_folder_labels", None)):
         raise click.UsageError(f"--classes goes with class folders or a list file, but {source!r} stores its labels")
     with progress_bar(len(source)) as bar:
         packed = tool.pack(source, out, progress=bar.update, **options)
