@@ -1,18 +1,21 @@
 """Opens the training set and the test set in a folder."""
 
+import glob
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flowlayers.data.detect import is_table, open_images
 from flowlayers.data.idx import Idx
-from flowlayers.data.image_folder import Folder, part_folders
+from flowlayers.data.image_folder import part_folders
 from flowlayers.data.list_file import read_list
 from flowlayers.data.lmdb import Lmdb
 from flowlayers.data.names import is_hidden, is_image_name, split_parts
 from flowlayers.data.relabelling import relabelled
-from flowlayers.data.source import PLAIN_ORDER, Source
+from flowlayers.data.source import NO_LABEL, PLAIN_ORDER, Source
 from flowlayers.data.storage import PathLike
+from flowlayers.data.table import JSON_LINES_SUFFIXES, parquet_parts
 from flowlayers.errors import DataError
 
 _PACKED = ("*ubyte", "*ubyte.gz", "*/data.mdb")
@@ -22,22 +25,23 @@ _LIST_SUFFIXES = (".txt", ".csv", ".tsv")
 def train_test(folder: PathLike, **settings: Any) -> tuple[Source, Source]:
     """Returns (train, test) from a folder of the four MNIST-style IDX files, or of parts named for those splits.
 
-    The parts may be LMDBs, folders of class folders, or list files; without a test part, `val` is taken. The test set's
-    labels follow the training set's class names. `settings` apply to both, but the test set is read in plain order.
+    The parts may be LMDBs, folders of class folders, list files or tables; without a test part, `val` is taken. The
+    test set's labels follow the training set's class names. `settings` apply to both, but the test set is read in plain
+    order.
     """
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise DataError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
-    if is_packed(folder) or not (parts := image_parts(folder) or _list_parts(folder)):
+    if is_packed(folder) or not (parts := image_parts(folder) or _list_parts(folder) or _table_parts(folder)):
         train, test = _open(folder, "train", "train", settings), _open(folder, "test", "test|t10k|val", settings)
         if "classes" not in settings:
             test = relabelled(test, train.classes)
     elif "train" not in parts:
         raise DataError(f"{folder} holds no train set, only {' and '.join(path.name for path in parts.values())}")
     else:
-        train = Folder(parts["train"], **settings)
+        train = open_images(parts["train"], **settings)
         settings["classes"] = train.classes
-        test = Folder(held_out_part(parts, ("test", "val")), **settings)
+        test = open_images(held_out_part(parts, ("test", "val")), **settings)
     return train, test.with_settings(**PLAIN_ORDER)
 
 
@@ -47,12 +51,12 @@ def is_packed(folder: Path) -> bool:
 
 
 def image_parts(folder: Path) -> dict[str, Path]:
-    """Maps "train", "val" and "test" to their folders or list files. It is empty for a folder of classes."""
+    """Maps "train", "val" and "test" to their folders, list files or tables. It is empty for a folder of classes."""
     subfolders = [path.name for path in folder.glob("*") if path.is_dir() and not is_hidden(path.name)]
     parts = {part: folder / name for part, name in part_folders(folder, subfolders).items()}
     if (parts and all(map(is_labelled, parts.values()))) or (not parts and len(subfolders) > 1):
         return parts
-    return _list_parts(folder) or parts
+    return _list_parts(folder) or parts or _table_parts(folder)
 
 
 def _list_parts(folder: Path) -> dict[str, Path]:
@@ -62,6 +66,17 @@ def _list_parts(folder: Path) -> dict[str, Path]:
     return {part: folder / name for part, name in split_parts(lists).items()}
 
 
+def _table_parts(folder: Path) -> dict[str, Path]:
+    """Finds parts in JSON Lines or Parquet. Hugging Face keeps its Parquet files in the subfolder `data`."""
+    lines = (path.name for path in folder.glob("*") if path.suffix[1:].lower() in JSON_LINES_SUFFIXES)
+    if parts := split_parts(name for name in lines if not is_hidden(name)):
+        return {part: folder / name for part, name in parts.items()}
+    for place in (folder, folder / "data"):
+        if parts := parquet_parts([path.name for path in place.glob("*")]):
+            return {part: Path(glob.escape(str(place)), name) for part, name in parts.items()}
+    return {}
+
+
 def held_out_part(parts: Mapping[str, Path], preferred: Sequence[str]) -> Path:
     """Returns the first `preferred` part with labels, or else the first. A competition's test set has none."""
     present = [parts[part] for part in preferred if part in parts]
@@ -69,7 +84,9 @@ def held_out_part(parts: Mapping[str, Path], preferred: Sequence[str]) -> Path:
 
 
 def is_labelled(part: Path) -> bool:
-    """Returns whether a part is a list with labels, or a folder whose images lie in class folders."""
+    """Returns whether a part is a list or a table with labels, or a folder whose images lie in class folders."""
+    if is_table(part):
+        return bool((open_images(part).labels() != NO_LABEL).any())
     if part.is_file():
         return len(read_list(part, part.parent, None).labels) > 0
     entries = [path for path in part.iterdir() if not is_hidden(path.name)]

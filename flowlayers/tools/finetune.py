@@ -17,6 +17,7 @@ from flowlayers.backbones.config import Config
 from flowlayers.backbones.repository import WEIGHTS, download
 from flowlayers.backbones.resnet import resnet
 from flowlayers.checks import whole
+from flowlayers.data.detect import open_images
 from flowlayers.data.source import NO_LABEL
 from flowlayers.data.train_test import held_out_part, image_parts, is_labelled
 from flowlayers.errors import DataError, ModelFileError, SettingError
@@ -117,11 +118,11 @@ class _TrainingStream(Stream):
 
 def _sources(folder: str, folds: int, fold: int | None, **settings: Any) -> tuple[data.Source, data.Source | None]:
     parts = image_parts(Path(folder).expanduser())
-    photos = data.Folder(parts.get("train", folder), **settings)
+    photos = open_images(parts.get("train", folder), **settings)
     if photos.classes is None or len(photos.classes) < 2 or photos.labels()[0] == NO_LABEL:
         raise DataError(
-            f"{photos!r} needs one subfolder of photos for each of two or more classes, or to be a list with one class "
-            "name for each photo"
+            f"{photos!r} needs one subfolder of photos for each of two or more classes, or to be a list or a table "
+            "with one class name for each photo"
         )
     if "train" not in parts:
         return _held_out(photos, folds, fold)
@@ -132,7 +133,7 @@ def _sources(folder: str, folds: int, fold: int | None, **settings: Any) -> tupl
     if (folds, fold) != (5, 0):
         raise SettingError(f"{folder} has its own test set, {test.name}; for folds of the rest, give {parts['train']}")
     _log.info(f"training on {photos!r}, and testing on {test}")
-    return photos.with_settings(shuffle=True), data.Folder(test, classes=photos.classes, **settings)
+    return photos.with_settings(shuffle=True), open_images(test, classes=photos.classes, **settings)
 
 
 def _held_out(photos: data.Source, folds: int, fold: int | None) -> tuple[data.Source, data.Source | None]:
