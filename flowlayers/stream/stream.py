@@ -11,7 +11,7 @@ from typing import Any
 
 import trio
 
-from flowlayers.checks import whole
+from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.batches import AsyncBatches, Batches, run_in_trio
 from flowlayers.stream.buffers import BufferPool
@@ -103,6 +103,20 @@ class Stream:
         pipeline = self._pipeline(*self._span(epochs, start), workers, clock, trace)
         async with run_in_trio(pipeline, lambda: self._identity) as batches:
             yield batches
+
+    def torch(self, *, workers: int | None = None, shard: bool = True) -> Any:
+        """Returns a PyTorch `IterableDataset` of this stream's batches, as dicts of tensors that share their memory.
+
+        It has `len`, `set_epoch`, `state_dict` and `load_state_dict`, and needs no DataLoader.
+
+        workers: threads that parse. The default is this rank's share of the CPUs.
+        shard: whether each rank takes only its slice of every batch, by the process group or by torchrun's variables.
+            A source that was given a `world_size` keeps its own.
+        """
+        from flowlayers.stream.torch_dataset import TorchDataset
+
+        one_of("shard", shard, (False, True))
+        return TorchDataset(self, workers, shard)
 
     def with_settings(self, **changes: Any) -> "Stream":
         """Returns the same stream with other settings of its source, such as `rank=` and `world_size=`."""
