@@ -117,7 +117,7 @@ class Coco(BulkSource):
         names: dict[str, str] = {}
         for number, entry in enumerate(entries):
             identifier = self._identifier(entry, "id", f"categories[{number}]")
-            name = str(entry.get("name", identifier))
+            name = str(entry.get("name") or identifier).strip()
             if names.setdefault(identifier, name) != name:
                 raise DataError(
                     f"{self!r}: the categories {names[identifier]!r} and {name!r} have one id, {identifier}"

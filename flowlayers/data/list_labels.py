@@ -94,7 +94,9 @@ def _mixed(
 ) -> DataError:
     """Builds the error for the first label that does not have the `usual` count of numbers. A name counts as 0."""
     odd = next(number for number, count in enumerate(counts) if count != usual)
-    expected = {0: "a class name, as on other lines", 1: "a whole number"}.get(usual, f"{usual} numbers")
+    expected = {0: "a class name, as on other lines", 1: "a whole number" if separator else "a number"}.get(
+        usual, f"{usual} numbers"
+    )
     if separator:
         expected = f"a path, {separator} and {expected}"
     if not any(labels[0]) and not usual:

@@ -67,6 +67,8 @@ class Table(BulkSource):
         self._labelling = TableLabels(table, label_columns, classes)
         self.classes = self._labelling.classes
         self._fields = _field_names(table.names, self._image, label_columns)
+        for name in self._fields:
+            table.warn_of_text(name)
         self._has_paths = self._image is not None and self._image not in table.holds_files
 
         roots = [folder_of(file) if root is None else os.fspath(root) for file in files]

@@ -48,6 +48,10 @@ class TableRows(ABC):
         """Returns whether a column's type says that it holds integers, so that no value need be read to know it."""
         return False
 
+    def warn_of_text(self, name: str) -> None:
+        """Warns if a column was taken for text although it seems meant to hold numbers. Only a CSV has no types."""
+        return
+
     @abstractmethod
     def place(self, index: int) -> str:
         """Returns the file and the line or row, for messages."""

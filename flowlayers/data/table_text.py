@@ -5,7 +5,7 @@ import csv
 import io
 import itertools
 import json
-import re
+import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -15,7 +15,9 @@ import numpy as np
 from flowlayers.data.list_columns import is_number
 from flowlayers.data.list_file import UTF8_ADVICE
 from flowlayers.data.names import PackedNames, some_of
+from flowlayers.data.source import evenly_spaced
 from flowlayers.data.storage import File
+from flowlayers.data.table_numbers import NO_VALUE, Numerals, as_python, decimal_marks, is_whole
 from flowlayers.data.table_rows import TableRows, WantedColumns, as_field, check_distinct, check_same_columns
 from flowlayers.errors import DataError
 from flowlayers.stream.rows import Rows
@@ -24,11 +26,7 @@ _HEAD_LINES = 200
 """How many lines the header is looked for in."""
 _SEPARATORS = ",\t;|"
 _LONGEST_CELL = 2**31 - 1
-_NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
-_WHOLE = re.compile(r"[+-]?[0-9]+")
-_CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{19,}")
-"""Digits that a number would not keep: leading zeros, or too many of them."""
-_DECIMAL_COMMA = re.compile(r"[+-]?(?:[0-9]+|[1-9][0-9]{0,2}(?:\.[0-9]{3})+)(?:,[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_log = logging.getLogger("flowlayers")
 
 
 class _TextRows(TableRows):
@@ -57,9 +55,16 @@ class CsvRows(_TextRows):
         # The limit is the whole process's, and one mask in run-length encoding can exceed its default.
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         super().__init__(files, self._add)
-        self._decimal_commas = set(filter(self._has_decimal_commas, self.names))
         image = wanted.image_in(self)  # A file may be named `1e5`.
+        numerals = {name: Numerals.of(self._present(name)) for name in self.names if name != image}
+        self._marks, guessed = decimal_marks(numerals, self._has_semicolons)
         self._types = {name: str if name == image else self._type(name) for name in self.names}
+        for name in guessed:
+            example = next(cell for cell in self._present(name) if "." in cell)
+            _log.warning(
+                f"{files[0].name}: in the column {name!r}, the point of {example!r} is taken for a decimal point; if "
+                "it marks thousands, save the numbers without it"
+            )
 
     def values(self, name: str) -> Iterable[str | None]:
         return (self._text(name, index) or None for index in range(len(self)))
@@ -71,9 +76,24 @@ class CsvRows(_TextRows):
             if kind is str:
                 rows.fields[name] = [cell or None for cell in cells]
             else:
-                values = [None if cell.lower() in _NO_VALUE else kind(cell) for cell in cells]
+                values = [None if cell.lower() in NO_VALUE else kind(cell) for cell in cells]
                 rows.fields[name] = values if None in values else np.array(values)
         return rows
+
+    def warn_of_text(self, name: str) -> None:
+        if self._types[name] is not str:
+            return
+        rows = [index for index in evenly_spaced(len(self)) if self._text(name, index).lower() not in NO_VALUE]
+        kinds = [Numerals.of([self._text(name, index)]).marks for index in rows]
+        if 2 * sum(map(bool, kinds)) <= len(rows):
+            return
+        cells = ((index, self._text(name, index)) for index in range(len(self)))
+        odd = (each for each in cells if each[1].lower() not in NO_VALUE and not is_number(each[1]))
+        if (found := next(odd, None)) is not None:
+            _log.warning(
+                f"{self.place(found[0])}: the column {name!r} is read as text, since {found[1][:60]!r} is not clearly "
+                "one number; for numbers, write it as in -1234.5"
+            )
 
     def contents(self) -> object:
         return sorted(zlib.crc32(cells.joined) for cells in self._cells.values())
@@ -118,27 +138,21 @@ class CsvRows(_TextRows):
         return max(found, key=lambda row: (self._wanted.matches(row[2]), len(row[2])), default=None)
 
     def _text(self, name: str, index: int) -> str:
+        """Returns a cell, with a number as Python writes it."""
         cell = self._cells[name][index].decode()
-        return cell.replace(".", "").replace(",", ".") if name in self._decimal_commas else cell
+        return as_python(cell, self._marks[name]) if name in self._marks else cell
 
     def _present(self, name: str) -> Iterator[str]:
         cells = (self._cells[name][index].decode() for index in range(len(self)))
-        return (cell for cell in cells if cell.lower() not in _NO_VALUE)
-
-    def _has_decimal_commas(self, name: str) -> bool:
-        """Spreadsheets put semicolons between cells where a comma is the decimal mark."""
-        has_commas = self._has_semicolons and b"," in self._cells[name].joined
-        return has_commas and all(map(_DECIMAL_COMMA.fullmatch, self._present(name)))
+        return (cell for cell in cells if cell.lower() not in NO_VALUE)
 
     def _type(self, name: str) -> Callable[[str], Any]:
         """Returns the function that converts every cell of a column."""
-        if name in self._decimal_commas:
-            return float
-        if all(cell.lower() in ("true", "false") for cell in self._present(name)):
-            return _truth if any(self._present(name)) else str
-        if not all(is_number(cell) and not _CODE.fullmatch(cell) for cell in self._present(name)):
+        if not any(self._present(name)):
             return str
-        return int if all(map(_WHOLE.fullmatch, self._present(name))) else float
+        if name in self._marks:
+            return int if all(is_whole(as_python(cell, self._marks[name])) for cell in self._present(name)) else float
+        return _truth if all(cell.lower() in ("true", "false") for cell in self._present(name)) else str
 
 
 class JsonRows(_TextRows):

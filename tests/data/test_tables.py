@@ -115,6 +115,31 @@ def test_a_column_of_a_csv_has_one_type(folder, cells, values):
 
 
 @pytest.mark.parametrize(
+    ("separator", "cells", "beside", "values", "warning"),
+    [
+        (";", ["12.000", "7"], "0,5", [12000, 7], ""),
+        (";", ["12.000", "7"], "0.5", [12.0, 7.0], ""),
+        (";", ["12.000", "7"], "1", [12.0, 7.0], "the point of '12.000' is taken for a decimal point"),
+        (";", ["12,000", "7"], "1", [12.0, 7.0], ""),
+        (";", ["12,000", "7"], "0.5", [12000, 7], ""),
+        (";", ["12\N{NARROW NO-BREAK SPACE}000,5", "\N{MINUS SIGN}7"], "1", [12000.5, -7.0], ""),
+        (",", ["12.000", "7"], "0,5", [12.0, 7.0], ""),
+        (",", ["12,000.5", "inf"], "1", [12000.5, np.inf], ""),
+        (",", ["12,000", "7"], "0.5", [12000, 7], ""),
+        (",", ["12,000", "7"], "1", ["12,000", "7"], "line 2: the column 'x' is read as text, since '12,000'"),
+        ("\t", ["7", "0,5"], "1", ["7", "0,5"], "line 3: the column 'x' is read as text, since '0,5'"),
+        (",", ["1", "2", "#DIV/0!"], "1", ["1", "2", "#DIV/0!"], "line 4: the column 'x' is read as text"),
+    ],
+)
+def test_the_decimal_mark_follows_the_whole_file(written, caplog, separator, cells, beside, values, warning):
+    rows = [("image", "x", "label"), *(("p/a.png", f'"{cell}"', f'"{beside}"') for cell in cells)]
+    found = column(written("\n".join(map(separator.join, rows)), label=None), "x")
+    assert (found, list(map(type, found))) == (values, list(map(type, values)))
+    warnings = [message for message in caplog.messages if "'x'" in message]
+    assert [warning in message for message in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "t.csv is empty"),
@@ -126,7 +151,8 @@ def test_a_column_of_a_csv_has_one_type(folder, cells, values):
         ('image,label\np/a.png,"owl\np/b c.JPG,cat\n', "line 2: a quote is out of place or never closed"),
         ('image,label\np/a.png,"0,5"', "line 2: '0,5' may be one number or two"),
         ("image,label\np/a.png,owl\np/b c.JPG,", "line 3: the label is missing"),
-        ("image,label\np/a.png,1\np/é.png,2\np/b c.JPG,owl", "line 4: expected a whole number, but found .*'owl'"),
+        ("image,label\np/a.png,\np/b c.JPG,0.5", "line 2: the label is missing"),
+        ("image,label\np/a.png,1\np/é.png,2\np/b c.JPG,owl", "line 4: expected a number, but found .*'owl'"),
         ("image,label\nq/a.png,1", r"column 'image' names files that do not exist, such as .*q/a.png; .* root="),
         (CLEAN.encode("cp1252"), "save it as UTF-8"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
