@@ -18,10 +18,15 @@ def photos(listing: str) -> Epoch:
     return _epochs(fl.data.Folder(listing, batch_size=32, shuffle=True), image)
 
 
+def parquet(folder: str) -> Epoch:
+    image = fl.parsers.Image(size=224, crop="random_resized", mirror=True, reduced_decoding=False, **NORMALISE)
+    return _epochs(fl.data.Table(folder, batch_size=32, shuffle=True), image)
+
+
 def datums(path: str) -> Epoch:
     image = fl.parsers.Image(size=32, crop="padded", padding=4, mirror=True, **NORMALISE)
     return _epochs(fl.data.Lmdb(path, batch_size=128, shuffle=True), image)
 
 
 if __name__ == "__main__":
-    serve({"photos": photos, "datums": datums})
+    serve({"photos": photos, "parquet": parquet, "datums": datums})
