@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from flowlayers.checks import whole
+from flowlayers.data.indexed import REMOTE_READERS
 from flowlayers.data.linked_files import LinkedFiles, folder_of
+from flowlayers.data.locations import open_files
 from flowlayers.data.names import PackedNames, labels_by_name, some_of
-from flowlayers.data.remote import open_files
 from flowlayers.data.source import MAX_RECORD_BYTES, NO_LABEL, BulkSource, class_names, evenly_spaced
 from flowlayers.data.storage import File, PathLike, is_url
 from flowlayers.errors import DataError, SettingError
 from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows, as_objects
 
-_REMOTE_READERS = 4
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 _LARGEST = float(np.finfo(np.float32).max) / 2
 
@@ -66,7 +66,7 @@ class Coco(BulkSource):
             missing = places[0].describe(sample[0])
             raise DataError(f"{self!r} names files that do not exist, such as {missing}; say where with root=")
         self._linked = linked
-        self._local, self._readers = not linked.is_remote, _REMOTE_READERS if linked.is_remote else 1
+        self._local, self._readers = not linked.is_remote, REMOTE_READERS if linked.is_remote else 1
 
     def __len__(self) -> int:
         return len(self._paths)

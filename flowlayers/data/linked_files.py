@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from flowlayers.data.list_paths import PathFinder
-from flowlayers.data.remote import read_whole
-from flowlayers.data.servers import without_credentials
+from flowlayers.data.remote import UnavailableError, retry
+from flowlayers.data.servers import connect, without_credentials
 from flowlayers.data.storage import File, is_url, read_files, too_long
 from flowlayers.errors import DataError
 from flowlayers.stream.worker import check_stopped
@@ -103,14 +103,18 @@ class LinkedFiles:
             return (
                 f"has a URL whose protocol is neither HTTP nor the root's; give root='{own.scheme}://...' to allow it"
             )
-        options = self._options if own[:2] == root[:2] else None
-        out = _BoundedBuffer(self._limit)
+        server = connect(url, self._options if own[:2] == root[:2] else None)
+
+        def fetch() -> bytes:
+            server.download(server.path, out := _BoundedBuffer(self._limit))
+            return out.getvalue()
+
         try:
-            if not read_whole(url, out, self._retries, options):
-                return "cannot be read: it does not exist, or access is denied"
+            return retry(without_credentials(url), self._retries, fetch) or "is an empty file"
+        except UnavailableError:
+            return "cannot be read: it does not exist, or access is denied"
         except _TooLongError:
             return f"is over max_record_bytes={self._limit}"
-        return out.getvalue() or "is an empty file"
 
 
 def read_file(path: bytes, limit: int) -> bytes | str:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from flowlayers.checks import whole
+from flowlayers.data.indexed import REMOTE_READERS
 from flowlayers.data.linked_files import LinkedFiles, folder_of
+from flowlayers.data.locations import open_files
 from flowlayers.data.names import is_hidden, some_of, split_parts, suffix_of
-from flowlayers.data.remote import open_files
 from flowlayers.data.source import MAX_RECORD_BYTES, BulkSource, class_names, evenly_spaced
 from flowlayers.data.storage import File, LocalFile, PathLike, Paths, expand, too_long
 from flowlayers.data.table_labels import TableLabels
@@ -24,7 +25,6 @@ from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Rows
 
 PARQUET_SUFFIXES, JSON_LINES_SUFFIXES = ("parquet", "pq"), ("jsonl", "ndjson")
-_REMOTE_READERS = 4
 
 
 class Table(BulkSource):
@@ -78,7 +78,7 @@ class Table(BulkSource):
             self._check_paths([number for number, own in enumerate(roots) if own == each])
         is_remote = not all(isinstance(file, LocalFile) for file in files)
         is_remote |= any(each.is_remote for each in linked.values())
-        self._local, self._readers = not is_remote, _REMOTE_READERS if is_remote else 1
+        self._local, self._readers = not is_remote, REMOTE_READERS if is_remote else 1
 
     def __len__(self) -> int:
         return len(self._table)
