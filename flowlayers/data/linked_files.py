@@ -13,6 +13,7 @@ from flowlayers.data.remote import UnavailableError, retry
 from flowlayers.data.servers import connect, without_credentials
 from flowlayers.data.storage import File, is_url, read_files, too_long
 from flowlayers.errors import DataError
+from flowlayers.stream.background import concurrently
 from flowlayers.stream.worker import check_stopped
 
 _WEB = ("http", "https")
@@ -70,6 +71,7 @@ class LinkedFiles:
         """Returns each file's bytes, or a string that says why the record is bad."""
         found: list[bytes | str] = [""] * len(paths)
         local: dict[int, bytes] = {}
+        urls: dict[int, str] = {}
         for row, path in enumerate(paths):
             check_stopped()
             try:
@@ -78,14 +80,16 @@ class LinkedFiles:
                 found[row] = str(error)
                 continue
             if is_url(spelt):
-                found[row] = self._download(spelt)
+                urls[row] = spelt
             elif self._finder is None:
                 is_web = urlsplit(self._root).scheme in _WEB
-                found[row] = self._download(self._root + (quote(spelt) if is_web else spelt))
+                urls[row] = self._root + (quote(spelt) if is_web else spelt)
             else:
                 local[row] = os.path.join(os.fsencode(self._root), spelt.encode())
         for (row, whole_path), data in zip(local.items(), read_files(list(local.values()), self._limit), strict=True):
             found[row] = data or read_file(whole_path, self._limit)
+        for row, downloaded in zip(urls, concurrently(self._download, list(urls.values())), strict=True):
+            found[row] = downloaded
         return found
 
     def _spelt(self, path: str) -> str:

@@ -6,7 +6,6 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +15,18 @@ from flowlayers.cache import cache_path
 from flowlayers.data.row_groups import RowGroupCache
 from flowlayers.data.servers import PerProcess
 from flowlayers.data.source import evenly_spaced
-from flowlayers.data.storage import File
+from flowlayers.data.storage import File, LocalFile
 from flowlayers.data.table_rows import TableRows, as_field, check_distinct, check_same_columns
 from flowlayers.errors import DataError
 from flowlayers.extras import extra
+from flowlayers.stream.background import for_each
 from flowlayers.stream.rows import Rows
 from flowlayers.stream.worker import check_stopped
 
 MAGIC = b"PAR1\x15"
 """Parquet's mark and the first byte of a page's header. A list may start with a name such as `PAR1.jpg`."""
-_FILES_AT_ONCE = 16
 _SAMPLED_FILES, _SAMPLED_BYTES, _SAMPLED_ROWS = 8, 4096, 64
+_READ_AHEAD = 1 << 16
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -34,9 +34,8 @@ class ParquetRows(TableRows):
     """Parquet files with the same columns. Opening them reads only their footers."""
 
     def __init__(self, files: Sequence[File]) -> None:
-        self.files = files
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            self._footers, self._schemas = zip(*pool.map(_read_footer, files), strict=True)
+        self.files, self._is_remote = files, not all(isinstance(file, LocalFile) for file in files)
+        self._footers, self._schemas = zip(*for_each(_read_footer, files, self._is_remote), strict=True)
         names = [[name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)] for schema in self._schemas]
         for file, own in zip(files, names, strict=True):
             check_distinct(file, own)
@@ -75,13 +74,15 @@ class ParquetRows(TableRows):
     def values(self, name: str) -> Iterator[Any]:
         def read(file: int) -> Any:
             try:
-                return self._open(file, _Cursor(self.files[file])).read([name], use_threads=False).column(name)
+                table = self._open(file, _Cursor(self.files[file])).read([name], use_threads=False)
+                table.validate(full=True)
+                _check_length(table, self._footers[file].num_rows)
+                return _with_plain_types(table).column(name)
             except _damage() as error:
                 raise DataError(f"{self.files[file].name}: its column {name!r} is damaged ({_brief(error)})") from error
 
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            for column in pool.map(read, range(len(self.files))):
-                yield from column.to_pylist()
+        for column in for_each(read, range(len(self.files)), self._is_remote):
+            yield from column.to_pylist()
 
     def read(self, indices: np.ndarray, names: Sequence[str]) -> Rows:
         columns: dict[str, list[Any]] = {name: [None] * len(indices) for name in names}
@@ -90,19 +91,26 @@ class ParquetRows(TableRows):
         within, by_group = (indices - self._group_starts[groups]).tolist(), dict[int, list[int]]()
         for row, group in enumerate(groups.tolist()):
             by_group.setdefault(group, []).append(row)
-        for group, rows in by_group.items():
+
+        def read_group(group: int) -> None:
             check_stopped()
+            rows = by_group[group]
             decode, path = functools.partial(self._decode, group), functools.partial(self._unpacked_path, group)
             try:
                 table = self._cache.get().get(group, len(rows), decode, path)
-                for name, values in columns.items():
-                    column, dtype = table.column(name), self._dtypes[name]
-                    for row in rows:
-                        values[row] = as_field(column[within[row]].as_py(), dtype)
             except _damage() as error:
-                bad |= dict.fromkeys(
-                    rows, f"is in row group {self._groups[group][1]}, which is damaged ({_brief(error)})"
-                )
+                reason = f"is in row group {self._groups[group][1]}, which is damaged ({_brief(error)})"
+                bad.update(dict.fromkeys(rows, reason))
+                return
+            for name, values in columns.items():
+                column, dtype = table.column(name), self._dtypes[name]
+                for row in rows:
+                    try:
+                        values[row] = as_field(column[within[row]].as_py(), dtype)
+                    except (*_damage(), IndexError) as error:
+                        bad[row] = f"has a value in the column {name!r} that cannot be read ({_brief(error)})"
+
+        for_each(read_group, list(by_group), self._is_remote)
         return Rows(len(indices), {name: _typed(values, self._dtypes[name]) for name, values in columns.items()}, bad)
 
     def contents(self) -> object:
@@ -124,14 +132,10 @@ class ParquetRows(TableRows):
 
     def _decode(self, group: int) -> Any:
         file, number = self._groups[group]
-        described, cursor = self._footers[file].row_group(number), _Cursor(self.files[file])
-        chunks = [described.column(column) for column in range(described.num_columns)]
-        starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
-        cursor.load(min(starts), max(at + each.total_compressed_size for at, each in zip(starts, chunks, strict=True)))
-        table = self._open(file, cursor).read_row_group(number, use_threads=False)
-        if len(table) != described.num_rows:
-            raise ValueError(f"it has {len(table)} of its {described.num_rows} rows")
-        return table
+        # The columns' offsets would give the group's exact range, but pyarrow aborts if asked for a damaged one.
+        table = self._open(file, _Cursor(self.files[file], _READ_AHEAD)).read_row_group(number, use_threads=False)
+        _check_length(table, self._footers[file].row_group(number).num_rows)
+        return _with_plain_types(table)
 
     def _unpacked_path(self, group: int) -> Path | None:
         file, number = self.files[self._groups[group][0]], self._groups[group][1]
@@ -139,14 +143,11 @@ class ParquetRows(TableRows):
 
 
 class _Cursor(io.RawIOBase):
-    """A file as pyarrow reads it. Loading a row group first makes one request of what would be one a column."""
+    """A file as pyarrow reads it. Each request takes `ahead` bytes more, so that small columns cost none."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
+    def __init__(self, file: File, ahead: int = 0) -> None:
+        self._file, self._ahead, self._at = file, ahead, 0
         self._loaded, self._loaded_at = np.empty(0, np.uint8), 0
-
-    def load(self, start: int, stop: int) -> None:
-        self._loaded, self._loaded_at = self._fetch(start, stop), start
 
     def readable(self) -> bool:
         return True
@@ -156,20 +157,14 @@ class _Cursor(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> Any:
-        start, stop = self._at - self._loaded_at, self._at - self._loaded_at + size
-        if 0 <= start <= stop <= len(self._loaded):
-            data = self._loaded[start:stop]
-        else:
-            data = self._fetch(self._at, self._file.size if size < 0 else self._at + size)
-        self._at += len(data)
-        return data.data
-
-    def _fetch(self, start: int, stop: int) -> np.ndarray:
-        if start < 0:
-            raise ValueError("it points to before the start of the file")
-        out = np.empty(max(min(stop, self._file.size) - start, 0), np.uint8)
-        self._file.read_into(out, np.zeros(1, np.int64), np.array([start]), np.array([len(out)]))
-        return out
+        if not 0 <= (start := self._at) <= self._file.size:
+            raise ValueError(f"it points to byte {start}, outside the file")
+        self._at = self._file.size if size < 0 else min(start + size, self._file.size)
+        if start < self._loaded_at or self._at > self._loaded_at + len(self._loaded):
+            out = np.empty(min(self._at + self._ahead, self._file.size) - start, np.uint8)
+            self._file.read_into(out, np.zeros(1, np.int64), np.array([start]), np.array([len(out)]))
+            self._loaded, self._loaded_at = out, start
+        return self._loaded[start - self._loaded_at : self._at - self._loaded_at].data
 
 
 def _arrow() -> Any:
@@ -194,9 +189,30 @@ def _read_footer(file: File) -> tuple[Any, Any]:
     parquet = _parquet()
     try:
         opened = parquet.ParquetFile(_Cursor(file))
+        counts = [opened.metadata.row_group(number).num_rows for number in range(opened.num_row_groups)]
+        if min(counts, default=0) < 0 or sum(counts) != opened.metadata.num_rows:
+            raise ValueError("the lengths of its row groups do not add up")
         return opened.metadata, opened.schema_arrow
     except _damage() as error:
-        raise DataError(f"{file.name} is not a whole Parquet file, and may be truncated ({_brief(error)})") from error
+        raise DataError(
+            f"{file.name} is not a whole Parquet file, as it is truncated or damaged ({_brief(error)})"
+        ) from error
+
+
+def _check_length(table: Any, count: int) -> None:
+    if len(table) != count:
+        raise ValueError(f"it has {len(table)} of its {count} rows")
+
+
+def _with_plain_types(table: Any) -> Any:
+    """Converts dates and times to text, and decimals to floats, as a CSV of the same table would give them."""
+    arrow = _arrow()
+    for number, field in enumerate(table.schema):
+        if arrow.types.is_temporal(field.type) or arrow.types.is_decimal(field.type):
+            column = table.column(number).cast(arrow.string())
+            column = column.cast(arrow.float64()) if arrow.types.is_decimal(field.type) else column
+            table = table.set_column(number, field.name, column)
+    return table
 
 
 def _holds_files(kind: Any) -> bool:

@@ -1,6 +1,8 @@
 """What is particular to Parquet: types, Hugging Face's metadata, row groups, and damage."""
 
+import decimal
 import shutil
+import threading
 
 import fsspec
 import numpy as np
@@ -92,6 +94,8 @@ def test_other_columns_keep_their_types(tmp_path):
         "vector": pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2)),
         "boxes": pa.array([[[1, 2, 3, 4]], []], pa.list_(pa.list_(pa.int16()))),
         "kind": pa.array(["x", "y"]).dictionary_encode(),
+        "taken": pa.array([1, 86_400 * 10**9], pa.timestamp("ns")),
+        "price": [decimal.Decimal("0.10"), decimal.Decimal("2.50")],
         "__index_level_0__": [8, 9],
     }
     batch = next(fl.Stream(fl.data.Table(write_table(tmp_path / "t.parquet", columns), batch_size=2)).epoch(0))
@@ -99,6 +103,7 @@ def test_other_columns_keep_their_types(tmp_path):
     assert [batch[name].tolist() for name in ("image", "mask", "age", "vector", "kind")] == [
         *([b"inside", b"on disk"], [b"m", b"m"], [3, 200], [[1, 2], [3, 4]], ["x", "y"])
     ]
+    assert (batch["taken"][0], batch["price"].tolist()) == ("1970-01-01 00:00:00.000000001", [0.1, 2.5])
     assert (batch["age"].dtype, batch["vector"].dtype, batch["boxes"][0].dtype) == (np.uint8, np.float32, np.int16)
 
 
@@ -157,6 +162,14 @@ def test_a_remote_group_costs_one_request(tmp_path):
         assert gather(source, "n").tolist() == list(range(100))
         assert server.requests - before == 5
         assert source.fingerprint() == fl.data.Table(path).fingerprint()
+
+
+def test_the_remote_groups_of_a_batch_are_fetched_side_by_side(tmp_path):
+    numbered(tmp_path / "t.parquet", list(range(60)))
+    with serving(tmp_path) as server:
+        source, together = fl.data.Table(f"{server.url}/t.parquet", batch_size=60, retries=0), threading.Barrier(3)
+        server.before_reply = lambda method, name: together.wait(20)
+        assert gather(source, "n").tolist() == list(range(60))
 
 
 def test_a_remote_glob(tmp_path):

@@ -292,9 +292,11 @@ def test_a_position_resumes_on_the_same_table_and_not_on_a_changed_one(table, fo
 @every_format
 def test_a_table_at_a_url_finds_its_images_beside_it(folder, suffix):
     (folder / "photos").mkdir()
-    (folder / "photos/a.png").write_bytes(b"A")
+    (folder / "photos/a #%41.png").write_bytes(b"A")
     (folder / "photos/large.png").write_bytes(b"A" * 11)
-    write_table(folder / f"t.{suffix}", {"image": ["photos\\a.png", "gone.png", "photos/large.png"], "n": [0, 1, 2]})
+    write_table(
+        folder / f"t.{suffix}", {"image": ["photos\\a #%41.png", "gone.png", "photos/large.png"], "n": [0, 1, 2]}
+    )
     with serving(folder) as server:
         source = fl.data.Table(f"{server.url}/t.{suffix}", max_record_bytes=10, max_bad_records=2, batch_size=3)
         server.faults.append("cut")

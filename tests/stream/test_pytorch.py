@@ -115,6 +115,19 @@ def test_it_resumes_on_other_ranks_with_no_record_lost_or_repeated(stop, before,
     assert [list(itertools.chain(*step)) for step in steps] == taken(numbers(9).run(epochs=3))
 
 
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_stream_with_no_length_shards_and_resumes_too(tmp_path, monkeypatch, stop):
+    fl.data.write_tar(tmp_path / "shards", [{"n": np.int64(n)} for n in range(12)], shard_size=5)
+    stream = fl.Stream(fl.data.Tar(tmp_path / "shards", index=False, shuffle=True, batch_size=4))
+    dataset, expected = stream.torch(), taken(stream.run(epochs=2))
+    assert taken(itertools.islice(dataset, stop)) == expected[:stop]
+    state = dataset.state_dict()
+    launch(monkeypatch, 1, 2)
+    (dataset := stream.torch()).load_state_dict(state)
+    rest = [batch for _ in range(state["epoch"], 2) for batch in taken(dataset)]
+    assert rest == [batch[2:] for batch in expected[stop:]]
+
+
 def test_sharding_can_be_turned_off_or_stated(monkeypatch):
     launch(monkeypatch, 1, 2)
     assert taken(numbers(shuffle=False).torch()) == [[2, 3], [6, 7], [9]]
