@@ -1,8 +1,9 @@
 """File names: a compact list of them, and what a name says about its file or folder."""
 
 import array
+import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,6 +32,9 @@ class PackedNames:
 
     def __getitem__(self, index: int) -> bytes:
         return bytes(self.joined[self._bounds[index] : self._bounds[index + 1]])
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (bytes(self.joined[start:stop]) for start, stop in itertools.pairwise(self._bounds))
 
     def append(self, name: bytes) -> None:
         """Adds a path at the end."""

@@ -36,9 +36,12 @@ class Numerals:
         for cell in map(_plain, cells):
             if _CODE.fullmatch(cell):
                 marks.clear()
-            elif not _WHOLE.fullmatch(cell):
-                marks = {mark for mark in marks if _NUMBERS[mark].fullmatch(cell)}
-                punctuation.update(mark for mark in _NUMBERS if mark in cell)
+            elif not cell.isdecimal():
+                for mark, number in _NUMBERS.items():
+                    if mark in marks and not number.fullmatch(cell):
+                        marks.remove(mark)
+                    if mark in cell:
+                        punctuation.add(mark)
             if not marks:
                 break
         return cls(frozenset(marks), frozenset(punctuation))

@@ -67,7 +67,8 @@ class CsvRows(_TextRows):
             )
 
     def values(self, name: str) -> Iterable[str | None]:
-        return (self._text(name, index) or None for index in range(len(self)))
+        cells, mark = map(bytes.decode, self._cells[name]), self._marks.get(name)
+        return ((as_python(cell, mark) if mark else cell) or None for cell in cells)
 
     def read(self, indices: np.ndarray, names: Sequence[str]) -> Rows:
         rows = Rows(len(indices))
@@ -143,15 +144,15 @@ class CsvRows(_TextRows):
         return as_python(cell, self._marks[name]) if name in self._marks else cell
 
     def _present(self, name: str) -> Iterator[str]:
-        cells = (self._cells[name][index].decode() for index in range(len(self)))
-        return (cell for cell in cells if cell.lower() not in NO_VALUE)
+        return (cell for cell in map(bytes.decode, self._cells[name]) if cell.lower() not in NO_VALUE)
 
     def _type(self, name: str) -> Callable[[str], Any]:
         """Returns the function that converts every cell of a column."""
         if not any(self._present(name)):
             return str
         if name in self._marks:
-            return int if all(is_whole(as_python(cell, self._marks[name])) for cell in self._present(name)) else float
+            cells = (cell for cell in self._present(name) if not cell.isdecimal())
+            return int if all(is_whole(as_python(cell, self._marks[name])) for cell in cells) else float
         return _truth if all(cell.lower() in ("true", "false") for cell in self._present(name)) else str
 
 
