@@ -46,6 +46,10 @@ class _SharedStart:
         """The latest request, the last one that a worker followed, the last one that was finished, and its epoch."""
         self.request(_Start(0))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has memory of its own, which its own workers must see too."""
+        vars(self).update({name: tensor.share_memory_() for name, tensor in state.items()})
+
     @property
     def number(self) -> int:
         return int(self._numbers[0])

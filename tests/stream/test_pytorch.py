@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 import pickle
@@ -124,7 +125,7 @@ def test_a_stream_with_no_length_shards_and_resumes_too(tmp_path, monkeypatch, s
     state = dataset.state_dict()
     launch(monkeypatch, 1, 2)
     (dataset := stream.torch()).load_state_dict(state)
-    rest = [batch for _ in range(state["epoch"], 2) for batch in taken(dataset)]
+    rest = [batch for _ in range(state["epoch"], 2) for batch in taken(list(dataset))]
     assert rest == [batch[2:] for batch in expected[stop:]]
 
 
@@ -165,7 +166,7 @@ def test_another_streams_state_is_refused_at_once():
 )
 def test_a_data_loader_gives_each_batch_once_and_in_order(options):
     stream = numbers(40)
-    dataset, epochs = stream.torch(), [taken(stream.epoch(number)) for number in range(6)]
+    dataset, epochs = copy.deepcopy(stream.torch()), [taken(stream.epoch(number)) for number in range(6)]
     loader = torch.utils.data.DataLoader(dataset, batch_size=None, **options)
     assert (len(loader), taken(loader), taken(loader)) == (10, *epochs[:2])
     dataset.set_epoch(5)
