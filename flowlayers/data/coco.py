@@ -78,10 +78,10 @@ class Coco(BulkSource):
         return self._linked.describe(self._path(index))
 
     def fingerprint(self) -> str:
-        """Hashes every name and annotation, and the contents of evenly spaced local files."""
-        files = self._linked.read([self._path(index) for index in evenly_spaced(len(self))]) if self._local else []
-        arrays = [self._paths.joined, self._starts.tobytes(), *(each.tobytes() for each in self._objects.values())]
-        return digest([zlib.crc32(each) if isinstance(each, bytes | bytearray) else None for each in arrays + files])
+        """Hashes every name and annotation, and the contents of evenly spaced files."""
+        sums = self._linked.checksums([self._path(index) for index in evenly_spaced(len(self))])
+        arrays = [zlib.crc32(each.tobytes()) for each in (self._starts, *self._objects.values())]
+        return digest(zlib.crc32(self._paths.joined), arrays, sums)
 
     def labels(self) -> np.ndarray:
         """Returns no label for any record, since an image has one for each object. A split is then not stratified."""

@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,11 @@ class LinkedFiles:
         for row, downloaded in zip(urls, concurrently(self._download, list(urls.values())), strict=True):
             found[row] = downloaded
         return found
+
+    def checksums(self, paths: Sequence[str]) -> list[int | None]:
+        """Hashes files for a fingerprint, except those at URLs of their own, which may come and go."""
+        files = self.read([path for path in paths if not is_url(path)])
+        return [zlib.crc32(data) if isinstance(data, bytes) else None for data in files]
 
     def _spelt(self, path: str) -> str:
         if not _is_usable(path):

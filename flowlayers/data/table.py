@@ -93,11 +93,8 @@ class Table(BulkSource):
 
     def fingerprint(self) -> str:
         """Hashes what the table holds, the choice of its columns, its labels, and some of the files that it names."""
-        sums = []
-        if self._has_paths and self._local:
-            sample = self._table.sample(self._table.file_of(0))
-            images = self._read(np.array(sample)).fields["image"]
-            sums = [image and zlib.crc32(image) for image in images]
+        first = self._table.file_of(0)
+        sums = self._linked[first].checksums(self._paths(self._table.sample(first))) if self._has_paths else []
         columns = [self._image, self._labelling.column, sorted(self._fields.values())]
         return digest(len(self), self._table.contents(), columns, zlib.crc32(self._labelling.contents()), sums)
 

@@ -36,7 +36,7 @@ class ParquetRows(TableRows):
     def __init__(self, files: Sequence[File]) -> None:
         self.files, self._is_remote = files, not all(isinstance(file, LocalFile) for file in files)
         self._footers, self._schemas = zip(*for_each(_read_footer, files, self._is_remote), strict=True)
-        names = [[name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)] for schema in self._schemas]
+        names = [[field.name for field in schema if not _is_row_number(field)] for schema in self._schemas]
         for file, own in zip(files, names, strict=True):
             check_distinct(file, own)
             check_same_columns(file, own, files[0], names[0])
@@ -107,7 +107,7 @@ class ParquetRows(TableRows):
                 for row in rows:
                     try:
                         values[row] = as_field(column[within[row]].as_py(), dtype)
-                    except (*_damage(), IndexError) as error:
+                    except _damage() as error:
                         bad[row] = f"has a value in the column {name!r} that cannot be read ({_brief(error)})"
 
         for_each(read_group, list(by_group), self._is_remote)
@@ -177,7 +177,7 @@ def _parquet() -> Any:
 
 def _damage() -> tuple[type[Exception], ...]:
     """Returns what pyarrow raises for damaged data. A failing disk or server raises `DataError`, which is not one."""
-    return OSError, ValueError, OverflowError, _arrow().ArrowNotImplementedError
+    return OSError, ValueError, OverflowError, IndexError, _arrow().ArrowNotImplementedError
 
 
 def _brief(error: Exception) -> str:
@@ -213,6 +213,11 @@ def _with_plain_types(table: Any) -> Any:
             column = column.cast(arrow.float64()) if arrow.types.is_decimal(field.type) else column
             table = table.set_column(number, field.name, column)
     return table
+
+
+def _is_row_number(field: Any) -> bool:
+    """Returns whether a column is the unnamed index that pandas writes for a frame whose rows were picked."""
+    return bool(_PANDAS_INDEX.fullmatch(field.name)) and _arrow().types.is_integer(field.type)
 
 
 def _holds_files(kind: Any) -> bool:

@@ -52,9 +52,15 @@ class CsvRows(_TextRows):
     def __init__(self, files: Sequence[File], wanted: WantedColumns) -> None:
         self._wanted, self._has_semicolons = wanted, False
         self._cells: dict[str, PackedNames] = {}
+        self._unnamed: set[str] = set()
         # The limit is the whole process's, and one mask in run-length encoding can exceed its default.
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         super().__init__(files, self._add)
+        for name in self._unnamed:
+            # pandas and R write their row numbers first, under no name.
+            if not (cells := self._cells[name].joined) or (name == "column1" and cells.isdigit()):
+                del self._cells[name]
+        self.names = list(self._cells)
         image = wanted.image_in(self)  # A file may be named `1e5`.
         numerals = {name: Numerals.of(self._present(name)) for name in self.names if name != image}
         self._marks, guessed = decimal_marks(numerals, self._has_semicolons)
@@ -107,8 +113,8 @@ class CsvRows(_TextRows):
             raise DataError(f"{file.name} is empty")
         separator, skipped, header = found
         self._has_semicolons |= separator == ";"
-        # pandas and R write their row numbers first, under no name.
-        columns = {at: name or f"column{at + 1}" for at, name in enumerate(header) if name or at > 0}
+        columns = {at: name or f"column{at + 1}" for at, name in enumerate(header)}
+        self._unnamed.update(columns[at] for at, name in enumerate(header) if not name)
         check_distinct(file, list(columns.values()))
         if not self.names:
             self.names = list(columns.values())

@@ -17,6 +17,7 @@ from flowlayers.data.source import NO_LABEL, PLAIN_ORDER, Source
 from flowlayers.data.storage import PathLike
 from flowlayers.data.table import JSON_LINES_SUFFIXES, parquet_parts
 from flowlayers.errors import DataError
+from flowlayers.stream.interfaces import first_record
 
 _PACKED = ("*ubyte", "*ubyte.gz", "*/data.mdb")
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -86,7 +87,8 @@ def held_out_part(parts: Mapping[str, Path], preferred: Sequence[str]) -> Path:
 def is_labelled(part: Path) -> bool:
     """Returns whether a part is a list or a table with labels, or a folder whose images lie in class folders."""
     if is_table(part):
-        return bool((open_images(part).labels() != NO_LABEL).any())
+        table = open_images(part)
+        return bool((table.labels() != NO_LABEL).any()) or "label" in first_record(table)
     if part.is_file():
         return len(read_list(part, part.parent, None).labels) > 0
     entries = [path for path in part.iterdir() if not is_hidden(path.name)]

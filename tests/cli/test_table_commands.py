@@ -73,6 +73,12 @@ def test_the_parts_of_a_hugging_face_data_set_stay_apart(photos, tmp_path):
         fl.data.Table(folder / "data")
 
 
+def test_a_part_with_labels_of_any_kind_is_preferred(photos, tmp_path):
+    for part, labels in {"train": [0.25], "val": [0.5], "test": [None]}.items():
+        write_table(tmp_path / f"{part}.jsonl", {"image": [photos.describe(0)], "label": labels})
+    assert [part[0]["label"] for part in fl.data.train_test(tmp_path)] == [0.25, 0.5]
+
+
 def test_finetune_takes_folds_of_one_table(photos, tmp_path):
     train, test = finetune._sources(str(hugging_face(tmp_path / "all.parquet", list(photos))), 3, 0)
     assert (len(train), test.labels().tolist(), train.classes) == (4, [0, 1], ["cat", "dog"])

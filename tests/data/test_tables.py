@@ -72,6 +72,7 @@ def test_every_format_gives_the_same_records(table):
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",,\n,,,,,\n\n"),
         CLEAN.replace(",", ";"),
+        "".join(f",,{line.replace(',', ',,')}\n" for line in CLEAN.splitlines()),
         "sep=;\n" + CLEAN.replace(",", ";").replace("0.5", "0,5").replace("1234.25", "1.234,25"),
         "Bird survey, 2024,,\nimage\n,,,\n" + CLEAN,
         CLEAN.replace("image,label", " Image ,LABEL"),
@@ -87,6 +88,11 @@ def test_every_format_gives_the_same_records(table):
 def test_a_csv_as_people_save_it_gives_the_records_of_a_clean_one(written, text):
     source = written(text)
     assert (plain(source), source.classes) == (RECORDS, ["cat", "owl"])
+    assert list(next(fl.Stream(source).epoch(0))) == list(RECORDS[0])
+
+
+def test_an_unnamed_column_that_holds_more_than_row_numbers_is_kept(written):
+    assert written(",,label\np/a.png,5,1", image="column1")[0] == {"image": b"p/a.png", "label": 1, "column2": 5}
 
 
 @given(st.lists(st.text('ab ,;"\n\t|#é').map(lambda text: f"<{text}>"), min_size=3, max_size=3))
@@ -299,6 +305,7 @@ def test_a_table_at_a_url_finds_its_images_beside_it(folder, suffix):
     )
     with serving(folder) as server:
         source = fl.data.Table(f"{server.url}/t.{suffix}", max_record_bytes=10, max_bad_records=2, batch_size=3)
+        assert source.fingerprint() == fl.data.Table(folder / f"t.{suffix}", max_record_bytes=10).fingerprint()
         server.faults.append("cut")
         assert source[0]["image"] == b"A"
         with fl.Stream(source).run() as batches:
