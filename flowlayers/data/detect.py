@@ -35,8 +35,8 @@ def open_source(
 ) -> Source:
     """Opens LMDBs, shards, archives or tables; one folder, list or COCO file; or IDX images and then their labels."""
     found = expand(paths)
-    kind = _kind(found[0])
-    if kind is Tar and Archive in map(_kind, found[1:]):
+    kind = kind_of(found[0])
+    if kind is Tar and Archive in map(kind_of, found[1:]):
         kind = Archive
     if kind is Folder and len(found) > 1 and all(suffix_of(path) in _CSV_SUFFIXES for path in found):
         kind = Table
@@ -79,7 +79,7 @@ def _guessed_table(paths: Sequence[str], **settings: Any) -> Table:
     return Table(paths, image=guess, label=guess, **settings)
 
 
-def _kind(path: str) -> Any:
+def kind_of(path: str) -> Any:
     if is_url(path):
         name = path.partition("?")[0].lower()
         if name.endswith(".tar"):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from flowlayers.data import Lmdb, Shard, Tar
-from flowlayers.data.detect import _kind
+from flowlayers.data.detect import kind_of
 from flowlayers.data.indexed import add_index
 from flowlayers.data.indexing import Indexing
 from flowlayers.data.storage import expand
@@ -21,7 +21,7 @@ def index(
 ) -> int:
     """Reads every record at `paths`, stores an index in each folder, and returns the number of records."""
     found = expand(paths)
-    kind = _kind(found[0])
+    kind = kind_of(found[0])
     if kind is Archive:
         raise SettingError(
             f"{found[0]} is or holds a compressed archive, which no index can read in any order; unzip it, use"
