@@ -128,6 +128,10 @@ class Transform:
     """The most calls at once, if it has a stage of its own. With None it runs on the stream's shared workers."""
     parse_async: Callable[[Rows, Context, trio.CapacityLimiter], Awaitable[None]] | None = None
     """If set, this is awaited instead of `parse`. Each call of the user's function holds a token of the limiter."""
+    mixes_neighbours: bool = False
+    """Whether the rows at places 2k and 2k + 1 affect each other, so that a rank that has one must parse both."""
+    close: Callable[[], None] = lambda: None
+    """Ends whatever `parse` has started. It is called when the run ends."""
 
 
 class Parser(ABC):

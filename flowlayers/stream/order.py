@@ -59,12 +59,14 @@ class Order:
 
     def places(self, step: int) -> np.ndarray:
         """Returns this rank's slice of the places that make up batch `step`. A short last batch may leave it empty."""
-        settings = self.settings
-        first, count = step * settings.batch_size, settings.batch_size
-        if settings.last_batch == "keep":
-            count = min(count, self._size - first)
-        own = share_of(count, settings.rank, settings.world_size)
-        return np.arange(first + own.start, first + own.stop)
+        batch = self.whole_batch(step)
+        own = share_of(len(batch), self.settings.rank, self.settings.world_size)
+        return np.arange(batch.start + own.start, batch.start + own.stop)
+
+    def whole_batch(self, step: int) -> range:
+        """Returns the places of batch `step`, over all ranks."""
+        first, count = step * self.settings.batch_size, self.settings.batch_size
+        return range(first, min(first + count, self._size) if self.settings.last_batch == "keep" else first + count)
 
     def records(self, epoch: int, places: np.ndarray) -> np.ndarray:
         """Returns the indices of the records at `places` of `epoch`."""
