@@ -1,4 +1,4 @@
-"""Crop geometry, resizing and colour jitter for one image."""
+"""Crop geometry, resizing, colour jitter and random erasing."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+from numba import njit
 
 from flowlayers.errors import DataError
 from flowlayers.parsers.image_codecs import with_channels
@@ -14,7 +15,16 @@ from flowlayers.parsers.image_codecs import with_channels
 Size = tuple[int, int]
 _TRIES = 10
 DRAWS = 2 + 2 * _TRIES
-"""The random numbers that `Geometry.view` takes: two for the position, and two for each try at a box."""
+"""The random numbers that `Geometry.views` takes: two for the position, and two for each try at a box."""
+_WHOLE, _CENTRAL_WINDOW, _RANDOM_WINDOW, _RANDOM_BOX = range(4)
+_CROPS = {
+    None: _WHOLE,
+    "center": _CENTRAL_WINDOW,
+    "random": _RANDOM_WINDOW,
+    "padded": _RANDOM_WINDOW,
+    "random_resized": _RANDOM_BOX,
+}
+_ERASING_ASPECT = 0.3, 3.3
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
@@ -32,6 +42,12 @@ class Box(NamedTuple):
     def of(self, pixels: np.ndarray) -> np.ndarray:
         """Returns this rectangle of (H, W, C) `pixels`."""
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+
+    def union(self, other: "Box") -> "Box":
+        """Returns the smallest rectangle that holds both."""
+        top, left = min(self.top, other.top), min(self.left, other.left)
+        bottom = max(self.top + self.height, other.top + other.height)
+        return Box(top, left, bottom - top, max(self.left + self.width, other.left + other.width) - left)
 
     def scaled(self, down: float, across: float, within: Size) -> "Box":
         """Returns the same region in a copy of the image that was scaled by `down` and `across` to size `within`."""
@@ -52,6 +68,15 @@ class View(NamedTuple):
     scaled: Size
     window: Box
 
+    @classmethod
+    def from_row(cls, row: Sequence[int]) -> "View":
+        """Returns the view whose twelve numbers `row` lists, in the order of the fields."""
+        return cls((row[0], row[1]), Box(*row[2:6]), (row[6], row[7]), Box(*row[8:]))
+
+
+SCALED, CORNER, OUTPUT = slice(6, 8), slice(8, 10), slice(10, 12)
+"""The columns of such a row that hold `scaled`, the top and left of `window`, and its height and width."""
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -64,46 +89,88 @@ class Geometry:
     area: tuple[float, float]
     aspect: tuple[float, float]
 
-    def sizes(self, stored: Size) -> tuple[Size, Size]:
-        """Returns the scaled size and the output size, for an image of size `stored`."""
-        scaled = stored
-        if isinstance(self.resize, int):
-            scaled = stored[0] * self.resize // min(stored), stored[1] * self.resize // min(stored)
-        elif self.resize is not None:
-            scaled = self.resize
-        size = self.size or scaled
-        if self.crop in (None, "random_resized"):
-            return size, size
-        if scaled[0] + 2 * self.padding < size[0] or scaled[1] + 2 * self.padding < size[1]:
-            raise DataError(f"is {scaled[1]}x{scaled[0]}, too small for a crop of {size[1]}x{size[0]}; give resize=")
-        return scaled, size
+    def views(self, stored: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """Returns the views of images of the (N, 2) sizes `stored`, as rows for `View.from_row`.
 
-    def corner(self, spare: int, draw: float | np.ndarray) -> float | np.ndarray:
-        """Returns where the window starts, before rounding down, on an axis that is `spare` pixels longer than it."""
-        if self.crop in ("random", "padded"):
-            return draw * (spare + 2 * self.padding + 1) - self.padding
-        return spare // 2
+        Each row of `draws` has `DRAWS` numbers in [0, 1); a crop other than "random_resized" needs only two.
+        """
+        shorter, resize = (self.resize, None) if isinstance(self.resize, int) else (0, self.resize)
+        sizes = np.array([self.size or (0, 0), resize or (0, 0)], np.int64)
+        bounds = np.array([self.area, self.aspect], np.float64)
+        kind = _CROPS[self.crop]
+        return _views(stored, np.ascontiguousarray(draws), kind, sizes, shorter, self.padding, bounds)
 
-    def view(self, stored: Size, draws: Sequence[float]) -> View:
-        """Returns the view of one image, given `DRAWS` numbers in [0, 1)."""
-        scaled, size = self.sizes(stored)
-        box = self._random_box(stored, draws) if self.crop == "random_resized" else Box(0, 0, *stored)
-        top, left = self.corner(scaled[0] - size[0], draws[0]), self.corner(scaled[1] - size[1], draws[1])
-        return View(stored, box, scaled, Box(math.floor(top), math.floor(left), *size))
+    def too_small(self, views: np.ndarray) -> dict[int, str]:
+        """Returns the rows of `views` whose image is smaller than its crop, each with the reason."""
+        rows = np.flatnonzero((views[:, SCALED] + 2 * self.padding < views[:, OUTPUT]).any(1))
+        return {
+            row: "is {1}x{0}, too small for a crop of {3}x{2}; give resize=".format(
+                *views[row, SCALED], *views[row, OUTPUT]
+            )
+            for row in rows.tolist()
+        }
 
-    def _random_box(self, stored: Size, draws: Sequence[float]) -> Box:
-        """Draws Inception's crop: a uniform area and a log-uniform aspect ratio, or the centre if none fits."""
-        (least, most), (narrow, wide) = self.area, self.aspect
-        for at in range(2, DRAWS, 2):
-            area = stored[0] * stored[1] * (least + (most - least) * draws[at])
-            aspect = narrow * (wide / narrow) ** draws[at + 1]
-            height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < height <= stored[0] and 0 < width <= stored[1]:
-                top, left = int(draws[0] * (stored[0] - height + 1)), int(draws[1] * (stored[1] - width + 1))
-                return Box(top, left, height, width)
-        height = max(min(stored[0], round(stored[1] / narrow)), 1)
-        width = max(min(stored[1], round(stored[0] * wide)), 1)
-        return Box((stored[0] - height) // 2, (stored[1] - width) // 2, height, width)
+
+@njit(cache=True)
+def _views(
+    stored: np.ndarray, draws: np.ndarray, crop: int, sizes: np.ndarray, shorter: int, padding: int, bounds: np.ndarray
+) -> np.ndarray:
+    """`sizes` holds the output size and the size to resize to, and `bounds` the area and aspect. 0 means not given."""
+    views = np.zeros((len(stored), 12), np.int64)
+    for row in range(len(stored)):
+        view, height, width = views[row], stored[row, 0], stored[row, 1]
+        view[0], view[1], view[4], view[5] = height, width, height, width
+        if crop == _RANDOM_BOX:
+            view[2], view[3], view[4], view[5] = _random_box(height, width, draws[row], bounds)
+        for axis in range(2):
+            scaled = sizes[1, axis] if sizes[1, axis] else stored[row, axis]
+            if shorter:
+                scaled = stored[row, axis] * shorter // min(height, width)
+            size = sizes[0, axis] if sizes[0, axis] else scaled
+            if crop in (_WHOLE, _RANDOM_BOX):
+                scaled = size
+            start = (scaled - size) // 2
+            if crop == _RANDOM_WINDOW:
+                start = math.floor(draws[row, axis] * (scaled - size + 2 * padding + 1) - padding)
+            view[6 + axis], view[8 + axis], view[10 + axis] = scaled, start, size
+    return views
+
+
+@njit(cache=True, inline="always")
+def _random_box(rows: int, columns: int, draws: np.ndarray, bounds: np.ndarray) -> tuple[int, int, int, int]:
+    """Draws Inception's crop: a uniform area and a log-uniform aspect ratio, or the centre if none fits."""
+    least, most, narrow, wide = bounds[0, 0], bounds[0, 1], bounds[1, 0], bounds[1, 1]
+    for at in range(2, DRAWS, 2):
+        area = rows * columns * (least + (most - least) * draws[at])
+        aspect = narrow * (wide / narrow) ** draws[at + 1]
+        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < height <= rows and 0 < width <= columns:
+            return int(draws[0] * (rows - height + 1)), int(draws[1] * (columns - width + 1)), height, width
+    height, width = max(round(min(rows, columns / narrow)), 1), max(round(min(columns, rows * wide)), 1)
+    return (rows - height) // 2, (columns - width) // 2, height, width
+
+
+def erasing_box(size: Size, area: tuple[float, float], draws: Sequence[float]) -> Box | None:
+    """Draws the box of random erasing (Zhong and others, 2020) from `DRAWS` numbers. Returns None if none fits."""
+    (least, most), (flat, tall) = area, _ERASING_ASPECT
+    for at in range(2, DRAWS, 2):
+        pixels = size[0] * size[1] * (least + (most - least) * draws[at])
+        aspect = flat * (tall / flat) ** draws[at + 1]
+        height, width = round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
+        if 0 < height < size[0] and 0 < width < size[1]:
+            return Box(int(draws[0] * (size[0] - height + 1)), int(draws[1] * (size[1] - width + 1)), height, width)
+    return None
+
+
+def cut_window(pixels: np.ndarray, window: Box, fill: int = 0) -> np.ndarray:
+    """Returns the `window` of (H, W, C) `pixels`, with `fill` where it extends past their edges."""
+    top, left = max(window.top, 0), max(window.left, 0)
+    part = pixels[top : max(window.top + window.height, 0), left : max(window.left + window.width, 0)]
+    if part.shape[:2] == (window.height, window.width):
+        return part
+    out = np.full((window.height, window.width, pixels.shape[2]), fill, pixels.dtype)
+    Box(top - window.top, left - window.left, *part.shape[:2]).of(out)[...] = part
+    return out
 
 
 def resample(pixels: np.ndarray, size: Size, antialias: bool) -> np.ndarray:

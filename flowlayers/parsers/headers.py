@@ -1,17 +1,20 @@
 """Reads the headers of image files, so that a file can be checked before memory is allocated for its pixels."""
 
+import ctypes
 import functools
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+from numba import carray, njit, types
+from numba.extending import intrinsic
 
 from flowlayers.errors import DataError
 from flowlayers.parsers import tiff
 from flowlayers.parsers.image_codecs import ORIENTATION_TAG, describe_pnm, describe_with_pillow
+from flowlayers.parsers.srgb import to_srgb
 from flowlayers.wire.images import image_format
 
 _ICC_SEGMENT, _LARGEST_PROFILE = b"ICC_PROFILE\0", 16 << 20
@@ -57,6 +60,28 @@ def read_header(data: bytes) -> Header:
     if header.height <= 0 or header.width <= 0:
         raise DataError(f"is a corrupt {kind.upper()} file: it says that it is {header.width}x{header.height}")
     return header
+
+
+def addresses_of(files: Sequence[bytes]) -> np.ndarray:
+    """Returns where the bytes of each file lie in memory, which holds as long as the caller keeps the files."""
+    return np.frombuffer(bytes((ctypes.c_char_p * len(files))(*files)), np.intp)
+
+
+def simple_jpeg_sizes(files: Sequence[bytes], addresses: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns the (N, 2) heights and widths of the files that are simple JPEGs, and zeros for all others.
+
+    A simple JPEG is whole, grey or colour, upright and in sRGB. The files are checked in one call without the GIL.
+    """
+    found = _walk_jpegs(addresses, lengths)
+    for row in np.flatnonzero(found[:, 3] | found[:, 5]).tolist():
+        data, (components, exif, exif_end, icc) = files[row], found[row, 2:].tolist()
+        try:
+            is_turned = exif and _orientation(data[exif:exif_end]) != 1
+            if is_turned or (icc and to_srgb(_jpeg_profile(data, icc), components)):
+                found[row] = 0
+        except IndexError:  # `read_header` will name the damage.
+            found[row] = 0
+    return found[:, :2].copy()
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -162,6 +187,30 @@ def _walk_jpeg(data: np.ndarray) -> tuple[int, ...]:
         if scans and not progressive and marker != 0xDA and at > end + 8:  # a segment in the middle of compressed data
             return _CORRUPT, 0, 0, 0, 0, 0, 0, 0, 0
     return _TRUNCATED, 0, 0, 0, 0, 0, 0, 0, 0
+
+
+@intrinsic
+def _byte_pointer(typing_context: Any, address: Any) -> Any:
+    kind = types.CPointer(types.uint8)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(kind))
+
+    return kind(types.intp), generate
+
+
+@njit(cache=True, nogil=True)
+def _walk_jpegs(addresses: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns for each whole grey or colour JPEG its size, its components, and where its metadata is; or else zeros."""
+    found = np.zeros((len(lengths), 6), np.int64)
+    for row in range(len(lengths)):
+        data = carray(_byte_pointer(addresses[row]), lengths[row])
+        if len(data) > 3 and data[0] == 0xFF and data[1] == 0xD8 and data[2] == 0xFF:
+            state, height, width, components, _, _, exif, exif_end, icc = _walk_jpeg(data)
+            if state == _VALID and height > 0 and width > 0 and components in (1, 3):
+                for column, number in enumerate((height, width, components, exif, exif_end, icc)):
+                    found[row, column] = number
+    return found
 
 
 def _png(data: bytes) -> tuple[Any, ...]:

@@ -12,12 +12,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flowlayers.checks import is_whole, one_of, whole
+from flowlayers.checks import finite, is_whole, one_of, whole
 from flowlayers.errors import DataError, SettingError
 from flowlayers.parsers.augmentation import Geometry, Size
 from flowlayers.parsers.decoding import DecodedCache
 from flowlayers.parsers.headers import read_header
-from flowlayers.parsers.image_batch import ImageConfig, parse_images
+from flowlayers.parsers.image_batch import parse_images
+from flowlayers.parsers.image_config import ImageConfig
+from flowlayers.parsers.policies import MOST_MAGNITUDE, TRIVIAL_AUGMENT, Policy, rand_augment
 from flowlayers.stream.buffers import BufferPool
 from flowlayers.stream.interfaces import Context, DataLayer, Parser, Transform, first_record, reader_of
 from flowlayers.stream.rows import Rows
@@ -44,7 +46,11 @@ class Image(Parser):
     reduced_decoding: decode a JPEG at 1/2, 1/4 or 1/8 of its size where that leaves at least the pixels needed.
     mirror: flip half of the images left to right.
     brightness, contrast, saturation, hue: the strengths of colour jitter; hue is in turns, up to 0.5.
+    rand_augment: RandAugment's (operations, magnitude), such as (2, 9). The magnitude is from 0 to 30.
+    trivial_augment: apply TrivialAugment, with its wide ranges.
     cutout: the side of a random square to set to 0 in the output.
+    erase: the probability of random erasing, which sets a box with a share of the output in `erase_area` to 0. With
+        `erase_noise` it gets standard normal noise instead, or uniform bytes if the `dtype` is "uint8".
     mean, std: a number, or one for each output channel. `mean` may also be a (C, H, W) image, subtracted before the
         crop, and `mean_file` reads one from a .binaryproto, a SINGA record or a .npy.
     color: "rgb", "bgr" or "grey". By default files decode to RGB, a TIFF with further bands gives them all, and raw
@@ -56,6 +62,11 @@ class Image(Parser):
     masks: fields of class ids that share the image's crop and mirror. They become int64 (N, H, W), with `mask_fill`
         where there is padding.
     targets: fields of numbers that do the same, and become float32 (N, C, H, W), neither jittered nor normalised.
+    boxes: fields of (n, 4) boxes that do the same, as x1, y1, x2, y2 in pixels. They become (N,) objects, each a
+        float32 (n, 4). A box is clipped to the picture, and is zeros if it has left it; `Boxes` drops those.
+    keypoints: fields of (..., k, 3) x, y and visibility, which also become objects. A keypoint that leaves the picture
+        or has a visibility of 0 is zeros. Points of (..., k, 2) are moved wherever they go.
+    mirror_pairs: the pairs of keypoints that swap in a mirrored image, such as the left and the right eye.
     cache_bytes: memory for decoded images, to spare later epochs the decoding. It never changes a pixel.
     max_pixels: a larger image is a bad record, and is not decoded.
     field, to: the field to read, and the one to write if that is another.
@@ -75,7 +86,12 @@ class Image(Parser):
     contrast: float = 0
     saturation: float = 0
     hue: float = 0
+    rand_augment: tuple[int, float] | None = None
+    trivial_augment: bool = False
     cutout: int = 0
+    erase: float = 0
+    erase_area: tuple[float, float] = (0.02, 0.33)
+    erase_noise: bool = False
     mean: float | Sequence[float] | np.ndarray = 0
     mean_file: str | os.PathLike[str] | None = None
     std: float | Sequence[float] = 1
@@ -87,6 +103,9 @@ class Image(Parser):
     masks: Sequence[str] = ()
     mask_fill: int = 255
     targets: Sequence[str] = ()
+    boxes: Sequence[str] = ()
+    keypoints: Sequence[str] = ()
+    mirror_pairs: Sequence[tuple[int, int]] | None = None
     cache_bytes: int = 0
     max_pixels: int = 1 << 27
     field: str = "image"
@@ -95,21 +114,24 @@ class Image(Parser):
     def __post_init__(self) -> None:
         for name, spellings in (("crop", {"centre": "center"}), ("color", {"gray": "grey"})):
             object.__setattr__(self, name, spellings.get(getattr(self, name), getattr(self, name)))
-        for name in ("masks", "targets"):
+        for name in ("masks", "targets", "boxes", "keypoints"):
             fields = getattr(self, name)
             object.__setattr__(self, name, (fields,) if isinstance(fields, str) else tuple(fields))
         one_of("color", self.color, (None, "rgb", "bgr", "grey"))
         one_of("dtype", self.dtype, ("float32", "uint8"))
-        for name in ("antialias", "reduced_decoding", "mirror", "contiguous"):
+        for name in ("antialias", "reduced_decoding", "mirror", "trivial_augment", "erase_noise", "contiguous"):
             one_of(name, getattr(self, name), (False, True))
         if not is_whole(self.mask_fill):
             raise SettingError(f"mask_fill must be a whole number, but is {self.mask_fill!r}")
         if self.field in (*self.masks, *self.targets):
             raise SettingError(f"{self.field!r} is the image, so it cannot also be one of masks= or targets=")
+        for name in (*self.boxes, *self.keypoints):
+            if (self.field, *self.masks, *self.targets, *self.boxes, *self.keypoints).count(name) > 1:
+                raise SettingError(f"{name!r} is named twice among field=, masks=, targets=, boxes= and keypoints=")
         _ = self._config  # refuses bad settings now, and not at the first batch
 
     def __transform__(self) -> Transform:
-        fields = {self.to or self.field: self.field} | {name: name for name in (*self.masks, *self.targets)}
+        fields = {self.to or self.field: self.field} | {name: name for name in self._config.annotations}
         parse = functools.partial(parse_images, self._config)
         return Transform(parse, self._signature, fields, self._describe_preprocessing, per_record=True)
 
@@ -182,6 +204,14 @@ class Image(Parser):
         strengths = _numbers("colour jitter", (self.brightness, self.contrast, self.saturation, self.hue))
         if (strengths < 0).any() or self.hue > 0.5:
             raise SettingError(f"colour jitter needs strengths of 0 or more, and hue up to 0.5, not {strengths}")
+        policy = self._policy()
+        if policy and mean.ndim == 3:
+            raise SettingError("a mean image cannot follow RandAugment or TrivialAugment; give one mean a channel")
+        if not 0 <= finite("erase", self.erase) <= 1:
+            raise SettingError(f"erase is a probability, from 0 to 1, but is {self.erase!r}")
+        area = _numbers("erase_area", self.erase_area)
+        if area.shape != (2,) or not 0 < area[0] <= area[1] <= 1:
+            raise SettingError(f"erase_area must be (least, most), above 0 and at most 1, not {self.erase_area!r}")
         return ImageConfig(
             field=self.field,
             to=self.to or self.field,
@@ -190,7 +220,11 @@ class Image(Parser):
             reduced_decoding=self.reduced_decoding,
             mirror=bool(self.mirror),
             jitter=tuple(strengths.tolist()) if strengths.any() else None,
+            policy=policy,
             cutout=whole("cutout", self.cutout, 0),
+            erase=float(self.erase),
+            erase_area=(float(area[0]), float(area[1])),
+            erase_noise=self.erase_noise,
             mean=mean,
             mean_is_stored=self.mean_file is not None,
             gain=gain,
@@ -201,9 +235,41 @@ class Image(Parser):
             masks=self.masks,
             mask_fill=self.mask_fill,
             targets=self.targets,
+            boxes=self.boxes,
+            keypoints=self.keypoints,
+            mirror_pairs=self._mirror_pairs(),
             cache=DecodedCache(whole("cache_bytes", self.cache_bytes, 0)),
             max_pixels=whole("max_pixels", self.max_pixels, 1),
         )
+
+    def _policy(self) -> Policy | None:
+        if self.rand_augment is None:
+            return TRIVIAL_AUGMENT if self.trivial_augment else None
+        if self.trivial_augment:
+            raise SettingError("Image takes rand_augment= or trivial_augment=, but not both")
+        given = self.rand_augment
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise SettingError(f"rand_augment must be (operations, magnitude), such as (2, 9), not {given!r}")
+        if not 0 <= finite("rand_augment's magnitude", given[1]) <= MOST_MAGNITUDE:
+            raise SettingError(f"rand_augment's magnitude must be from 0 to {MOST_MAGNITUDE}, but is {given[1]!r}")
+        return rand_augment(whole("rand_augment's number of operations", given[0], 1), float(given[1]))
+
+    def _mirror_pairs(self) -> list[tuple[int, int]]:
+        if self.mirror_pairs is None:
+            if self.mirror and self.keypoints:
+                raise SettingError(
+                    "a mirror swaps left and right, so with keypoints= it needs mirror_pairs=, such as "
+                    "[(1, 2), (3, 4)]; give [] if no keypoints swap"
+                )
+            return []
+        pairs = np.array(self.mirror_pairs, object)
+        numbers = pairs.ravel().tolist()
+        are_indices = all(is_whole(number) and number >= 0 for number in numbers)
+        if numbers and (pairs.shape[1:] != (2,) or not are_indices or len(set(numbers)) < len(numbers)):
+            raise SettingError(
+                f"mirror_pairs must be pairs of keypoints' numbers, with none twice, not {self.mirror_pairs!r}"
+            )
+        return [(int(left), int(right)) for left, right in pairs]
 
     def _geometry(self) -> Geometry:
         one_of("crop", self.crop, (None, "center", "random", "padded", "random_resized"))
@@ -232,6 +298,11 @@ class Image(Parser):
         if mean.any():
             raise SettingError("Image takes mean= or mean_file=, but not both")
         return read_mean(self.mean_file)
+
+
+def config_of(image: Image) -> ImageConfig:
+    """Returns the settings of `image`, in the form in which its work uses them."""
+    return image._config  # noqa: SLF001
 
 
 def _channels_of(image: Any) -> int:

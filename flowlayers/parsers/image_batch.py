@@ -1,164 +1,90 @@
-"""Turns a batch's images, masks and targets into arrays. This is the work that `Image` configures."""
+"""Turns a batch's images into one array. This is the work that `Image` and `Views` configure."""
 
 import dataclasses
-import functools
-import logging
-import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 
-from flowlayers.errors import DataError, SettingError
-from flowlayers.parsers import decoding, turbojpeg
-from flowlayers.parsers.augmentation import DRAWS, Box, Geometry, View, jitter, resample, resample_nearest
-from flowlayers.parsers.headers import Header
+from flowlayers.errors import DataError
+from flowlayers.parsers import decoding
+from flowlayers.parsers.annotations import Movement, move_annotations
+from flowlayers.parsers.augmentation import (
+    CORNER,
+    DRAWS,
+    OUTPUT,
+    Box,
+    View,
+    cut_window,
+    erasing_box,
+    jitter,
+    resample,
+)
+from flowlayers.parsers.image_config import ImageConfig
 from flowlayers.parsers.image_kernels import cut_out, write_batch, write_image
-from flowlayers.parsers.srgb import Conversion, ValueRange, to_srgb
+from flowlayers.parsers.stored_images import ImageFile, SimpleJpegs, StoredImage, open_image
+from flowlayers.stream.counter_rng import make_key
 from flowlayers.stream.interfaces import Context
-from flowlayers.stream.rows import Record, Rows
+from flowlayers.stream.rows import Record, Rows, as_objects
 from flowlayers.stream.worker import check_stopped
-from flowlayers.wire.images import as_numbers, as_pixels, as_uint8
+from flowlayers.wire.images import as_pixels, as_uint8
 
-# Each use has its own columns of a record's random numbers, so turning one on does not change another.
+# Each use has its own columns of a record's random numbers, or its own seed, so turning one on does not change another.
 _MIRROR, _CUTOUT, _JITTER, _VIEW = 0, slice(1, 3), slice(3, 7), slice(7, None)
 
 
-@dataclass(frozen=True)
-class ImageConfig:
-    """The settings of `Image`, validated and converted to the form in which they are used."""
-
-    field: str
-    to: str
-    geometry: Geometry
-    antialias: bool
-    reduced_decoding: bool
-    mirror: bool
-    jitter: tuple[float, ...] | None
-    cutout: int
-    mean: np.ndarray
-    mean_is_stored: bool
-    """Whether the mean image has the colour order of the stored records, rather than of the output."""
-    gain: np.ndarray
-    color: str | None
-    value_range: ValueRange | None
-    dtype: np.dtype
-    contiguous: bool
-    masks: Sequence[str]
-    mask_fill: int
-    targets: Sequence[str]
-    cache: decoding.DecodedCache
-    max_pixels: int
-    _normalisations: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
-    _warned: set[str] = dataclasses.field(default_factory=set)
-
-    def warn_once(self, message: str) -> None:
-        """Logs `message`, unless this parser has done so before."""
-        if message not in self._warned:
-            self._warned.add(message)
-            logging.getLogger("flowlayers").warning(message)
-
-    def output_channels(self, stored: int) -> int:
-        """Returns how many channels the output has for an image with `stored` channels."""
-        if self.color is None:
-            return stored
-        return 1 if self.color == "grey" else 3
-
-    def stored_mean(self, color_order: str | None) -> np.ndarray:
-        """Returns the mean in the output's colour order, for a source that stores `color_order`."""
-        differs = color_order is not None and color_order != ("bgr" if self.color == "bgr" else "rgb")
-        return self.mean[::-1] if self.mean_is_stored and differs else self.mean
-
-    def mean_image(self, shape: tuple[int, ...], color_order: str | None) -> np.ndarray:
-        """Returns the mean for images of the (C, H, W) `shape`."""
-        if self.mean.shape != shape:
-            raise DataError(f"is {shape} before the crop, but the mean image is {self.mean.shape}; give resize=(H, W)")
-        return self.stored_mean(color_order)
-
-    def row_normalisation(self, channels: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the mean and the gain for each value in an output row."""
-        if (channels, width) not in self._normalisations:
-            offset = self.mean if self.mean.ndim == 1 else np.zeros(1, np.float32)
-            for name, values in (("mean", offset), ("std", self.gain)):
-                if len(values) not in (1, channels):
-                    raise SettingError(f"Image's {name} has {len(values)} values, but the images {channels} channel(s)")
-            length = channels * width
-            self._normalisations[channels, width] = np.resize(offset, length), np.resize(self.gain, length)
-        return self._normalisations[channels, width]
-
-
-@dataclass(frozen=True)
-class _LazyImage:
-    """An image whose size is known, and whose pixels need not have been decoded."""
-
-    view: View
-    channels: int
-    pixels: Callable[[], np.ndarray]
-    """Gives the (H, W, C) pixels of the view's box, at any resolution."""
-    reverse: bool
-    """Whether its colours must be reversed."""
-    convert: Conversion | None = None
-    """Converts from a JPEG's profile to sRGB. That costs more than decoding, so it is applied after resizing."""
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.view.window.height, self.view.window.width, self.channels
+def reseeded(context: Context, *use: str) -> Context:
+    """Returns a context whose draws for the same records are independent of those of `context`."""
+    return dataclasses.replace(context, seed=make_key(context.seed, *use))
 
 
 def parse_images(config: ImageConfig, rows: Rows, context: Context) -> None:
-    """Writes the batch of images, and of their masks and targets."""
-    column = rows.column(config.field)
-    draws = context.uniform(_VIEW.start + (DRAWS if config.geometry.crop == "random_resized" else 2))
-    mirrors = (draws[:, _MIRROR] < 0.5) & config.mirror
-    out = _parse_uniform_batch(config, column, draws, mirrors, context) if isinstance(column, np.ndarray) else None
-    if out is None:
-        opened = _open_each(config, column, rows.bad, draws, context)
-        if rows.may_be_ragged and len({image.shape for image in opened.values()}) > 1:
+    """Writes the batch of images, and moves their annotations with them."""
+    column, batch = rows.column(config.field), _ImageBatch(config, rows, context)
+    if not batch.write_all_at_once(column):
+        jpegs = SimpleJpegs.find(config, column)
+        others = range(rows.count) if jpegs is None else np.flatnonzero(jpegs.sizes[:, 0] == 0).tolist()
+        shapes = batch.plan(_open_each(config, column, others, rows.bad), jpegs)
+        if rows.may_be_ragged and len(set(shapes.values())) > 1:
             _parse_ragged(config, rows, context)
             return
-        out, views = _write_each(config, opened, rows, draws, mirrors, context)
-        for name in (*config.masks, *config.targets):
-            fill = config.mask_fill if name in config.masks else None
-            _transform_targets(rows, name, views, mirrors, fill, config.antialias, config.max_pixels)
-    if config.cutout:
-        cut_out(out, draws[:, _CUTOUT], config.cutout)
-    images = out.transpose(0, 3, 1, 2)
-    if config.contiguous:
-        images = context.buffers.empty(images.shape, images.dtype)
-        images[...] = out.transpose(0, 3, 1, 2)
-    rows.fields[config.to] = images
+        batch.allocate(shapes)
+        for row in shapes:
+            batch.write(row)
+    batch.finish()
 
 
-def _parse_uniform_batch(
-    config: ImageConfig, images: np.ndarray, draws: np.ndarray, mirrors: np.ndarray, context: Context
-) -> np.ndarray | None:
-    """Parses raw images of one shape in one kernel call. Returns None if each needs work of its own."""
-    geometry = config.geometry
-    if config.jitter or config.masks or config.targets or geometry.crop == "random_resized":
-        return None
-    try:
-        images = as_pixels(images, batched=True)
-        count, channels, *stored = images.shape
-        scaled, (height, width) = geometry.sizes((stored[0], stored[1]))
-        if list(scaled) != stored or _channels(config, channels) != channels:
-            return None
-        if config.color == "bgr" and context.color_order:
-            images = images[:, ::-1]
-        if config.mean.ndim == 3:
-            images = images - config.mean_image(images.shape[1:], context.color_order)
-    except DataError:  # The slow path will name the record at fault.
-        return None
-    windows = np.empty((count, 3), np.int64)
-    windows[:, 0] = np.floor(geometry.corner(scaled[0] - height, draws[:, _VIEW.start]))
-    windows[:, 1] = np.floor(geometry.corner(scaled[1] - width, draws[:, _VIEW.start + 1]))
-    windows[:, 2] = mirrors
-    out = context.buffers.empty((count, height, width, channels), config.dtype)
-    images = np.ascontiguousarray(as_uint8(images) if config.dtype == np.uint8 else images)
-    write_batch(images, windows, *config.row_normalisation(channels, width), out.reshape(count, height, -1))
-    return out
+def parse_views(views: Sequence[tuple[ImageConfig, Rows, Context]]) -> None:
+    """Does what `parse_images` does for several views of the same images, whose `Rows` share one `bad`.
+
+    It makes all the views of a record before the next, so that only one decoded file is held at a time.
+    """
+    config, rows, _ = views[0]
+    column, batches = rows.column(config.field), [_ImageBatch(*view) for view in views]
+    if unwritten := [batch for batch in batches if not batch.write_all_at_once(column)]:
+        images = _open_each(config, column, range(rows.count), rows.bad)
+        for batch in unwritten:
+            batch.allocate(batch.plan(images, None))
+        images.clear()
+        for row in range(rows.count):
+            for batch in unwritten:
+                batch.write(row)
+    for batch in batches:
+        batch.finish()
+
+
+def _open_each(config: ImageConfig, column: Any, rows: Iterable[int], bad: dict[int, str]) -> dict[int, StoredImage]:
+    images = {}
+    for row in rows:
+        check_stopped()
+        try:
+            if row not in bad:
+                images[row] = open_image(config, column[row])
+        except DataError as error:
+            bad[row] = str(error)
+    return images
 
 
 def _parse_ragged(config: ImageConfig, rows: Rows, context: Context) -> None:
@@ -168,176 +94,166 @@ def _parse_ragged(config: ImageConfig, rows: Rows, context: Context) -> None:
         parse_images(config, one, dataclasses.replace(context, places=context.places[row : row + 1]))
         records.append(one.bad[0] if one.bad else one.record(0))
     parsed = Rows.from_records(records)
-    written = (config.to, *config.masks, *config.targets)
-    rows.fields |= {name: column for name, column in parsed.fields.items() if name in written}
+    images, coordinates = (config.to, *config.masks, *config.targets), (*config.boxes, *config.keypoints)
+    rows.fields |= {name: column for name, column in parsed.fields.items() if name in images}
+    rows.fields |= {name: as_objects(column) for name, column in parsed.fields.items() if name in coordinates}
     rows.bad |= parsed.bad
-    rows.ragged.update(written)
+    rows.ragged.update(images)
 
 
-def _open_each(
-    config: ImageConfig, column: Any, bad: dict[int, str], draws: np.ndarray, context: Context
-) -> dict[int, _LazyImage]:
-    cv2.setNumThreads(0)  # the workers are the parallelism
-    images = {}
-    for row, (value, own) in enumerate(zip(column, draws[:, _VIEW].tolist(), strict=True)):
-        check_stopped()
-        try:
-            if row not in bad:
-                images[row] = _open(config, value, own, context)
-        except DataError as error:
-            bad[row] = str(error)
-    return images
+class _ImageBatch:
+    """One batch of images in the making.
 
-
-def _write_each(
-    config: ImageConfig,
-    images: dict[int, _LazyImage],
-    rows: Rows,
-    draws: np.ndarray,
-    mirrors: np.ndarray,
-    context: Context,
-) -> tuple[np.ndarray, dict[int, View]]:
-    shapes = Counter(image.shape for image in images.values())
-    shape = shapes.most_common(1)[0][0] if shapes else (0, 0, 0)
-    out, views = context.buffers.empty((rows.count, *shape), config.dtype), {}
-    for row in list(images):
-        check_stopped()
-        image = images.pop(row)
-        try:
-            if image.shape != shape:
-                fix = "a size=" if image.shape[:2] != shape[:2] else "a color="
-                raise DataError(f"gives (H, W, C) = {image.shape}, but its neighbours {shape}; give Image {fix}")
-            _write(config, image, draws[row], bool(mirrors[row]), context, out[row])
-            views[row] = image.view
-        except DataError as error:
-            rows.bad[row] = str(error)
-    return out, views
-
-
-def _write(
-    config: ImageConfig, image: _LazyImage, draws: np.ndarray, mirror: bool, context: Context, out: np.ndarray
-) -> None:
-    view, channels = image.view, image.channels
-    if view.scaled[0] * view.scaled[1] > config.max_pixels:
-        raise DataError(f"would be resized to {view.scaled}, which is over max_pixels={config.max_pixels}")
-    pixels = resample(image.pixels(), view.scaled, config.antialias)
-    pixels = decoding.recolored(image.convert(pixels) if image.convert else pixels, channels)
-    if config.jitter:
-        pixels = jitter(pixels, config.jitter, draws[_JITTER].tolist())
-    if image.reverse:
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-    if config.mean.ndim == 3:
-        pixels = pixels - config.mean_image((channels, *view.scaled), context.color_order).transpose(1, 2, 0)
-    pixels = np.ascontiguousarray(as_uint8(pixels) if config.dtype == np.uint8 else pixels).reshape(len(pixels), -1)
-    top, left, height, width = view.window
-    offset, gain = config.row_normalisation(channels, width)
-    write_image(pixels, channels, top, left, mirror, offset, gain, out.reshape(height, -1))
-
-
-def _channels(config: ImageConfig, stored: int) -> int:
-    if config.color is not None and stored not in (1, 3):
-        raise DataError(f"has {stored} channels, but color={config.color!r} needs 1 or 3")
-    return config.output_channels(stored)
-
-
-def _open(config: ImageConfig, value: Any, draws: Sequence[float], context: Context) -> _LazyImage:
-    bgr = config.color == "bgr"
-    if not isinstance(value, bytes | bytearray | memoryview):
-        planes = as_pixels(value, batched=False)
-        view = config.geometry.view(planes.shape[1:], draws)
-
-        def raw() -> np.ndarray:
-            return np.ascontiguousarray(view.box.of(planes.transpose(1, 2, 0)))
-
-        return _LazyImage(view, _channels(config, len(planes)), raw, bgr and context.color_order is not None)
-
-    data = bytes(value)
-    header = decoding.checked_header(data, config.max_pixels)
-    if header.unread_pages:
-        config.warn_once(f"some TIFF files in the field {config.field!r} have several pages; only the first is read")
-    view = config.geometry.view(header.size, draws)
-    channels = config.output_channels(header.channels)
-    if not decoding.is_plain_jpeg(header):
-        return _LazyImage(view, channels, lambda: view.box.of(_decode_whole(config, data, header, channels)), bgr)
-    convert = to_srgb(header.profile, header.components)
-    grey = (header.components if convert else channels) == 1
-    return _LazyImage(view, channels, lambda: _jpeg_box(config, data, header, view, grey), bgr, convert)
-
-
-def _decode_whole(config: ImageConfig, data: bytes, header: Header, channels: int) -> np.ndarray:
-    decode = functools.partial(decoding.decode_srgb, data, header, channels, config.value_range)
-    cached = config.cache.get(data, 1, decode)
-    return decode() if cached is None else cached
-
-
-def _jpeg_box(config: ImageConfig, data: bytes, header: Header, view: View, grey: bool) -> np.ndarray:
-    """Returns the view's box from the cache, or decodes as little of the file as it can. The pixels are the same."""
-    reduction, box, size = 1, view.box, view.stored
-    if config.reduced_decoding:
-        spare = min(box.height // view.scaled[0], box.width // view.scaled[1])
-        reduction = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
-    if reduction > 1:
-        size = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
-        box = box.scaled(1 / reduction, 1 / reduction, size)
-    pixels = config.cache.get(data, reduction, lambda: decoding.decode_jpeg(data, header, grey, reduction))
-    if pixels is None:
-        if header.components in (1, 3) and header.orientation == 1 and (library := turbojpeg.library()):
-            region = library.decode(data, reduction, grey, box, size[1])
-            if region is not None:
-                return region
-        pixels = decoding.decode_top(data, header, grey, reduction, box.top + box.height)
-    if pixels.shape[1] != size[1] or len(pixels) < box.top + box.height:
-        raise DataError("is a corrupt JPG file: it is not the size that its header says")
-    return box.of(pixels)
-
-
-def _transform_targets(
-    rows: Rows, name: str, views: Mapping[int, View], mirrors: np.ndarray, fill: int | None, antialias: bool, limit: int
-) -> None:
-    """Applies each image's crop and mirror to field `name`: a mask if `fill` is given, or else a target.
-
-    It may have another resolution than its image; it then covers the same scene. `limit` caps its pixels.
+    Unless `write_all_at_once` succeeds, the calls are `plan`, `allocate`, and `write` for each row. `finish` is last.
     """
-    column, out = rows.column(name), None
-    for row, view in views.items():
-        check_stopped()
+
+    _out: np.ndarray
+    """The (N, H, W, C) output."""
+    _views: list[list[int]]
+
+    def __init__(self, config: ImageConfig, rows: Rows, context: Context) -> None:
+        self._config, self._rows, self._context = config, rows, context
+        self._draws = context.uniform(_VIEW.start + (DRAWS if config.geometry.crop == "random_resized" else 2))
+        self._mirrors = (self._draws[:, _MIRROR] < 0.5) & config.mirror
+        if config.policy:
+            self._policy_draws = reseeded(context, "policy").uniform(config.policy.draws).tolist()
+        self._warps: dict[int, list[np.ndarray]] = {}
+
+    def write_all_at_once(self, column: Any) -> bool:
+        """Writes raw images of one shape in one kernel call. Returns False if each needs work of its own."""
+        config, geometry, order = self._config, self._config.geometry, self._context.color_order
+        if not isinstance(column, np.ndarray) or geometry.crop == "random_resized":
+            return False
+        if config.jitter or config.policy or config.annotations:
+            return False
         try:
-            values = _read_target(column[row], fill is not None, limit)
-            size = values.shape[0], values.shape[1]
-            if size != view.stored and size == view.stored[::-1]:
-                raise DataError(
-                    f"is {size[1]}x{size[0]}, but its image is {size[0]}x{size[1]} when upright; "
-                    "if just one of them has an EXIF orientation, save both upright"
-                )
-            part = view.box.scaled(size[0] / view.stored[0], size[1] / view.stored[1], size).of(values)
-            part = resample(part, view.scaled, antialias) if fill is None else resample_nearest(part, view.scaled)
-            if out is None:
-                shape = rows.count, view.window.height, view.window.width, part.shape[2]
-                out = np.full(shape, fill or 0, np.float32 if fill is None else np.int64)
-            if part.shape[2] != out.shape[3]:
-                raise DataError(f"has {part.shape[2]} channels, where others in its batch have {out.shape[3]}")
-            _paste(part, view.window, out[row, :, ::-1] if mirrors[row] else out[row])
+            images = as_pixels(column, batched=True)
+            count, channels, *stored = images.shape
+            views = geometry.views(np.full((count, 2), stored), self._draws[:, _VIEW])
+            view = View.from_row(views[0].tolist())
+            if list(view.scaled) != stored or config.output_channels(channels) != channels:
+                return False
+            if geometry.too_small(views[:1]):
+                return False
+            if config.color == "bgr" and order:
+                images = images[:, ::-1]
+            if config.mean.ndim == 3:
+                images = images - config.mean_image(images.shape[1:], order)
+        except DataError:  # The slow path will name the record at fault.
+            return False
+        _, _, height, width = view.window
+        windows = np.empty((count, 3), np.int64)
+        windows[:, :2], windows[:, 2] = views[:, CORNER], self._mirrors
+        self._out = self._context.buffers.empty((count, height, width, channels), config.dtype)
+        images = np.ascontiguousarray(as_uint8(images) if config.dtype == np.uint8 else images)
+        write_batch(images, windows, *config.row_normalisation(channels, width), self._out.reshape(count, height, -1))
+        return True
+
+    def plan(self, images: Mapping[int, StoredImage], jpegs: SimpleJpegs | None) -> dict[int, tuple[int, ...]]:
+        """Draws each image's view. Returns the (H, W, C) that each good row will have."""
+        cv2.setNumThreads(0)  # the workers are the parallelism
+        config, bad = self._config, self._rows.bad
+        self._images, self._jpegs = dict(images), jpegs
+        sizes = np.ones((self._rows.count, 2), np.int64) if jpegs is None else np.maximum(jpegs.sizes, 1)
+        channels = [jpegs.channels if jpegs else 0] * self._rows.count
+        for row, image in images.items():
+            sizes[row] = image.size
+        views = config.geometry.views(sizes, self._draws[:, _VIEW])
+        for row, reason in config.geometry.too_small(views).items():
+            bad.setdefault(row, reason)
+        self._views = views.tolist()
+        for row, image in images.items():
+            try:
+                channels[row] = image.channels(config)
+            except DataError as error:
+                bad.setdefault(row, str(error))
+            if isinstance(image, ImageFile):
+                image.announce(config, View.from_row(self._views[row]))
+        shapes = zip(*views[:, OUTPUT].T.tolist(), channels, strict=True)
+        return {row: shape for row, shape in enumerate(shapes) if row not in bad}
+
+    def allocate(self, shapes: Mapping[int, tuple[int, ...]]) -> None:
+        """Makes the output, of the most common shape. Rows of any other are bad."""
+        config, counts = self._config, Counter(shapes.values())
+        usual = max(counts, key=counts.__getitem__, default=(0, 0, 0))
+        for row, shape in shapes.items():
+            if shape != usual:
+                fix = "a size=" if shape[:2] != usual[:2] else "a color="
+                self._rows.bad[row] = f"gives (H, W, C) = {shape}, but its neighbours {usual}; give Image {fix}"
+        self._out = self._context.buffers.empty((self._rows.count, *usual), config.dtype)
+        self._flat = self._out.reshape(self._rows.count, usual[0], usual[1] * usual[2])
+        self._channels = usual[2]
+
+    def write(self, row: int) -> None:
+        """Decodes, resizes, augments and normalises one image, unless its row is bad."""
+        check_stopped()
+        config, view, image = self._config, self._views[row], self._images.pop(row, None)
+        if row in self._rows.bad:
+            return
+        try:
+            height, width = scaled = view[6], view[7]
+            if height * width > config.max_pixels:
+                raise DataError(f"would be resized to {scaled}, which is over max_pixels={config.max_pixels}")
+            if image is None and self._jpegs and (pixels := self._jpegs.pixels(row, view)) is not None:
+                self._write_resized(row, resample(pixels, scaled, config.antialias), config.color == "bgr")
+                return
+            if image is None:  # It looked like a simple JPEG, but is not.
+                image = ImageFile(config, self._rows.fields[config.field][row])
+                image.announce(config, View.from_row(view))
+            pixels = resample(image.pixels(config, View.from_row(view)), scaled, config.antialias)
+            pixels = decoding.recolored(image.convert(pixels) if image.convert else pixels, self._channels)
+            is_rgb = isinstance(image, ImageFile) or self._context.color_order is not None
+            self._write_resized(row, pixels, is_rgb and config.color == "bgr")
         except DataError as error:
-            rows.bad.setdefault(row, f"its {name!r} {error}")
-    if out is not None:
-        rows.fields[name] = out.transpose(0, 3, 1, 2) if fill is None else out[..., 0]
+            self._rows.bad[row] = str(error)
 
+    def _write_resized(self, row: int, pixels: np.ndarray, reverse: bool) -> None:
+        config, channels = self._config, self._channels
+        top, left, height, width = self._views[row][8:]
+        if config.jitter:
+            pixels = jitter(pixels, config.jitter, self._draws[row, _JITTER].tolist())
+        if config.policy:
+            pixels = as_uint8(cut_window(pixels, Box(top, left, height, width)))
+            (pixels, self._warps[row]), top, left = config.policy.apply(pixels, self._policy_draws[row]), 0, 0
+        if reverse:
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+        if config.mean.ndim == 3:
+            mean = config.mean_image((channels, *pixels.shape[:2]), self._context.color_order)
+            pixels = pixels - mean.transpose(1, 2, 0)
+        pixels = np.ascontiguousarray(as_uint8(pixels) if config.dtype == np.uint8 else pixels).reshape(len(pixels), -1)
+        offset, gain = config.row_normalisation(channels, width)
+        write_image(pixels, channels, top, left, bool(self._mirrors[row]), offset, gain, self._flat[row])
 
-def _read_target(value: Any, is_mask: bool, limit: int) -> np.ndarray:
-    if isinstance(value, bytes):
-        values = decoding.decode_values(value, decoding.checked_header(value, limit), indices=is_mask)
-    else:
-        values = as_numbers(value, batched=False).transpose(1, 2, 0)
-    if not is_mask:
-        return np.ascontiguousarray(values, np.float32)
-    if (values[..., 1:3] != values[..., :1]).any():
-        raise DataError("has colours, but a mask holds one class id a pixel; save it as a palette or grey PNG")
-    if values.dtype.kind == "f" and (values != np.rint(values)).any():
-        raise DataError("has fractions, but a mask holds class ids; name it in targets= instead")
-    return values[..., :1]
+    def finish(self) -> None:
+        """Moves the annotations, applies cutout and erasing, and stores the images in their field."""
+        config, rows, out = self._config, self._rows, self._out
+        if config.annotations:
+            movements = {
+                row: Movement(View.from_row(view), self._warps.get(row, ()), bool(self._mirrors[row]))
+                for row, view in enumerate(self._views)
+                if row not in rows.bad
+            }
+            move_annotations(config, rows, movements)
+        if config.cutout:
+            cut_out(out, self._draws[:, _CUTOUT], config.cutout)
+        if config.erase:
+            self._erase()
+        images = out.transpose(0, 3, 1, 2)
+        if config.contiguous:
+            images = self._context.buffers.empty(images.shape, images.dtype)
+            images[...] = out.transpose(0, 3, 1, 2)
+        rows.fields[config.to] = images
 
-
-def _paste(pixels: np.ndarray, window: Box, out: np.ndarray) -> None:
-    top, left = max(window.top, 0), max(window.left, 0)
-    part = pixels[top : max(window.top + window.height, 0), left : max(window.left + window.width, 0)]
-    Box(top - window.top, left - window.left, *part.shape[:2]).of(out)[...] = part
+    def _erase(self) -> None:
+        config, out, context = self._config, self._out, reseeded(self._context, "erase")
+        draws = context.uniform(1 + DRAWS)
+        for row in np.flatnonzero(draws[:, 0] < config.erase).tolist():
+            if (box := erasing_box((out.shape[1], out.shape[2]), config.erase_area, draws[row, 1:].tolist())) is None:
+                continue
+            part = box.of(out[row])
+            if not config.erase_noise:
+                part[...] = 0
+            elif part.dtype == np.uint8:
+                part[...] = context.generator(row).integers(0, 256, part.shape, np.uint8)
+            else:
+                part[...] = context.generator(row).standard_normal(part.shape, np.float32)

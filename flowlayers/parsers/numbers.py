@@ -14,11 +14,19 @@ from flowlayers.stream.rows import Rows, as_objects, class_number
 
 @dataclass(frozen=True)
 class Label(Parser):
-    """Reads a whole number from `field`, and writes int64 (N,) to the field `to`, by default the same one."""
+    """Reads a whole number from `field`, and writes int64 (N,) to the field `to`, by default the same one.
+
+    With `one_hot`, the number of classes, it writes float32 (N, one_hot) instead: 1 for the label and 0 for the others.
+    """
 
     field: str = "label"
     _: KW_ONLY
     to: str | None = None
+    one_hot: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.one_hot is not None:
+            object.__setattr__(self, "one_hot", whole("one_hot, the number of classes,", self.one_hot, 2))
 
     def _parse(self, rows: Rows, context: Context) -> None:
         column = rows.column(self.field)
@@ -32,11 +40,16 @@ class Label(Parser):
                     rows.bad.setdefault(row, reason)
                 else:
                     labels[row] = number
+        if self.one_hot is not None:
+            for row in np.flatnonzero((labels < 0) | (labels >= self.one_hot)).tolist():
+                reason = f"has the label {labels[row]}, but one_hot={self.one_hot} takes 0 to {self.one_hot - 1}"
+                rows.bad.setdefault(row, reason)
+            labels = (labels[:, None] == np.arange(self.one_hot)).astype(np.float32)
         rows.fields[self.to or self.field] = labels
 
     def __transform__(self) -> Transform:
         fields = {self.to or self.field: self.field}
-        return Transform(self._parse, lambda: fields, fields)
+        return Transform(self._parse, lambda: fields if self.one_hot is None else [fields, self.one_hot], fields)
 
 
 @dataclass(frozen=True)

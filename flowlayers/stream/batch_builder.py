@@ -38,7 +38,7 @@ class PendingBatch:
     skipped: dict[int, str] = field(default_factory=dict)
     """Maps the index of each bad record to what is wrong with it."""
     masked: set[int] = field(default_factory=set)
-    """The rows to drop at the end. They hold replacements only so that parsers never see a bad row."""
+    """The rows to drop at the end. They hold stand-ins for bad records, or neighbours that belong to another rank."""
     has_replaced_odd_shapes: bool = False
     error: BaseException | None = None
     batch: Batch | None = None
@@ -71,6 +71,7 @@ class BatchBuilder:
             self._color_orders.append(None if main_input is None else self._reader.color_order(main_input))
             self._may_be_ragged.append(_may_write_ragged(transform, transforms[number + 1 :]))
         self._consumed = _consumed_fields(transforms)
+        self._needs_neighbours = order.settings.world_size > 1 and any(each.mixes_neighbours for each in transforms)
         self._dtype_sampler = DtypeSampler(self._reader, transforms, order)
         self._dtypes: dict[str, np.dtype] = {}
 
@@ -95,6 +96,11 @@ class BatchBuilder:
                 await worker.run(catch_errors, self._parse_up_to(end), waiting)
             await self._replace_all_bad_rows(waiting, worker)
 
+    def close(self) -> None:
+        """Ends whatever the parsers have started for this run."""
+        for transform in self._transforms:
+            transform.close()
+
     def _read_all(self, packet: Sequence[PendingBatch]) -> None:
         """Reads all the batches in one call of the source, so an error in that call fails them all."""
 
@@ -115,9 +121,18 @@ class BatchBuilder:
             pending.places = self._order.places(pending.step)
             if len(pending.places) == 0:  # An empty slice still needs its fields' shapes, so one record is parsed.
                 pending.places, pending.masked = np.array([pending.step * self._order.settings.batch_size]), {0}
+            elif self._needs_neighbours:
+                self._add_neighbours(pending)
             pending.records = self._order.records(pending.epoch, pending.places)
         else:
             pending.records = self._order.replacements(pending.epoch, pending.places, pending.attempt)
+
+    def _add_neighbours(self, pending: PendingBatch) -> None:
+        """Widens this rank's slice to whole pairs of places, so that its rows are those of a run with one rank."""
+        batch, first, last = self._order.whole_batch(pending.step), int(pending.places[0]), int(pending.places[-1])
+        places = range(max(first - first % 2, batch.start), min(last - last % 2 + 2, batch.stop))
+        pending.places = np.array(places)
+        pending.masked = {row for row, place in enumerate(places) if not first <= place <= last}
 
     def _parse_up_to(self, stop: int) -> Callable[[PendingBatch], None]:
         def parse(pending: PendingBatch) -> None:
