@@ -96,6 +96,7 @@ class Pipeline:
         try:
             await run_stages(self._packets(), self._stages, measure_and_deliver, self._prefetch_timer)
         finally:
+            self._builder.close()
             await self._pool.close()
 
     def _packets(self) -> Iterator[Packet]:
@@ -119,13 +120,15 @@ class Pipeline:
                 count = transform.concurrency
                 if transform.parse_async and transform.per_record:  # A batch's records are awaited together.
                     count = min(count, math.ceil(count / self.order.settings.batch_size) + 1)
-                self._add_stage(name, count, f"raise its concurrency= above {transform.concurrency}", parse)
+                self._add_stage(
+                    name, count, f"raise its concurrency= above {transform.concurrency}, or its processes=", parse
+                )
             elif workers < cpus_per_rank():
                 self._add_stage(name, workers, f"raise workers= from {workers} to {cpus_per_rank()}", parse)
             elif not any(each.runs_user_code for each in transforms[start:stop]):
                 self._add_stage(name, workers, _CPU_ADVICE, parse)
             else:
-                self._add_stage(name, workers, "give Map a concurrency= of its own, or make it per='batch'", parse)
+                self._add_stage(name, workers, "give Map a concurrency= or processes=, or make it per='batch'", parse)
             start = stop
 
     def _add_stage(self, name: str, count: int, advice: str, work: Callable[[Packet, Worker], Awaitable[None]]) -> None:
