@@ -1,5 +1,6 @@
 """A user's function as a parser."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -10,6 +11,7 @@ import trio
 
 from flowlayers.checks import one_of, whole
 from flowlayers.errors import DataError, SettingError
+from flowlayers.parsers.processes import ProcessPool
 from flowlayers.stream.interfaces import Context, Parser, Transform
 from flowlayers.stream.rows import Rows, stack
 from flowlayers.stream.worker import check_stopped
@@ -27,6 +29,8 @@ class Map(Parser):
     seeded: also give it a `numpy.random.Generator`, which is the same for any number of workers and after a resume.
     concurrency: the most calls at once, in a stage of its own. By default a plain function runs on the stream's
         workers, and an async one 8 times at once.
+    processes: call a plain function in that many worker processes instead, so that pure Python runs in parallel. They
+        start and end with each run, and each gets a copy of the function and of what it uses.
 
     A `DataError` from a call for one record marks that record as bad. Any other error ends the run, as itself.
     """
@@ -38,6 +42,7 @@ class Map(Parser):
     to: str | None = None
     seeded: bool = False
     concurrency: int | None = None
+    processes: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -45,19 +50,26 @@ class Map(Parser):
         one_of("per", self.per, ("record", "batch"))
         if self.concurrency is not None:
             object.__setattr__(self, "concurrency", whole("concurrency", self.concurrency, 1))
+        if self.processes is not None:
+            object.__setattr__(self, "processes", whole("processes", self.processes, 1))
+            if self.concurrency is not None:
+                raise SettingError("Map takes concurrency= for threads or processes= for processes, but not both")
+            if _is_async(self.function):
+                raise SettingError("Map's processes= takes a plain function; give an async one concurrency=")
         if self.to is not None and self.field is None:
             raise SettingError("Map's to= goes with field=; without them, the function returns all the fields")
 
     def __transform__(self) -> Transform:
-        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        is_async, pool = _is_async(self.function), ProcessPool(self.function)
         return Transform(
-            self._parse,
+            functools.partial(self._parse_in_process, pool) if self.processes else self._parse,
             signature=lambda: [self.per, self.field, self.to, self.seeded],
             fields={} if self.field is None else {self.to or self.field: self.field},
             runs_user_code=True,
             per_record=self.per == "record",
-            concurrency=self.concurrency or (_ASYNC_CONCURRENCY if is_async else None),
+            concurrency=self.processes or self.concurrency or (_ASYNC_CONCURRENCY if is_async else None),
             parse_async=self._parse_async if is_async else None,
+            close=pool.close,
         )
 
     def _parse(self, rows: Rows, context: Context) -> None:
@@ -68,6 +80,15 @@ class Map(Parser):
                 results[row] = self.function(*arguments)
             except DataError as error:
                 self._mark(rows, row, error)
+        self._store(rows, results)
+
+    def _parse_in_process(self, pool: ProcessPool, rows: Rows, context: Context) -> None:
+        calls, results = self._calls(rows, context), {}
+        for row, outcome in zip(calls, pool.call_each(list(calls.values())), strict=True):
+            if isinstance(outcome, DataError):
+                self._mark(rows, row, outcome)
+            else:
+                results[row] = outcome
         self._store(rows, results)
 
     async def _parse_async(self, rows: Rows, context: Context, limiter: trio.CapacityLimiter) -> None:
@@ -132,3 +153,7 @@ class Map(Parser):
             if getattr(column, "ndim", 1) == 0 or len(column) != rows.count:
                 raise SettingError(f"Map's function must return one row of {name!r} for each of {rows.count} records")
             rows.fields[name] = column
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
