@@ -89,7 +89,7 @@ class ImageFile:
             if header.components in (1, 3) and header.orientation == 1:
                 region = None
                 if decoder := libjpeg.decoder():
-                    region = decoder.decode(int(addresses_of([data])[0]), len(data), reduction, channels, *box)
+                    region = decoder.decode(int(addresses_of([data])[0]), len(data), reduction, channels, box)
                 if region is None and (library := turbojpeg.library()):
                     region = library.decode(data, reduction, grey, box, width)
                 if region is not None:
@@ -134,13 +134,11 @@ class SimpleJpegs:
 
     def pixels(self, row: int, view: Sequence[int]) -> np.ndarray | None:
         """Returns the box of a row of `Geometry.views`, valid until the next call; or None if the file is unusual."""
-        top, left, height, width = view[2:6]
-        reduction = _reduction_for(height, width, view[6], view[7]) if self._may_reduce else 1
+        box = view[2], view[3], view[4], view[5]
+        reduction = _reduction_for(view[4], view[5], view[6], view[7]) if self._may_reduce else 1
         if reduction > 1:
-            top, left, height, width = _reduced(Box(top, left, height, width), (view[0], view[1]), reduction)
-        return self._decode(
-            self._addresses[row], self._lengths[row], reduction, self.channels, top, left, height, width
-        )
+            box = _reduced(Box(*box), (view[0], view[1]), reduction)
+        return self._decode(self._addresses[row], self._lengths[row], reduction, self.channels, box)
 
 
 def _reduction_for(height: int, width: int, needed_height: int, needed_width: int) -> int:
