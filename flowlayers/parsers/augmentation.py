@@ -74,8 +74,8 @@ class View(NamedTuple):
         return cls((row[0], row[1]), Box(*row[2:6]), (row[6], row[7]), Box(*row[8:]))
 
 
-SCALED, CORNER, OUTPUT = slice(6, 8), slice(8, 10), slice(10, 12)
-"""The columns of such a row that hold `scaled`, the top and left of `window`, and its height and width."""
+BOX, SCALED, CORNER, OUTPUT = slice(2, 6), slice(6, 8), slice(8, 10), slice(10, 12)
+"""The columns of such a row that hold `box`, `scaled`, the top and left of `window`, and its height and width."""
 
 
 @dataclass(frozen=True)

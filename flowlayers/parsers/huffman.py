@@ -6,16 +6,17 @@ region need only be passed over, which goes several codes at a time. Section num
 Anything unusual is declined, and left to libjpeg: other kinds of JPEG, restart markers, and any sign of damage.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types, uint64
+from numba import carray, cfunc, types, uint64
 from numba.extending import intrinsic, register_jitable
 
 _FRAME, _EXTENDED_FRAME, _TABLES, _END, _SCAN, _RESTART_INTERVAL = 0xC0, 0xC1, 0xC4, 0xD9, 0xDA, 0xDD
 _MOST_BLOCKS_IN_MCU, _MOST_VALUE_BITS = 10, 11
-_MOST_COEFFICIENTS = 1 << 22  # Beyond this, keeping them all costs more than it saves.
+_LONGEST_FILE, _MOST_COEFFICIENTS = 4 << 20, 4 << 20  # These bound a thread's memory. libjpeg works row by row.
 _OVERRUN_BYTES = 4096  # The end of the data is checked only after each MCU, of at most 10 * 64 codes of 27 bits.
 _MARGIN = 4  # chroma is interpolated from neighbours, which a region's outermost pixels lack
 
@@ -35,39 +36,41 @@ _BY_DIAGONALS = sorted(range(64), key=lambda at: (at // 8 + at % 8, at // 8 if (
 _ZIGZAG = np.array([0, *_BY_DIAGONALS, *[63] * 64], np.uint8)
 """Where in its block the k-th coefficient goes, from 1. An end of block writes 0 to the last, which is still 0 then."""
 
-_BLOCK = np.dtype([(name, np.uint64) for name in ("component", "dc", "ac", "offset", "row_step", "column_step")])
-"""One block of an MCU: its component, its two tables, and where it goes among the coefficients."""
+_COMPONENT, _DC_TABLE, _AC_TABLE, _OFFSET, _ROW_STEP, _COLUMN_STEP = range(6)
+"""The columns that describe a block of an MCU. The last three say where it goes among the coefficients."""
 
 _memchr = types.ExternalFunction("memchr", types.intp(types.intp, types.intc, types.intp))
 _memmove = types.ExternalFunction("memmove", types.intp(types.intp, types.intp, types.intp))
 _helper = register_jitable(error_model="numpy", _nrt=False)  # Counting references would cost more than decoding.
 
 
-class Region:
-    """The MCUs that a box of one file needs. Reading the next file reuses the memory.
+WORKSPACE = np.dtype(
+    [
+        ("stream", np.uint8, _LONGEST_FILE + _OVERRUN_BYTES),
+        ("coefficients", np.int16, _MOST_COEFFICIENTS),
+        ("layout", np.int64, 4 + 2 * 3),
+        ("definitions", np.int64, 8),
+        ("blocks", np.uint64, (_MOST_BLOCKS_IN_MCU, 6)),
+        ("tables", np.uint32, (8, _SKIPPING_PART + (1 << _SHORT))),
+    ]
+)
+"""The memory in which a region is read. The first three fields hold the result.
 
-    stream: starts with a JPEG of the size of those MCUs, which has the file's header and no data.
-    coefficients: the int16 blocks that belong in it, by component and then by row.
-    layout: the length of that JPEG, the top and the left of the box in it, its number of components, and then the rows
-        and the columns of blocks of each.
+stream: starts with a JPEG of the size of the MCUs that the box needs, which has the file's header and no data.
+coefficients: the blocks that belong in it, by component and then by row.
+layout: the length of that JPEG, the top and the left of the box in it, its number of components, and then the rows and
+    the columns of blocks of each.
+"""
+
+
+@functools.cache
+def region_reader() -> Any:
+    """Returns `_read_region` as a C function, which takes integers and then a pointer to a `WORKSPACE`.
+
+    Another file's kernel calls it by its address, since a cached kernel would not notice a change to this file.
     """
-
-    def __init__(self) -> None:
-        self.stream, self.coefficients = np.empty(0, np.uint8), np.empty(0, np.int16)
-        self.layout = np.zeros(4 + 2 * 3, np.int64)
-        self._tables = np.empty((8, _SKIPPING_PART + (1 << _SHORT)), np.uint32)
-        self._definitions, self._blocks = np.empty(8, np.int64), np.empty(_MOST_BLOCKS_IN_MCU, _BLOCK)
-
-    def read(self, address: int, length: int, reduction: int, box: tuple[int, int, int, int]) -> bool:
-        """Decodes what `box` needs of the file at `address`, at 1/`reduction` size. Returns whether it could."""
-        if length + _OVERRUN_BYTES > len(self.stream):
-            self.stream = np.empty(2 * length + _OVERRUN_BYTES, np.uint8)
-        while True:
-            arrays = self.stream, self.coefficients, self.layout, self._tables, self._definitions, self._blocks
-            needed = _read(address, length, reduction, *box, *arrays)
-            if not len(self.coefficients) < needed <= _MOST_COEFFICIENTS:
-                return bool(0 < needed <= len(self.coefficients))
-            self.coefficients = np.empty(min(2 * needed, _MOST_COEFFICIENTS), np.int16)
+    signature = types.intp(*[types.intp] * 7, types.voidptr)
+    return cfunc(signature, cache=True, error_model="numpy")(_read_region)
 
 
 @intrinsic
@@ -98,7 +101,7 @@ def _read_header(data: np.ndarray, length: int, definitions: np.ndarray) -> tupl
         marker, start, end = data[at + 1], at + 4, at + 2 + _word(data, at + 2)
         if not start <= end <= length:
             break
-        if marker == _FRAME or marker == _EXTENDED_FRAME:
+        if _FRAME <= marker <= _EXTENDED_FRAME:
             if frame or end - start < 6 or end - start != 6 + 3 * data[start + 5] or data[start] != 8:
                 break
             frame = start
@@ -184,71 +187,62 @@ def _span(start: int, length: int, whole: int, sampling: int, reduction: int) ->
     return first // side, last // side + 1
 
 
-@njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
-def _read(
-    address: int,
-    length: int,
-    reduction: int,
-    top: int,
-    left: int,
-    height: int,
-    width: int,
-    stream: np.ndarray,
-    coefficients: np.ndarray,
-    layout: np.ndarray,
-    tables: np.ndarray,
-    definitions: np.ndarray,
-    blocks: np.ndarray,
-) -> int:
-    """Returns the number of coefficients in the region, which it has decoded if they fit; or 0 to decline the file."""
+def _read_region(
+    address: int, length: int, reduction: int, top: int, left: int, height: int, width: int, workspace: Any
+) -> bool:
+    """Decodes what a box needs of the file at `address`, at 1/`reduction` size. Returns whether it could."""
+    memory = carray(workspace, 1, WORKSPACE)[0]
+    stream, coefficients, layout = memory.stream[:], memory.coefficients[:], memory.layout
+    definitions, blocks, tables = memory.definitions[:], memory.blocks[:], memory.tables[:]
+    if length > _LONGEST_FILE:
+        return False
     _memmove(np.int64(stream.ctypes.data), address, length)
     frame, scan, start = _read_header(stream, length, definitions)
     components = np.int64(stream[frame + 5])
     if start == 0 or not 1 <= components <= 3:
-        return 0
+        return False
     tallest = widest = count = 0
     for component in range(components):
         across, down = divmod(np.int64(stream[frame + 7 + 3 * component]), 16)
         if across * down == 0 or stream[scan + 1 + 2 * component] != stream[frame + 6 + 3 * component]:
-            return 0
+            return False
         tallest, widest, count = max(tallest, down), max(widest, across), count + across * down
     full_height, full_width = _word(stream, frame + 1), _word(stream, frame + 3)
     if count > (_MOST_BLOCKS_IN_MCU if components > 1 else 1):
-        return 0
+        return False
     if (top + height - 1) * reduction >= full_height or (left + width - 1) * reduction >= full_width:
-        return 0
+        return False
     first_row, end_row = _span(top, height, full_height, tallest, reduction)
     first_column, end_column = _span(left, width, full_width, widest, reduction)
-    needed = 64 * count * (end_row - first_row) * (end_column - first_column)
-    if needed > len(coefficients):
-        return needed
+    if 64 * count * (end_row - first_row) * (end_column - first_column) > len(coefficients):
+        return False
 
     count = offset = built = 0
     for component in range(components):
         across, down = divmod(np.int64(stream[frame + 7 + 3 * component]), 16)
         dc, ac = divmod(np.int64(stream[scan + 2 + 2 * component]), 16)
         if dc > 3 or ac > 3:
-            return 0
+            return False
         for number in (dc, 4 + ac):
             if not built >> number & 1:
                 if not (definitions[number] and _build_table(stream, definitions[number], number < 4, tables[number])):
-                    return 0
+                    return False
                 if number >= 4:
                     _build_skipping_part(tables[number])
                 built |= 1 << number
         rows, columns = (end_row - first_row) * down, (end_column - first_column) * across
         for place in range(down * across):
             block = blocks[count + place]
-            block.component, block.dc, block.ac = component, dc, 4 + ac
-            block.offset = offset + 64 * (place // across * columns + place % across)
-            block.row_step, block.column_step = 64 * columns * down, 64 * across
+            block[_COMPONENT], block[_DC_TABLE], block[_AC_TABLE] = component, dc, 4 + ac
+            block[_OFFSET] = offset + 64 * (place // across * columns + place % across)
+            block[_ROW_STEP], block[_COLUMN_STEP] = 64 * columns * down, 64 * across
         layout[4 + 2 * component], layout[5 + 2 * component] = rows, columns
         count, offset = count + down * across, offset + 64 * rows * columns
 
     end, per_row = _unstuff(stream, start, length), -(-full_width // (8 * widest))
     region = first_row, end_row, first_column, end_column
     if end == 0 or not _read_scan(stream[start:end], tables, blocks[:count], region, per_row, coefficients):
-        return 0
+        return False
 
     first_y, first_x = 8 * tallest * first_row, 8 * widest * first_column
     stream[frame + 1], stream[frame + 2] = divmod(min(8 * tallest * end_row, full_height) - first_y, 256)
@@ -256,7 +250,7 @@ def _read(
     stream[start], stream[start + 1] = 0xFF, _END
     for place, number in enumerate((start + 2, top - first_y // reduction, left - first_x // reduction, components)):
         layout[place] = number
-    return needed
+    return True
 
 
 @_helper
@@ -275,23 +269,24 @@ def _read_scan(
     for row in range(end_row):
         for column in range(per_row if row < end_row - 1 else end_column):
             is_wanted = row >= first_row and first_column <= column < end_column
-            for block in blocks:
-                entry, reader = _entry(tables[block.dc], reader[0]), _refilled(reader)
+            for number in range(len(blocks)):
+                block = blocks[number]
+                entry, reader = _entry(tables[block[_DC_TABLE]], reader[0]), _refilled(reader)
                 if entry == 0:
                     return False
-                if block.component == 0:
+                if block[_COMPONENT] == 0:
                     dc = first_dc = first_dc + _value(reader[0], entry)
-                elif block.component == 1:
+                elif block[_COMPONENT] == 1:
                     dc = second_dc = second_dc + _value(reader[0], entry)
                 else:
                     dc = third_dc = third_dc + _value(reader[0], entry)
                 reader = _consumed(reader, entry)
                 if is_wanted:
-                    at = block.offset + uint64(row - first_row) * block.row_step
-                    at += uint64(column - first_column) * block.column_step
-                    is_valid, reader = _decode_block(tables[block.ac], reader, dc, out, at)
+                    at = block[_OFFSET] + uint64(row - first_row) * block[_ROW_STEP]
+                    at += uint64(column - first_column) * block[_COLUMN_STEP]
+                    is_valid, reader = _decode_block(tables[block[_AC_TABLE]], reader, dc, out, at)
                 else:
-                    is_valid, reader = _skip_block(tables[block.ac], reader)
+                    is_valid, reader = _skip_block(tables[block[_AC_TABLE]], reader)
                 if not is_valid:
                     return False
             if np.int64(reader[2] - uint64(data.ctypes.data)) * 8 - np.int64(reader[1]) > len(data) * 8:

@@ -15,7 +15,7 @@ from flowlayers.parsers.augmentation import (
     CORNER,
     DRAWS,
     OUTPUT,
-    Box,
+    SCALED,
     View,
     cut_window,
     erasing_box,
@@ -23,7 +23,7 @@ from flowlayers.parsers.augmentation import (
     resample,
 )
 from flowlayers.parsers.image_config import ImageConfig
-from flowlayers.parsers.image_kernels import cut_out, write_batch, write_image
+from flowlayers.parsers.image_kernels import cut_out, write_batch, write_image, write_images
 from flowlayers.parsers.stored_images import ImageFile, SimpleJpegs, StoredImage, open_image
 from flowlayers.stream.counter_rng import make_key
 from flowlayers.stream.interfaces import Context
@@ -51,7 +51,9 @@ def parse_images(config: ImageConfig, rows: Rows, context: Context) -> None:
             _parse_ragged(config, rows, context)
             return
         batch.allocate(shapes)
-        for row in shapes:
+        if jpegs is not None:
+            batch.write_jpegs(jpegs)
+        for row in batch.unwritten():
             batch.write(row)
     batch.finish()
 
@@ -104,12 +106,13 @@ def _parse_ragged(config: ImageConfig, rows: Rows, context: Context) -> None:
 class _ImageBatch:
     """One batch of images in the making.
 
-    Unless `write_all_at_once` succeeds, the calls are `plan`, `allocate`, and `write` for each row. `finish` is last.
+    Unless `write_all_at_once` succeeds, the calls are `plan`, `allocate`, `write_jpegs`, and `write` for each row that
+    is left. `finish` is last.
     """
 
     _out: np.ndarray
     """The (N, H, W, C) output."""
-    _views: list[list[int]]
+    _views: np.ndarray
 
     def __init__(self, config: ImageConfig, rows: Rows, context: Context) -> None:
         self._config, self._rows, self._context = config, rows, context
@@ -153,27 +156,26 @@ class _ImageBatch:
         """Draws each image's view. Returns the (H, W, C) that each good row will have."""
         cv2.setNumThreads(0)  # the workers are the parallelism
         config, bad = self._config, self._rows.bad
-        self._images, self._jpegs = dict(images), jpegs
+        self._images = dict(images)
         sizes = np.ones((self._rows.count, 2), np.int64) if jpegs is None else np.maximum(jpegs.sizes, 1)
         channels = [jpegs.channels if jpegs else 0] * self._rows.count
         for row, image in images.items():
             sizes[row] = image.size
-        views = config.geometry.views(sizes, self._draws[:, _VIEW])
+        views = self._views = config.geometry.views(sizes, self._draws[:, _VIEW])
         for row, reason in config.geometry.too_small(views).items():
             bad.setdefault(row, reason)
-        self._views = views.tolist()
         for row, image in images.items():
             try:
                 channels[row] = image.channels(config)
             except DataError as error:
                 bad.setdefault(row, str(error))
             if isinstance(image, ImageFile):
-                image.announce(config, View.from_row(self._views[row]))
+                image.announce(config, self._view(row))
         shapes = zip(*views[:, OUTPUT].T.tolist(), channels, strict=True)
         return {row: shape for row, shape in enumerate(shapes) if row not in bad}
 
     def allocate(self, shapes: Mapping[int, tuple[int, ...]]) -> None:
-        """Makes the output, of the most common shape. Rows of any other are bad."""
+        """Makes the output, of the most common shape. Rows of any other are bad, as are those that are too large."""
         config, counts = self._config, Counter(shapes.values())
         usual = max(counts, key=counts.__getitem__, default=(0, 0, 0))
         for row, shape in shapes.items():
@@ -183,39 +185,76 @@ class _ImageBatch:
         self._out = self._context.buffers.empty((self._rows.count, *usual), config.dtype)
         self._flat = self._out.reshape(self._rows.count, usual[0], usual[1] * usual[2])
         self._channels = usual[2]
+        for row in np.flatnonzero(self._views[:, SCALED].prod(1, float) > config.max_pixels).tolist():
+            reason = f"would be resized to {self._view(row).scaled}, which is over max_pixels={config.max_pixels}"
+            self._rows.bad.setdefault(row, reason)
+
+    def write_jpegs(self, jpegs: SimpleJpegs) -> None:
+        """Writes the simple JPEGs. One that turns out to be unusual is left for `write`."""
+        config, bad = self._config, self._rows.bad
+        rows = [row for row in range(self._rows.count) if row not in bad and row not in self._images]
+        is_plain = not (config.jitter or config.policy or config.antialias or config.mean.ndim == 3)
+        for group in jpegs.decode(rows, self._views):
+            check_stopped()
+            boxes = {row: pixels for row, pixels in group.items() if pixels is not None}
+            for row in group.keys() - boxes.keys():
+                image = self._images[row] = ImageFile(config, self._rows.fields[config.field][row])
+                image.announce(config, self._view(row))
+            if is_plain:
+                self._write_together(boxes)
+                continue
+            for row, pixels in boxes.items():
+                view = self._view(row)
+                try:
+                    self._write_resized(row, view, resample(pixels, view.scaled, config.antialias), is_rgb=True)
+                except DataError as error:
+                    bad[row] = str(error)
+
+    def unwritten(self) -> list[int]:
+        """Returns the rows that are left for `write`."""
+        return sorted(self._images)
 
     def write(self, row: int) -> None:
         """Decodes, resizes, augments and normalises one image, unless its row is bad."""
         check_stopped()
-        config, view, image = self._config, self._views[row], self._images.pop(row, None)
-        if row in self._rows.bad:
+        config, image = self._config, self._images.pop(row, None)
+        if image is None or row in self._rows.bad:
             return
+        view, is_rgb = self._view(row), isinstance(image, ImageFile) or self._context.color_order is not None
         try:
-            height, width = scaled = view[6], view[7]
-            if height * width > config.max_pixels:
-                raise DataError(f"would be resized to {scaled}, which is over max_pixels={config.max_pixels}")
-            if image is None and self._jpegs and (pixels := self._jpegs.pixels(row, view)) is not None:
-                self._write_resized(row, resample(pixels, scaled, config.antialias), config.color == "bgr")
-                return
-            if image is None:  # It looked like a simple JPEG, but is not.
-                image = ImageFile(config, self._rows.fields[config.field][row])
-                image.announce(config, View.from_row(view))
-            pixels = resample(image.pixels(config, View.from_row(view)), scaled, config.antialias)
+            pixels = resample(image.pixels(config, view), view.scaled, config.antialias)
             pixels = decoding.recolored(image.convert(pixels) if image.convert else pixels, self._channels)
-            is_rgb = isinstance(image, ImageFile) or self._context.color_order is not None
-            self._write_resized(row, pixels, is_rgb and config.color == "bgr")
+            self._write_resized(row, view, pixels, is_rgb)
         except DataError as error:
             self._rows.bad[row] = str(error)
 
-    def _write_resized(self, row: int, pixels: np.ndarray, reverse: bool) -> None:
+    def _view(self, row: int) -> View:
+        return View.from_row(self._views[row].tolist())
+
+    def _write_together(self, boxes: Mapping[int, np.ndarray]) -> None:
+        """Resizes and normalises RGB or grey boxes, with as little Python for each as there can be."""
+        rows, channels = np.fromiter(boxes, np.int64), self._channels
+        places = np.column_stack([rows, self._views[rows, SCALED.start : CORNER.stop], self._mirrors[rows]])
+        sizes, start = places[:, 1:3].tolist(), 0
+        resized = np.empty(sum(height * width for height, width in sizes) * channels, np.uint8)
+        for pixels, (height, width) in zip(boxes.values(), sizes, strict=True):
+            out = np.ndarray((height, width, channels), np.uint8, resized, start)
+            cv2.resize(pixels, (width, height), out, 0, 0, cv2.INTER_LINEAR)
+            if self._config.color == "bgr":
+                cv2.cvtColor(out, cv2.COLOR_RGB2BGR, out)
+            start += out.size
+        offset, gain = self._config.row_normalisation(channels, self._out.shape[2])
+        write_images(resized, channels, places, offset, gain, self._flat)
+
+    def _write_resized(self, row: int, view: View, pixels: np.ndarray, is_rgb: bool) -> None:
         config, channels = self._config, self._channels
-        top, left, height, width = self._views[row][8:]
+        top, left, _, width = view.window
         if config.jitter:
             pixels = jitter(pixels, config.jitter, self._draws[row, _JITTER].tolist())
         if config.policy:
-            pixels = as_uint8(cut_window(pixels, Box(top, left, height, width)))
+            pixels = as_uint8(cut_window(pixels, view.window))
             (pixels, self._warps[row]), top, left = config.policy.apply(pixels, self._policy_draws[row]), 0, 0
-        if reverse:
+        if is_rgb and config.color == "bgr":
             pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
         if config.mean.ndim == 3:
             mean = config.mean_image((channels, *pixels.shape[:2]), self._context.color_order)
@@ -229,8 +268,8 @@ class _ImageBatch:
         config, rows, out = self._config, self._rows, self._out
         if config.annotations:
             movements = {
-                row: Movement(View.from_row(view), self._warps.get(row, ()), bool(self._mirrors[row]))
-                for row, view in enumerate(self._views)
+                row: Movement(self._view(row), self._warps.get(row, ()), bool(self._mirrors[row]))
+                for row in range(rows.count)
                 if row not in rows.bad
             }
             move_annotations(config, rows, movements)

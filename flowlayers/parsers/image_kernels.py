@@ -99,6 +99,18 @@ def write_image(
 
 
 @njit(cache=True, nogil=True)
+def write_images(
+    images: np.ndarray, channels: int, places: np.ndarray, offset: np.ndarray, gain: np.ndarray, out: np.ndarray
+) -> None:
+    """Writes images that lie end to end. A row of `places` is (row of `out`, height, width, top, left, mirror)."""
+    start = 0
+    for row, height, width, top, left, mirror in places:
+        image = images[start : start + height * width * channels].reshape(height, width * channels)
+        write_image(image, channels, top, left, mirror != 0, offset, gain, out[row])
+        start += image.size
+
+
+@njit(cache=True, nogil=True)
 def cut_out(images: np.ndarray, draws: np.ndarray, side: int) -> None:
     """Zeroes a square of each (H, W, C) image, centred on the pixel that two draws pick, and clipped at the edges."""
     for n in range(len(images)):

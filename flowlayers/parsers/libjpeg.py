@@ -10,6 +10,7 @@ which is why the kernels count no references.
 
 import ctypes
 import functools
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from numba import cfunc, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from flowlayers.parsers.huffman import Region
+from flowlayers.parsers import huffman
 
 _FUNCTIONS = (
     *("std_error", "CreateDecompress", "mem_src", "read_header", "start_decompress", "destroy_decompress"),
@@ -26,7 +27,7 @@ _FUNCTIONS = (
 )
 _STD_ERROR, _CREATE, _SOURCE, _HEADER, _START, _DESTROY = range(6)
 _CROP, _SKIP, _READ, _CONSUME, _COEFFICIENTS, _START_OUTPUT = range(6, 12)
-_ON_ERROR, _ON_MESSAGE, _VERSION, _STRUCT_BYTES = range(12, 16)
+_ON_ERROR, _ON_MESSAGE, _READ_REGION, _VERSION, _STRUCT_BYTES = range(12, 17)
 """A library's table holds the addresses of the functions, and then these."""
 _INTERFACES = ((62, 632), (80, 656))
 """Each version of libjpeg's interface, with the size of its jpeg_decompress_struct. The library checks both."""
@@ -44,42 +45,49 @@ _ERROR_MANAGER, _JUMP_BUFFER, _EXPECTS_WARNING, _CROP_ARGUMENTS, _ROW_POINTERS =
 _ROWS_AT_ONCE = 32
 _STATE_BYTES = _ROW_POINTERS + 8 * _ROWS_AT_ONCE
 _MARGIN = 4  # chroma is interpolated from neighbours, which a region's outermost columns lack
-_WIDEST_MCU = 32
+_SPARE_COLUMNS = 2 * (_MARGIN + 32)  # libjpeg writes whole MCUs, of up to 32 columns
+_SHORTEST_FOR_HUFFMAN = 8000  # For a shorter file, building the tables of `huffman.py` costs more than they save.
 
 _longjmp = types.ExternalFunction("_longjmp", types.void(types.intp, types.intc))
 _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, types.intp))
+_local = threading.local()
 _helper = register_jitable(_nrt=False)
 
 
 class Decoder:
-    """Decodes one file at a time, on one thread, into memory that the next file reuses."""
+    """Decodes files for one thread."""
 
     def __init__(self, table: np.ndarray) -> None:
-        self._table, self._state = table, np.zeros(_STATE_BYTES // 8, np.int64)
-        self._region, self._pixels = Region(), np.empty(0, np.uint8)
+        workspace = np.empty(1, huffman.WORKSPACE)
+        region = (workspace[name][0] for name in ("stream", "coefficients", "layout"))
+        self._arrays = table, np.zeros(_STATE_BYTES // 8, np.int64), *region
 
-    def decode(
-        self, address: int, length: int, reduction: int, channels: int, box: tuple[int, int, int, int]
-    ) -> np.ndarray | None:
-        """Returns a box of the file at `address`, at 1/`reduction` size, or None if the file is unusual in any way."""
-        top, left, height, width = box
-        pitch = (width + 2 * (_MARGIN + _WIDEST_MCU)) * channels
-        if height * pitch > len(self._pixels):
-            self._pixels = np.empty(height * pitch, np.uint8)
-        region, output = self._region, (self._table, self._state, reduction, channels, self._pixels, pitch, height)
-        if region.read(address, length, reduction, box):
-            column = _from_coefficients(*output, region.stream, region.coefficients, region.layout)
-        else:
-            column = _from_file(*output, address, length, top, left, width)
-        if column < 0:
-            return None
-        return np.ndarray((height, width, channels), np.uint8, self._pixels, column * channels, (pitch, channels, 1))
+    def decode(self, jobs: np.ndarray, channels: int) -> list[np.ndarray | None]:
+        """Returns the (H, W, C) pixels of each job, or None for a file that is unusual in any way.
+
+        A job is a row of a file's address and length, a reduction of 1, 2, 4 or 8, and the top, left, height and width
+        of a box in the image so reduced.
+        """
+        sizes = jobs[:, 5:].tolist()
+        out = np.empty(sum(height * (width + _SPARE_COLUMNS) for height, width in sizes) * channels, np.uint8)
+        starts = np.empty(len(jobs), np.int64)
+        _decode_all(*self._arrays, _SHORTEST_FOR_HUFFMAN, jobs, channels, out, starts)
+        return [
+            None
+            if start < 0
+            else np.ndarray(
+                (height, width, channels), np.uint8, out, start, ((width + _SPARE_COLUMNS) * channels, channels, 1)
+            )
+            for start, (height, width) in zip(starts.tolist(), sizes, strict=True)
+        ]
 
 
 def decoder() -> Decoder | None:
-    """Returns a new decoder, or None if Pillow was not built with a shared libjpeg-turbo 3, as its wheels are."""
-    table = _table()
-    return None if table is None else Decoder(table)
+    """Returns this thread's decoder, or None if Pillow has no shared libjpeg-turbo 3, which its wheels do have."""
+    if not hasattr(_local, "decoder"):
+        table = _table()
+        _local.decoder = None if table is None else Decoder(table)
+    return _local.decoder
 
 
 @functools.cache
@@ -95,16 +103,16 @@ def _table() -> np.ndarray | None:
     except (OSError, AttributeError):
         return None
     for interface in _INTERFACES:
-        table = np.array([*functions, *(handler.address for handler in _handlers()), *interface], np.intp)
+        table = np.array([*functions, *(each.address for each in _callbacks()), *interface], np.intp)
         if _accepts(table, np.zeros(_STATE_BYTES // 8, np.int64)):
             return table
     return None
 
 
 @functools.cache
-def _handlers() -> tuple[Any, Any]:
+def _callbacks() -> tuple[Any, ...]:
     on_error = cfunc(types.void(types.intp), cache=True)(_give_up)
-    return on_error, cfunc(types.void(types.intp, types.intc), cache=True)(_on_message)
+    return on_error, cfunc(types.void(types.intp, types.intc), cache=True)(_on_message), huffman.region_reader()
 
 
 @_helper
@@ -177,13 +185,13 @@ def _open(library: np.ndarray, state: int, data: int, length: int, reduction: in
 
 
 @_helper
-def _read_rows(library: np.ndarray, state: int, out: np.ndarray, pitch: int, height: int) -> None:
+def _read_rows(library: np.ndarray, state: int, out: int, pitch: int, height: int) -> None:
     """Reads the next `height` rows into `out`, `pitch` bytes apart."""
     rows, done = _pointer(state + _ROW_POINTERS, np.intp), 0
     while done < height:
         wanted = min(height - done, _ROWS_AT_ONCE)
         for row in range(wanted):
-            rows[row] = np.intp(out.ctypes.data) + (done + row) * pitch
+            rows[row] = out + (done + row) * pitch
         count = np.int32(_call(library[_READ], (state, state + _ROW_POINTERS, wanted)))
         if count == 0:
             _give_up(state)
@@ -202,21 +210,47 @@ def _accepts(library: np.ndarray, memory: np.ndarray) -> bool:
 
 
 @njit(cache=True, nogil=True, _nrt=False)
+def _decode_all(
+    library: np.ndarray,
+    memory: np.ndarray,
+    stream: np.ndarray,
+    coefficients: np.ndarray,
+    layout: np.ndarray,
+    shortest: int,
+    jobs: np.ndarray,
+    channels: int,
+    out: np.ndarray,
+    starts: np.ndarray,
+) -> None:
+    """Decodes each job's rows into the next part of `out`. `starts` gets the offset of its first pixel, or -1."""
+    used, workspace = 0, np.intp(stream.ctypes.data)
+    for number in range(len(jobs)):
+        data, length, reduction, top, left, height, width = jobs[number]
+        shape = height, width + _SPARE_COLUMNS, channels
+        target = np.intp(out.ctypes.data) + used, shape
+        arguments = data, length, reduction, top, left, height, width, workspace
+        if length >= shortest and _call(library[_READ_REGION], arguments):
+            column = _from_coefficients(library, memory, reduction, target, stream, coefficients, layout)
+        else:
+            column = _from_file(library, memory, reduction, target, data, length, top, left, width)
+        starts[number] = -1 if column < 0 else used + column * channels
+        used += shape[0] * shape[1] * shape[2]
+
+
+@_helper
 def _from_file(
     library: np.ndarray,
     memory: np.ndarray,
     reduction: int,
-    channels: int,
-    out: np.ndarray,
-    pitch: int,
-    height: int,
+    target: tuple[int, tuple[int, int, int]],
     data: int,
     length: int,
     top: int,
     left: int,
     width: int,
 ) -> int:
-    """Decodes a box into rows of `pitch` bytes. Returns the column at which it starts in them, or -1."""
+    """Decodes a box into wider rows, whose address and shape are `target`. Returns its first column there, or -1."""
+    out, (height, room, channels) = target
     state = _install_handlers(library, memory)
     if _setjmp(state + _JUMP_BUFFER):
         _call(library[_DESTROY], (state,))
@@ -228,27 +262,25 @@ def _from_file(
     crop[0] = max(left - _MARGIN, 0)
     crop[1] = min(left + width + _MARGIN, fields[_OUTPUT_WIDTH]) - crop[0]
     _call(library[_CROP], (state, state + _CROP_ARGUMENTS, state + _CROP_ARGUMENTS + 4))  # It widens to whole MCUs.
-    if fields[_OUTPUT_WIDTH] * channels > pitch or np.int32(_call(library[_SKIP], (state, top))) != top:
+    if fields[_OUTPUT_WIDTH] > room or np.int32(_call(library[_SKIP], (state, top))) != top:
         _give_up(state)
-    _read_rows(library, state, out, pitch, height)
+    _read_rows(library, state, out, room * channels, height)
     _call(library[_DESTROY], (state,))
     return left - crop[0]
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@_helper
 def _from_coefficients(
     library: np.ndarray,
     memory: np.ndarray,
     reduction: int,
-    channels: int,
-    out: np.ndarray,
-    pitch: int,
-    height: int,
+    target: tuple[int, tuple[int, int, int]],
     stream: np.ndarray,
     coefficients: np.ndarray,
     layout: np.ndarray,
 ) -> int:
-    """Does what `_from_file` does, from the arrays of a `Region`."""
+    """Does what `_from_file` does, from the result in a `huffman.WORKSPACE`."""
+    out, (height, room, channels) = target
     state = _install_handlers(library, memory)
     if _setjmp(state + _JUMP_BUFFER):
         _call(library[_DESTROY], (state,))
@@ -260,7 +292,7 @@ def _from_coefficients(
     memory[_EXPECTS_WARNING // 8], status = 1, 1  # The stream has no data, so libjpeg warns and leaves the blocks at 0.
     while status != _REACHED_END:
         status = np.int32(_call(library[_CONSUME], (state,)))
-        if status == _SUSPENDED or fields[_OUTPUT_WIDTH] * channels > pitch:
+        if status == _SUSPENDED or fields[_OUTPUT_WIDTH] > room:
             _give_up(state)
     arrays = _pointer(_call(library[_COEFFICIENTS], (state,)), np.intp)
     access, source = _pointer(memory[_MEMORY], np.intp)[_ACCESS_BLOCK_ARRAY], np.intp(coefficients.ctypes.data)
@@ -271,6 +303,6 @@ def _from_coefficients(
             source += row_bytes
     _call(library[_START_OUTPUT], (state, 1))
     _read_rows(library, state, out, 0, top)  # The rows above the box all go where its first row will.
-    _read_rows(library, state, out, pitch, height)
+    _read_rows(library, state, out, room * channels, height)
     _call(library[_DESTROY], (state,))
     return left
