@@ -100,15 +100,13 @@ class Geometry:
         kind = _CROPS[self.crop]
         return _views(stored, np.ascontiguousarray(draws), kind, sizes, shorter, self.padding, bounds)
 
-    def too_small(self, views: np.ndarray) -> dict[int, str]:
-        """Returns the rows of `views` whose image is smaller than its crop, each with the reason."""
-        rows = np.flatnonzero((views[:, SCALED] + 2 * self.padding < views[:, OUTPUT]).any(1))
-        return {
-            row: "is {1}x{0}, too small for a crop of {3}x{2}; give resize=".format(
-                *views[row, SCALED], *views[row, OUTPUT]
-            )
-            for row in rows.tolist()
-        }
+    def check(self, view: Sequence[int], max_pixels: int) -> None:
+        """Raises `DataError` if a row of `views` scales its image to less than the crop, or to over `max_pixels`."""
+        _, _, _, _, _, _, rows, columns, _, _, height, width = view
+        if rows + 2 * self.padding < height or columns + 2 * self.padding < width:
+            raise DataError(f"is {columns}x{rows}, too small for a crop of {width}x{height}; give resize=")
+        if rows * columns > max_pixels:
+            raise DataError(f"would be resized to {(rows, columns)}, which is over max_pixels={max_pixels}")
 
 
 @njit(cache=True)

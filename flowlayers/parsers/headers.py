@@ -67,21 +67,22 @@ def addresses_of(files: Sequence[bytes]) -> np.ndarray:
     return np.frombuffer(bytes((ctypes.c_char_p * len(files))(*files)), np.intp)
 
 
-def simple_jpeg_sizes(files: Sequence[bytes], addresses: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def simple_jpeg_sizes(files: Sequence[bytes], addresses: np.ndarray, lengths: np.ndarray, limit: int) -> np.ndarray:
     """Returns the (N, 2) heights and widths of the files that are simple JPEGs, and zeros for all others.
 
-    A simple JPEG is whole, grey or colour, upright and in sRGB. The files are checked in one call without the GIL.
+    A simple JPEG is whole, grey or colour, upright, in sRGB, and of at most `limit` pixels. The files are checked in
+    one call without the GIL.
     """
-    found = _walk_jpegs(addresses, lengths)
-    for row in np.flatnonzero(found[:, 3] | found[:, 5]).tolist():
-        data, (components, exif, exif_end, icc) = files[row], found[row, 2:].tolist()
+    found = _walk_jpegs(addresses, lengths, min(limit, 1 << 32))
+    for row, (_, _, components, exif, exif_end, icc) in enumerate(found.tolist()):
+        data = files[row]
         try:
             is_turned = exif and _orientation(data[exif:exif_end]) != 1
             if is_turned or (icc and to_srgb(_jpeg_profile(data, icc), components)):
                 found[row] = 0
         except IndexError:  # `read_header` will name the damage.
             found[row] = 0
-    return found[:, :2].copy()
+    return found[:, :2]
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -200,14 +201,14 @@ def _byte_pointer(typing_context: Any, address: Any) -> Any:
 
 
 @njit(cache=True, nogil=True)
-def _walk_jpegs(addresses: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _walk_jpegs(addresses: np.ndarray, lengths: np.ndarray, limit: int) -> np.ndarray:
     """Returns for each whole grey or colour JPEG its size, its components, and where its metadata is; or else zeros."""
     found = np.zeros((len(lengths), 6), np.int64)
     for row in range(len(lengths)):
         data = carray(_byte_pointer(addresses[row]), lengths[row])
         if len(data) > 3 and data[0] == 0xFF and data[1] == 0xD8 and data[2] == 0xFF:
             state, height, width, components, _, _, exif, exif_end, icc = _walk_jpeg(data)
-            if state == _VALID and height > 0 and width > 0 and components in (1, 3):
+            if state == _VALID and 0 < height * width <= limit and components in (1, 3):
                 for column, number in enumerate((height, width, components, exif, exif_end, icc)):
                     found[row, column] = number
     return found

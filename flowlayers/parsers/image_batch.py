@@ -1,6 +1,7 @@
 """Turns a batch's images into one array. This is the work that `Image` and `Views` configure."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -112,7 +113,7 @@ class _ImageBatch:
 
     _out: np.ndarray
     """The (N, H, W, C) output."""
-    _views: np.ndarray
+    _views: list[list[int]]
 
     def __init__(self, config: ImageConfig, rows: Rows, context: Context) -> None:
         self._config, self._rows, self._context = config, rows, context
@@ -136,8 +137,7 @@ class _ImageBatch:
             view = View.from_row(views[0].tolist())
             if list(view.scaled) != stored or config.output_channels(channels) != channels:
                 return False
-            if geometry.too_small(views[:1]):
-                return False
+            geometry.check(views[0].tolist(), math.prod(stored))
             if config.color == "bgr" and order:
                 images = images[:, ::-1]
             if config.mean.ndim == 3:
@@ -157,25 +157,29 @@ class _ImageBatch:
         cv2.setNumThreads(0)  # the workers are the parallelism
         config, bad = self._config, self._rows.bad
         self._images = dict(images)
+        # A row that has no image gets a size of 1, so that no view divides by 0.
         sizes = np.ones((self._rows.count, 2), np.int64) if jpegs is None else np.maximum(jpegs.sizes, 1)
-        channels = [jpegs.channels if jpegs else 0] * self._rows.count
         for row, image in images.items():
             sizes[row] = image.size
-        views = self._views = config.geometry.views(sizes, self._draws[:, _VIEW])
-        for row, reason in config.geometry.too_small(views).items():
-            bad.setdefault(row, reason)
-        for row, image in images.items():
+        self._views, shapes = config.geometry.views(sizes, self._draws[:, _VIEW]).tolist(), {}
+        for row, view in enumerate(self._views):
+            if row in bad:
+                continue
             try:
-                channels[row] = image.channels(config)
+                config.geometry.check(view, config.max_pixels)
+                shapes[row] = (
+                    *view[OUTPUT],
+                    images[row].channels(config) if row in images else config.output_channels(3),
+                )
             except DataError as error:
-                bad.setdefault(row, str(error))
+                bad[row] = str(error)
+        for row, image in images.items():
             if isinstance(image, ImageFile):
                 image.announce(config, self._view(row))
-        shapes = zip(*views[:, OUTPUT].T.tolist(), channels, strict=True)
-        return {row: shape for row, shape in enumerate(shapes) if row not in bad}
+        return shapes
 
     def allocate(self, shapes: Mapping[int, tuple[int, ...]]) -> None:
-        """Makes the output, of the most common shape. Rows of any other are bad, as are those that are too large."""
+        """Makes the output, of the most common shape. Rows of any other are bad."""
         config, counts = self._config, Counter(shapes.values())
         usual = max(counts, key=counts.__getitem__, default=(0, 0, 0))
         for row, shape in shapes.items():
@@ -185,22 +189,19 @@ class _ImageBatch:
         self._out = self._context.buffers.empty((self._rows.count, *usual), config.dtype)
         self._flat = self._out.reshape(self._rows.count, usual[0], usual[1] * usual[2])
         self._channels = usual[2]
-        for row in np.flatnonzero(self._views[:, SCALED].prod(1, float) > config.max_pixels).tolist():
-            reason = f"would be resized to {self._view(row).scaled}, which is over max_pixels={config.max_pixels}"
-            self._rows.bad.setdefault(row, reason)
 
     def write_jpegs(self, jpegs: SimpleJpegs) -> None:
         """Writes the simple JPEGs. One that turns out to be unusual is left for `write`."""
         config, bad = self._config, self._rows.bad
-        rows = [row for row in range(self._rows.count) if row not in bad and row not in self._images]
+        views = {row: view for row, view in enumerate(self._views) if row not in bad and row not in self._images}
         is_plain = not (config.jitter or config.policy or config.antialias or config.mean.ndim == 3)
-        for group in jpegs.decode(rows, self._views):
+        for group in jpegs.decode(views):
             check_stopped()
             boxes = {row: pixels for row, pixels in group.items() if pixels is not None}
             for row in group.keys() - boxes.keys():
                 image = self._images[row] = ImageFile(config, self._rows.fields[config.field][row])
                 image.announce(config, self._view(row))
-            if is_plain:
+            if is_plain and boxes:
                 self._write_together(boxes)
                 continue
             for row, pixels in boxes.items():
@@ -229,22 +230,23 @@ class _ImageBatch:
             self._rows.bad[row] = str(error)
 
     def _view(self, row: int) -> View:
-        return View.from_row(self._views[row].tolist())
+        return View.from_row(self._views[row])
 
     def _write_together(self, boxes: Mapping[int, np.ndarray]) -> None:
         """Resizes and normalises RGB or grey boxes, with as little Python for each as there can be."""
-        rows, channels = np.fromiter(boxes, np.int64), self._channels
-        places = np.column_stack([rows, self._views[rows, SCALED.start : CORNER.stop], self._mirrors[rows]])
-        sizes, start = places[:, 1:3].tolist(), 0
-        resized = np.empty(sum(height * width for height, width in sizes) * channels, np.uint8)
-        for pixels, (height, width) in zip(boxes.values(), sizes, strict=True):
-            out = np.ndarray((height, width, channels), np.uint8, resized, start)
-            cv2.resize(pixels, (width, height), out, 0, 0, cv2.INTER_LINEAR)
-            if self._config.color == "bgr":
+        channels, mirrors, is_bgr = self._channels, self._mirrors.tolist(), self._config.color == "bgr"
+        places = [(row, *self._views[row][SCALED], *self._views[row][CORNER], mirrors[row]) for row in boxes]
+        resized = np.empty(sum([place[1] * place[2] for place in places]) * channels, np.uint8)
+        calls, start = [], 0
+        for pixels, (_, height, width, _, _, _) in zip(boxes.values(), places, strict=True):
+            calls.append((pixels, (width, height), np.ndarray((height, width, channels), np.uint8, resized, start)))
+            start += height * width * channels
+        for pixels, size, out in calls:
+            cv2.resize(pixels, size, out, 0, 0, cv2.INTER_LINEAR)
+            if is_bgr:
                 cv2.cvtColor(out, cv2.COLOR_RGB2BGR, out)
-            start += out.size
         offset, gain = self._config.row_normalisation(channels, self._out.shape[2])
-        write_images(resized, channels, places, offset, gain, self._flat)
+        write_images(resized, channels, np.array(places, np.int64), offset, gain, self._flat)
 
     def _write_resized(self, row: int, view: View, pixels: np.ndarray, is_rgb: bool) -> None:
         config, channels = self._config, self._channels

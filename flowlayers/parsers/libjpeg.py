@@ -11,6 +11,7 @@ which is why the kernels count no references.
 import ctypes
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ _SHORTEST_FOR_HUFFMAN = 8000  # For a shorter file, building the tables of `huff
 
 _longjmp = types.ExternalFunction("_longjmp", types.void(types.intp, types.intc))
 _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, types.intp))
-_local = threading.local()
+_local, _lock = threading.local(), threading.Lock()
 _helper = register_jitable(_nrt=False)
 
 
@@ -62,30 +63,27 @@ class Decoder:
         region = (workspace[name][0] for name in ("stream", "coefficients", "layout"))
         self._arrays = table, np.zeros(_STATE_BYTES // 8, np.int64), *region
 
-    def decode(self, jobs: np.ndarray, channels: int) -> list[np.ndarray | None]:
+    def decode(self, jobs: Sequence[Sequence[int]], channels: int) -> list[np.ndarray | None]:
         """Returns the (H, W, C) pixels of each job, or None for a file that is unusual in any way.
 
-        A job is a row of a file's address and length, a reduction of 1, 2, 4 or 8, and the top, left, height and width
+        A job is a file's address and length, a reduction of 1, 2, 4 or 8, and the top, left, height and width
         of a box in the image so reduced.
         """
-        sizes = jobs[:, 5:].tolist()
-        out = np.empty(sum(height * (width + _SPARE_COLUMNS) for height, width in sizes) * channels, np.uint8)
-        starts = np.empty(len(jobs), np.int64)
-        _decode_all(*self._arrays, _SHORTEST_FOR_HUFFMAN, jobs, channels, out, starts)
-        return [
-            None
-            if start < 0
-            else np.ndarray(
-                (height, width, channels), np.uint8, out, start, ((width + _SPARE_COLUMNS) * channels, channels, 1)
-            )
-            for start, (height, width) in zip(starts.tolist(), sizes, strict=True)
-        ]
+        shapes = [(job[5], job[6], channels) for job in jobs]
+        out = np.empty(sum([height * (width + _SPARE_COLUMNS) for height, width, _ in shapes]) * channels, np.uint8)
+        starts, boxes = np.empty(len(jobs), np.int64), []
+        _decode_all(*self._arrays, _SHORTEST_FOR_HUFFMAN, np.array(jobs, np.int64), channels, out, starts)
+        for start, shape in zip(starts.tolist(), shapes, strict=True):
+            strides = (shape[1] + _SPARE_COLUMNS) * channels, channels, 1
+            boxes.append(None if start < 0 else np.ndarray(shape, np.uint8, out, start, strides))
+        return boxes
 
 
 def decoder() -> Decoder | None:
     """Returns this thread's decoder, or None if Pillow has no shared libjpeg-turbo 3, which its wheels do have."""
     if not hasattr(_local, "decoder"):
-        table = _table()
+        with _lock:  # so that only one thread compiles
+            table = _table()
         _local.decoder = None if table is None else Decoder(table)
     return _local.decoder
 

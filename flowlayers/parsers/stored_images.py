@@ -15,7 +15,7 @@ from flowlayers.parsers.image_config import ImageConfig
 from flowlayers.parsers.srgb import Conversion, to_srgb
 from flowlayers.wire.images import as_pixels
 
-_PIXELS_AT_ONCE = 1 << 21  # Python runs several times as slowly after each decoding, which empties the CPU's caches.
+_PIXELS_AT_ONCE = 1 << 22  # Python is several times slower just after a decoding, which empties the CPU's caches.
 
 
 class RawImage:
@@ -62,7 +62,7 @@ class ImageFile:
         """Notes that `pixels` will be called with this view."""
         self._boxes.append(view.box)
         allowed = _reduction_for(view.box.height, view.box.width, *view.scaled) if config.reduced_decoding else 1
-        self._reduction = min(self._reduction, int(allowed))
+        self._reduction = min(self._reduction, allowed)
 
     def pixels(self, config: ImageConfig, view: View) -> np.ndarray:
         """Returns the (H, W, C) pixels of the view's box, at any resolution."""
@@ -91,8 +91,8 @@ class ImageFile:
             if header.components in (1, 3) and header.orientation == 1:
                 region = None
                 if decoder := libjpeg.decoder():
-                    job = addresses_of([data])[0], len(data), reduction, *box
-                    (region,) = decoder.decode(np.array([job]), channels)
+                    job = int(addresses_of([data])[0]), len(data), reduction, *box
+                    (region,) = decoder.decode([job], channels)
                 if region is None and (library := turbojpeg.library()):
                     region = library.decode(data, reduction, grey, box, width)
                 if region is not None:
@@ -119,9 +119,9 @@ class SimpleJpegs:
 
     def __init__(self, config: ImageConfig, files: Sequence[bytes], decoder: libjpeg.Decoder) -> None:
         self._files, self._decoder, self._may_reduce = files, decoder, config.reduced_decoding
-        self._addresses, self._lengths = addresses_of(files), np.array(list(map(len, files)))
-        self.sizes = simple_jpeg_sizes(files, self._addresses, self._lengths)
-        self.sizes[self.sizes[:, 0] * self.sizes[:, 1] > config.max_pixels] = 0
+        addresses, lengths = addresses_of(files), list(map(len, files))
+        self._addresses, self._lengths = addresses.tolist(), lengths
+        self.sizes = simple_jpeg_sizes(files, addresses, np.array(lengths), config.max_pixels)
         self.channels = config.output_channels(3)
 
     @classmethod
@@ -134,28 +134,25 @@ class SimpleJpegs:
         decoder = libjpeg.decoder()
         return None if decoder is None else cls(config, files, decoder)
 
-    def decode(self, rows: Sequence[int], views: np.ndarray) -> Iterator[dict[int, np.ndarray | None]]:
-        """Yields the boxes of `views` by row, for some `rows` at a time. An unusual file has None."""
-        reductions = _reduction_for(*views[:, BOX][:, 2:].T, *views[:, SCALED].T) if self._may_reduce else 1
-        jobs = np.empty((len(views), 7), np.int64)
-        jobs[:, 0], jobs[:, 1], jobs[:, 2], jobs[:, 3:] = self._addresses, self._lengths, reductions, views[:, BOX]
-        for row in np.flatnonzero(jobs[:, 2] > 1).tolist():
-            view = View.from_row(views[row].tolist())
-            jobs[row, 3:] = _reduced(view.box, view.stored, int(jobs[row, 2]))
-        pixels = (views[:, BOX][:, 2:].prod(1) + views[:, SCALED].prod(1)).tolist()
-        group, total = [], 0
-        for row in rows:
-            group.append(row)
-            total += pixels[row]
-            if total >= _PIXELS_AT_ONCE or row == rows[-1]:
-                yield dict(zip(group, self._decoder.decode(jobs[group], self.channels), strict=True))
-                group, total = [], 0
+    def decode(self, views: dict[int, list[int]]) -> Iterator[dict[int, np.ndarray | None]]:
+        """Yields the box of each row's view, for some rows at a time. An unusual file has None."""
+        jobs, pixels = {}, 0
+        for row, view in views.items():
+            box: Sequence[int] = view[BOX]
+            reduction = _reduction_for(box[2], box[3], *view[SCALED]) if self._may_reduce else 1
+            if reduction > 1:
+                box = _reduced(Box(*box), (view[0], view[1]), reduction)
+            jobs[row] = self._addresses[row], self._lengths[row], reduction, *box
+            pixels += view[0] * view[1] + math.prod(view[SCALED])
+            if pixels >= _PIXELS_AT_ONCE or row == next(reversed(views)):
+                yield dict(zip(jobs, self._decoder.decode(list(jobs.values()), self.channels), strict=True))
+                jobs, pixels = {}, 0
 
 
-def _reduction_for(height: Any, width: Any, needed_height: Any, needed_width: Any) -> Any:
-    """Returns the largest of 1, 2, 4 and 8 by which a box can shrink and keep the pixels needed. It takes arrays."""
-    spare = np.minimum(height // needed_height, width // needed_width)
-    return 1 + (spare >= 2) + 2 * (spare >= 4) + 4 * (spare >= 8)
+def _reduction_for(height: int, width: int, needed_height: int, needed_width: int) -> int:
+    """Returns the largest of 1, 2, 4 and 8 by which a box can shrink and still have the pixels needed."""
+    spare = min(height // needed_height, width // needed_width)
+    return 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
 
 
 def _reduced(box: Box, size: Size, reduction: int) -> Box:

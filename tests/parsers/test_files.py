@@ -11,7 +11,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError
-from flowlayers.parsers import Image, image_batch, turbojpeg
+from flowlayers.parsers import Image, libjpeg, turbojpeg
 from tests.stream.sources import encoded, gather, scene
 
 
@@ -102,10 +102,12 @@ def test_a_huge_image_is_refused_from_its_header(monkeypatch):
             decoded(data, max_pixels=3000)
 
 
-@pytest.mark.parametrize("decoder", ["opencv", "turbojpeg"])
+@pytest.mark.parametrize("decoder", ["opencv", "turbojpeg", "libjpeg"])
 @pytest.mark.parametrize("color", [None, "grey"])
 def test_partial_decoding_and_the_cache_never_change_a_pixel(decoder, color, monkeypatch, capfd):
-    if decoder == "opencv":
+    if decoder != "libjpeg":
+        monkeypatch.setattr(libjpeg, "decoder", lambda: None)
+    if decoder != "turbojpeg":
         monkeypatch.setenv("FLOWLAYERS_TURBOJPEG", "off")
     elif turbojpeg.library() is None:
         pytest.skip("libturbojpeg 3 is not installed")
@@ -120,6 +122,7 @@ def test_partial_decoding_and_the_cache_never_change_a_pixel(decoder, color, mon
 
 
 def test_the_cache_spares_decoding_up_to_its_size(monkeypatch):
+    monkeypatch.setattr(libjpeg, "decoder", lambda: None)
     monkeypatch.setenv("FLOWLAYERS_TURBOJPEG", "off")
     files = [encoded(scene(seed=seed)) for seed in range(10)]
     stream = fl.data.Arrays({"image": files}) | Image(cache_bytes=48 * 64 * 3 * 6)
@@ -130,9 +133,9 @@ def test_the_cache_spares_decoding_up_to_its_size(monkeypatch):
 
 
 def test_large_photos_are_decoded_at_a_reduced_size(monkeypatch):
-    data, sizes, resample = encoded(scene(800, 1200)), [], image_batch.resample
+    data, sizes, resize = encoded(scene(800, 1200)), [], cv2.resize
     monkeypatch.setattr(
-        image_batch, "resample", lambda pixels, *rest: sizes.append(pixels.shape) or resample(pixels, *rest)
+        cv2, "resize", lambda pixels, *rest, **more: sizes.append(pixels.shape) or resize(pixels, *rest, **more)
     )
     reduced, full = decoded(data, size=150), decoded(data, size=150, reduced_decoding=False)
     assert sizes == [(200, 300, 3), (800, 1200, 3)]

@@ -1,0 +1,113 @@
+"""A region of a JPEG has the pixels of OpenCV's full decode, or is declined."""
+
+import contextlib
+import math
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flowlayers as fl
+from flowlayers.errors import DataError
+from flowlayers.parsers import Image, decoding, huffman, libjpeg
+from flowlayers.parsers.augmentation import Box
+from flowlayers.parsers.headers import addresses_of
+from tests.parsers.test_fuzzing import SAMPLES, damaged
+from tests.stream.sources import encoded, gather, scene
+
+SAMPLINGS = [getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{name}") for name in (444, 422, 420, 440, 411)]
+WORKSPACE = np.empty(1, huffman.WORKSPACE)
+
+
+@pytest.fixture(autouse=True)
+def small_files_too(monkeypatch):
+    if libjpeg.decoder() is None:
+        pytest.skip("this Pillow has no shared libjpeg-turbo 3")
+    monkeypatch.setattr(libjpeg, "_SHORTEST_FOR_HUFFMAN", 0)
+
+
+@st.composite
+def jpegs(draw, progressive=False, restarts=0):
+    height, width, grain = draw(st.integers(1, 90)), draw(st.integers(1, 90)), draw(st.sampled_from([0, 10, 300]))
+    pixels = np.asarray(scene(height, width)) + np.random.default_rng(0).normal(0, grain, (height, width, 3))
+    options = {
+        cv2.IMWRITE_JPEG_QUALITY: draw(st.sampled_from([5, 75, 100])),
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR: draw(st.sampled_from(SAMPLINGS)),
+        cv2.IMWRITE_JPEG_OPTIMIZE: draw(st.integers(0, 1)),
+        cv2.IMWRITE_JPEG_PROGRESSIVE: int(progressive),
+        cv2.IMWRITE_JPEG_RST_INTERVAL: restarts,
+    }
+    pixels = pixels.clip(0, 255).astype(np.uint8)[..., : draw(st.sampled_from([3, 3, 1]))].copy()
+    return cv2.imencode(".jpg", pixels, [number for option in options.items() for number in option])[1].tobytes()
+
+
+def compare(data, draw):
+    """Checks a random region. Returns whether it was decoded, and whether `huffman.py` took the file."""
+    header, reduction = decoding.checked_header(data, 1 << 16), draw(st.sampled_from([1, 1, 2, 4, 8]))
+    rows, columns = math.ceil(header.height / reduction), math.ceil(header.width / reduction)
+    top, left, channels = (
+        draw(st.integers(0, rows - 1)),
+        draw(st.integers(0, columns - 1)),
+        draw(st.sampled_from([3, 1])),
+    )
+    box = Box(top, left, draw(st.integers(1, rows - top)), draw(st.integers(1, columns - left)))
+    job = int(addresses_of([data])[0]), len(data), reduction, *box
+    (region,) = libjpeg.decoder().decode([job], channels)
+    if region is not None:
+        assert np.array_equal(region, box.of(decoding.decode_jpeg(data, header, channels == 1, reduction)))
+    return region is not None, bool(huffman.region_reader().ctypes(*job, WORKSPACE.ctypes.data))
+
+
+@settings(max_examples=200)
+@given(jpegs(), st.data())
+def test_baseline_files(data, draws):
+    assert compare(data, draws.draw) == (True, True)
+
+
+@given(jpegs(progressive=True) | jpegs(restarts=2), st.data())
+def test_other_files_are_left_to_libjpeg(data, draws):
+    assert compare(data, draws.draw) == (True, False)
+
+
+@settings(max_examples=300)
+@given(jpegs().flatmap(damaged), st.data())
+def test_damaged_files(data, draws):
+    with contextlib.suppress(DataError):
+        compare(data, draws.draw)
+
+
+def test_a_file_with_missing_data_or_tables_is_declined():
+    whole = encoded(scene(64, 64), quality=95)
+    short, tableless = whole[:-400] + whole[-2:], whole.replace(b"\xff\xdb", b"\xff\xfe")
+    files = [whole, short, whole, tableless]
+    jobs = [(int(at), len(file), 1, 0, 0, 64, 64) for at, file in zip(addresses_of(files), files, strict=True)]
+    assert [region is None for region in libjpeg.decoder().decode(jobs, 3)] == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 20, "crop": "random_resized", "mirror": True, "color": "bgr", "mean": (1, 2, 3)},
+        {"size": 20, "crop": "random", "resize": 24, "color": "grey", "dtype": "uint8"},
+        {"size": 20, "crop": "padded", "resize": 20, "antialias": True, "contrast": 0.5},
+    ],
+)
+def test_a_batch_of_mixed_files_is_the_same_without_libjpeg(options, monkeypatch):
+    monkeypatch.setenv("FLOWLAYERS_TURBOJPEG", "off")
+    large = [encoded(scene(900, 1300, seed)) for seed in range(2)] * 3  # more than are decoded at once
+    files = [
+        *large,
+        SAMPLES["tagged JPEG"],
+        SAMPLES["png"],
+        SAMPLES["cmyk"],
+        SAMPLES["grey"],
+        b"\xff\xd8\xff",
+        large[0],
+    ]
+    files.insert(1, large[0][:-9000] + large[0][-2:])
+    stream = fl.data.Arrays({"image": files}, batch_size=len(files), max_bad_records=1) | Image(**options)
+    found = gather(stream, "image")
+    monkeypatch.setattr(libjpeg, "decoder", lambda: None)
+    assert len(found) == len(files) - 1 and np.array_equal(found, gather(stream, "image"))
