@@ -84,8 +84,13 @@ def _big_endian_at(typing_context: Any, address: Any) -> Any:
 
 
 @_helper
+def _byte(data: np.ndarray, at: int) -> Any:
+    return np.int64(data[at])
+
+
+@_helper
 def _word(data: np.ndarray, at: int) -> Any:
-    return np.int64(data[at]) * 256 + np.int64(data[at + 1])
+    return _byte(data, at) * 256 + _byte(data, at + 1)
 
 
 @_helper
@@ -135,7 +140,7 @@ def _build_table(data: np.ndarray, at: int, is_dc: bool, table: np.ndarray) -> b
         if length == _SHORT + 1:
             table[_FIRST_LONG_CODE] = code
         for _ in range(data[at + length - 1]):
-            zeros, size, span = np.int64(data[symbol] >> 4), np.int64(data[symbol] & 15), 1 << (16 - length)
+            zeros, size, span = _byte(data, symbol) >> 4, _byte(data, symbol) & 15, 1 << (16 - length)
             if code + span > 1 << 16 or (is_dc and zeros):
                 return False
             step = zeros + 1 if size or zeros == 15 else _END_OF_BLOCK
@@ -156,7 +161,7 @@ def _build_skipping_part(table: np.ndarray) -> None:
     for index in range(1 << _SHORT):
         bits = steps = before_last = 0
         while bits < _SHORT and steps < _END_OF_BLOCK:
-            entry = np.int64(short[uint64((index << bits) & ((1 << _SHORT) - 1))])
+            entry: Any = np.int64(short[uint64((index << bits) & ((1 << _SHORT) - 1))])
             # The code must end within the index, though its value need not.
             if entry == 0 or (1 << (bits + (entry & 0xFF))) > ((entry >> 16) + 1) << _SHORT:
                 break
@@ -198,12 +203,12 @@ def _read_region(
         return False
     _memmove(np.int64(stream.ctypes.data), address, length)
     frame, scan, start = _read_header(stream, length, definitions)
-    components = np.int64(stream[frame + 5])
+    components = _byte(stream, frame + 5)
     if start == 0 or not 1 <= components <= 3:
         return False
     tallest = widest = count = 0
     for component in range(components):
-        across, down = divmod(np.int64(stream[frame + 7 + 3 * component]), 16)
+        across, down = divmod(_byte(stream, frame + 7 + 3 * component), 16)
         if across * down == 0 or stream[scan + 1 + 2 * component] != stream[frame + 6 + 3 * component]:
             return False
         tallest, widest, count = max(tallest, down), max(widest, across), count + across * down
@@ -219,8 +224,8 @@ def _read_region(
 
     count = offset = built = 0
     for component in range(components):
-        across, down = divmod(np.int64(stream[frame + 7 + 3 * component]), 16)
-        dc, ac = divmod(np.int64(stream[scan + 2 + 2 * component]), 16)
+        across, down = divmod(_byte(stream, frame + 7 + 3 * component), 16)
+        dc, ac = divmod(_byte(stream, scan + 2 + 2 * component), 16)
         if dc > 3 or ac > 3:
             return False
         for number in (dc, 4 + ac):

@@ -139,7 +139,7 @@ def _setjmp(typing_context: Any, buffer: Any) -> Any:
 
 @intrinsic
 def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
-    """Calls the C function at `address` with a tuple of integers. Convert the result to np.int32 if it is an int."""
+    """Calls the C function at `address` with a tuple of integers, and returns the whole register of its result."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
@@ -159,6 +159,11 @@ def _pointer(typing_context: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(kind))
 
     return kind(types.intp, dtype), generate
+
+
+@_helper
+def _call_for_int(address: int, arguments: tuple[int, ...]) -> Any:
+    return np.int32(_call(address, arguments))
 
 
 @_helper
@@ -190,7 +195,7 @@ def _read_rows(library: np.ndarray, state: int, out: int, pitch: int, height: in
         wanted = min(height - done, _ROWS_AT_ONCE)
         for row in range(wanted):
             rows[row] = out + (done + row) * pitch
-        count = np.int32(_call(library[_READ], (state, state + _ROW_POINTERS, wanted)))
+        count = _call_for_int(library[_READ], (state, state + _ROW_POINTERS, wanted))
         if count == 0:
             _give_up(state)
         done += count
@@ -260,7 +265,7 @@ def _from_file(
     crop[0] = max(left - _MARGIN, 0)
     crop[1] = min(left + width + _MARGIN, fields[_OUTPUT_WIDTH]) - crop[0]
     _call(library[_CROP], (state, state + _CROP_ARGUMENTS, state + _CROP_ARGUMENTS + 4))  # It widens to whole MCUs.
-    if fields[_OUTPUT_WIDTH] > room or np.int32(_call(library[_SKIP], (state, top))) != top:
+    if fields[_OUTPUT_WIDTH] > room or _call_for_int(library[_SKIP], (state, top)) != top:
         _give_up(state)
     _read_rows(library, state, out, room * channels, height)
     _call(library[_DESTROY], (state,))
@@ -289,7 +294,7 @@ def _from_coefficients(
     _call(library[_START], (state,))
     memory[_EXPECTS_WARNING // 8], status = 1, 1  # The stream has no data, so libjpeg warns and leaves the blocks at 0.
     while status != _REACHED_END:
-        status = np.int32(_call(library[_CONSUME], (state,)))
+        status = _call_for_int(library[_CONSUME], (state,))
         if status == _SUSPENDED or fields[_OUTPUT_WIDTH] > room:
             _give_up(state)
     arrays = _pointer(_call(library[_COEFFICIENTS], (state,)), np.intp)

@@ -6,6 +6,8 @@ may be a lambda or come from a notebook. This file imports little, so that a pro
 """
 
 import contextlib
+import functools
+import io
 import os
 import pickle
 import signal
@@ -16,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
+from types import FunctionType
 from typing import Any
 
 from numba import cloudpickle
@@ -100,9 +103,26 @@ def _ended(process: subprocess.Popen[bytes]) -> Error:
     return Error(f"a worker process of Map {how} before its function returned; {advice}")
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Also sends by value what comes from a module that was loaded from a path, which a process could not import."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType):
+            module = sys.modules.get(value.__module__)
+            if module is not None and not _is_importable(module.__name__.partition(".")[0]):
+                cloudpickle.register_pickle_by_value(module)
+        return super().reducer_override(value)
+
+
+@functools.cache
+def _is_importable(name: str) -> bool:
+    return any(finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+
+
 def _pickled(value: Any, what: str) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        return file.getvalue()
     except Exception as error:
         raise SettingError(
             f"Map with processes= must send {what} to another process, but it cannot be pickled ({error}); "

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -66,6 +67,13 @@ def test_an_error_arrives_as_itself_after_the_earlier_batches():
         for batch in (Numbers(8, batch_size=2) | Map(fails_late, field="n", per="batch", processes=1)).epoch(0):
             found += batch["n"].tolist()
     assert found == [0, -1, -2, -3] and "in fails_late" in caught.value.__notes__[0]
+
+
+def test_a_function_may_come_from_a_module_that_cannot_be_imported(monkeypatch):
+    module = ModuleType("loaded_from_a_path")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec("def double(n): return 2 * n\ndef quadruple(n): return double(double(n))", vars(module))
+    assert gather(Numbers(3) | Map(module.quadruple, field="n", processes=1), "n").tolist() == [0, 4, 8]
 
 
 def test_a_process_that_dies_is_an_error():
