@@ -24,7 +24,7 @@ from flowlayers.parsers.augmentation import (
     resample,
 )
 from flowlayers.parsers.image_config import ImageConfig
-from flowlayers.parsers.image_kernels import cut_out, write_batch, write_image, write_images
+from flowlayers.parsers.image_kernels import cut_out, resize_and_write, resizes_as_opencv, write_batch, write_image
 from flowlayers.parsers.stored_images import ImageFile, SimpleJpegs, StoredImage, open_image
 from flowlayers.stream.counter_rng import make_key
 from flowlayers.stream.interfaces import Context
@@ -195,21 +195,31 @@ class _ImageBatch:
         config, bad = self._config, self._rows.bad
         views = {row: view for row, view in enumerate(self._views) if row not in bad and row not in self._images}
         is_plain = not (config.jitter or config.policy or config.antialias or config.mean.ndim == 3)
-        for group in jpegs.decode(views):
+        is_one_call, mirrors = (
+            is_plain and config.color in (None, "rgb") and resizes_as_opencv(),
+            self._mirrors.tolist(),
+        )
+        for rows, regions in jpegs.decode(views):
+            if is_one_call:
+                places = np.array([(row, *views[row][SCALED], *views[row][CORNER], mirrors[row]) for row in rows])
+                offset, gain = config.row_normalisation(3, self._out.shape[2])
+                resize_and_write(regions.memory, regions.boxes, places, offset, gain, self._flat)
+            for number, (row, start) in enumerate(zip(rows, regions.boxes[:, 0].tolist(), strict=True)):
+                if start < 0 or not is_one_call:
+                    self._write_decoded(row, regions.pixels(number))
             check_stopped()
-            boxes = {row: pixels for row, pixels in group.items() if pixels is not None}
-            for row in group.keys() - boxes.keys():
+
+    def _write_decoded(self, row: int, pixels: np.ndarray | None) -> None:
+        """Writes the box of a simple JPEG. Without `pixels`, it opens the file for `write`."""
+        config, view = self._config, self._view(row)
+        try:
+            if pixels is None:
                 image = self._images[row] = ImageFile(config, self._rows.fields[config.field][row])
-                image.announce(config, self._view(row))
-            if is_plain and boxes:
-                self._write_together(boxes)
-                continue
-            for row, pixels in boxes.items():
-                view = self._view(row)
-                try:
-                    self._write_resized(row, view, resample(pixels, view.scaled, config.antialias), is_rgb=True)
-                except DataError as error:
-                    bad[row] = str(error)
+                image.announce(config, view)
+            else:
+                self._write_resized(row, view, resample(pixels, view.scaled, config.antialias), is_rgb=True)
+        except DataError as error:
+            self._rows.bad[row] = str(error)
 
     def unwritten(self) -> list[int]:
         """Returns the rows that are left for `write`."""
@@ -231,22 +241,6 @@ class _ImageBatch:
 
     def _view(self, row: int) -> View:
         return View.from_row(self._views[row])
-
-    def _write_together(self, boxes: Mapping[int, np.ndarray]) -> None:
-        """Resizes and normalises RGB or grey boxes, with as little Python for each as there can be."""
-        channels, mirrors, is_bgr = self._channels, self._mirrors.tolist(), self._config.color == "bgr"
-        places = [(row, *self._views[row][SCALED], *self._views[row][CORNER], mirrors[row]) for row in boxes]
-        resized = np.empty(sum([place[1] * place[2] for place in places]) * channels, np.uint8)
-        calls, start = [], 0
-        for pixels, (_, height, width, _, _, _) in zip(boxes.values(), places, strict=True):
-            calls.append((pixels, (width, height), np.ndarray((height, width, channels), np.uint8, resized, start)))
-            start += height * width * channels
-        for pixels, size, out in calls:
-            cv2.resize(pixels, size, out, 0, 0, cv2.INTER_LINEAR)
-            if is_bgr:
-                cv2.cvtColor(out, cv2.COLOR_RGB2BGR, out)
-        offset, gain = self._config.row_normalisation(channels, self._out.shape[2])
-        write_images(resized, channels, np.array(places, np.int64), offset, gain, self._flat)
 
     def _write_resized(self, row: int, view: View, pixels: np.ndarray, is_rgb: bool) -> None:
         config, channels = self._config, self._channels

@@ -12,7 +12,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -55,6 +55,23 @@ _local, _lock = threading.local(), threading.Lock()
 _helper = register_jitable(_nrt=False)
 
 
+class Regions(NamedTuple):
+    """Decoded boxes. Each of their rows is followed by some spare pixels."""
+
+    memory: np.ndarray
+    boxes: np.ndarray
+    """For each, its start in `memory`, the bytes from row to row, its height and its width. A start of -1 marks a file
+    that is unusual in some way, and was not decoded."""
+    channels: int
+
+    def pixels(self, number: int) -> np.ndarray | None:
+        """Returns one box as (H, W, C), or None if it was not decoded."""
+        start, pitch, height, width = self.boxes[number].tolist()
+        if start < 0:
+            return None
+        return np.ndarray((height, width, self.channels), np.uint8, self.memory, start, (pitch, self.channels, 1))
+
+
 class Decoder:
     """Decodes files for one thread."""
 
@@ -63,20 +80,16 @@ class Decoder:
         region = (workspace[name][0] for name in ("stream", "coefficients", "layout"))
         self._arrays = table, np.zeros(_STATE_BYTES // 8, np.int64), *region
 
-    def decode(self, jobs: Sequence[Sequence[int]], channels: int) -> list[np.ndarray | None]:
-        """Returns the (H, W, C) pixels of each job, or None for a file that is unusual in any way.
+    def decode(self, jobs: Sequence[Sequence[int]], channels: int) -> Regions:
+        """Decodes a box for each job, in one call without the GIL.
 
         A job is a file's address and length, a reduction of 1, 2, 4 or 8, and the top, left, height and width
         of a box in the image so reduced.
         """
-        shapes = [(job[5], job[6], channels) for job in jobs]
-        out = np.empty(sum([height * (width + _SPARE_COLUMNS) for height, width, _ in shapes]) * channels, np.uint8)
-        starts, boxes = np.empty(len(jobs), np.int64), []
-        _decode_all(*self._arrays, _SHORTEST_FOR_HUFFMAN, np.array(jobs, np.int64), channels, out, starts)
-        for start, shape in zip(starts.tolist(), shapes, strict=True):
-            strides = (shape[1] + _SPARE_COLUMNS) * channels, channels, 1
-            boxes.append(None if start < 0 else np.ndarray(shape, np.uint8, out, start, strides))
-        return boxes
+        memory = np.empty(sum([job[5] * (job[6] + _SPARE_COLUMNS) for job in jobs]) * channels, np.uint8)
+        boxes = np.empty((len(jobs), 4), np.int64)
+        _decode_all(*self._arrays, _SHORTEST_FOR_HUFFMAN, np.array(jobs, np.int64), channels, memory, boxes)
+        return Regions(memory, boxes, channels)
 
 
 def decoder() -> Decoder | None:
@@ -223,9 +236,9 @@ def _decode_all(
     jobs: np.ndarray,
     channels: int,
     out: np.ndarray,
-    starts: np.ndarray,
+    boxes: np.ndarray,
 ) -> None:
-    """Decodes each job's rows into the next part of `out`. `starts` gets the offset of its first pixel, or -1."""
+    """Decodes each job's rows into the next part of `out`, and describes them in `boxes`, as `Regions` has it."""
     used, workspace = 0, np.intp(stream.ctypes.data)
     for number in range(len(jobs)):
         data, length, reduction, top, left, height, width = jobs[number]
@@ -236,7 +249,13 @@ def _decode_all(
             column = _from_coefficients(library, memory, reduction, target, stream, coefficients, layout)
         else:
             column = _from_file(library, memory, reduction, target, data, length, top, left, width)
-        starts[number] = -1 if column < 0 else used + column * channels
+        box = boxes[number]
+        box[0], box[1], box[2], box[3] = (
+            -1 if column < 0 else used + column * channels,
+            shape[1] * channels,
+            height,
+            width,
+        )
         used += shape[0] * shape[1] * shape[2]
 
 

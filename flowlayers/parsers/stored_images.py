@@ -92,7 +92,7 @@ class ImageFile:
                 region = None
                 if decoder := libjpeg.decoder():
                     job = int(addresses_of([data])[0]), len(data), reduction, *box
-                    (region,) = decoder.decode([job], channels)
+                    region = decoder.decode([job], channels).pixels(0)
                 if region is None and (library := turbojpeg.library()):
                     region = library.decode(data, reduction, grey, box, width)
                 if region is not None:
@@ -122,7 +122,7 @@ class SimpleJpegs:
         addresses, lengths = addresses_of(files), list(map(len, files))
         self._addresses, self._lengths = addresses.tolist(), lengths
         self.sizes = simple_jpeg_sizes(files, addresses, np.array(lengths), config.max_pixels)
-        self.channels = config.output_channels(3)
+        self._channels = config.output_channels(3)
 
     @classmethod
     def find(cls, config: ImageConfig, column: Any) -> "SimpleJpegs | None":
@@ -134,8 +134,8 @@ class SimpleJpegs:
         decoder = libjpeg.decoder()
         return None if decoder is None else cls(config, files, decoder)
 
-    def decode(self, views: dict[int, list[int]]) -> Iterator[dict[int, np.ndarray | None]]:
-        """Yields the box of each row's view, for some rows at a time. An unusual file has None."""
+    def decode(self, views: dict[int, list[int]]) -> Iterator[tuple[list[int], libjpeg.Regions]]:
+        """Yields some rows at a time, with the boxes of their views."""
         jobs, pixels = {}, 0
         for row, view in views.items():
             box: Sequence[int] = view[BOX]
@@ -143,9 +143,9 @@ class SimpleJpegs:
             if reduction > 1:
                 box = _reduced(Box(*box), (view[0], view[1]), reduction)
             jobs[row] = self._addresses[row], self._lengths[row], reduction, *box
-            pixels += view[0] * view[1] + math.prod(view[SCALED])
+            pixels += view[0] * view[1]
             if pixels >= _PIXELS_AT_ONCE or row == next(reversed(views)):
-                yield dict(zip(jobs, self._decoder.decode(list(jobs.values()), self.channels), strict=True))
+                yield list(jobs), self._decoder.decode(list(jobs.values()), self._channels)
                 jobs, pixels = {}, 0
 
 

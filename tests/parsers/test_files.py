@@ -11,7 +11,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.errors import DataError
-from flowlayers.parsers import Image, libjpeg, turbojpeg
+from flowlayers.parsers import Image, image_batch, libjpeg, turbojpeg
 from tests.stream.sources import encoded, gather, scene
 
 
@@ -133,10 +133,11 @@ def test_the_cache_spares_decoding_up_to_its_size(monkeypatch):
 
 
 def test_large_photos_are_decoded_at_a_reduced_size(monkeypatch):
-    data, sizes, resize = encoded(scene(800, 1200)), [], cv2.resize
+    data, sizes, resample = encoded(scene(800, 1200)), [], image_batch.resample
     monkeypatch.setattr(
-        cv2, "resize", lambda pixels, *rest, **more: sizes.append(pixels.shape) or resize(pixels, *rest, **more)
+        image_batch, "resample", lambda pixels, *rest: sizes.append(pixels.shape) or resample(pixels, *rest)
     )
+    monkeypatch.setattr(image_batch, "resizes_as_opencv", lambda: False)
     reduced, full = decoded(data, size=150), decoded(data, size=150, reduced_decoding=False)
     assert sizes == [(200, 300, 3), (800, 1200, 3)]
     assert np.abs(reduced - full).mean() < 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import platform
 
 import cv2
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import flowlayers as fl
 from flowlayers.errors import DataError
-from flowlayers.parsers import Image, decoding, huffman, libjpeg
+from flowlayers.parsers import Image, decoding, huffman, image_kernels, libjpeg
 from flowlayers.parsers.augmentation import Box
 from flowlayers.parsers.headers import addresses_of
 from tests.parsers.test_fuzzing import SAMPLES, damaged
@@ -54,7 +55,7 @@ def compare(data, draw):
     )
     box = Box(top, left, draw(st.integers(1, rows - top)), draw(st.integers(1, columns - left)))
     job = int(addresses_of([data])[0]), len(data), reduction, *box
-    (region,) = libjpeg.decoder().decode([job], channels)
+    region = libjpeg.decoder().decode([job], channels).pixels(0)
     if region is not None:
         assert np.array_equal(region, box.of(decoding.decode_jpeg(data, header, channels == 1, reduction)))
     return region is not None, bool(huffman.region_reader().ctypes(*job, WORKSPACE.ctypes.data))
@@ -83,13 +84,15 @@ def test_a_file_with_missing_data_or_tables_is_declined():
     short, tableless = whole[:-400] + whole[-2:], whole.replace(b"\xff\xdb", b"\xff\xfe")
     files = [whole, short, whole, tableless]
     jobs = [(int(at), len(file), 1, 0, 0, 64, 64) for at, file in zip(addresses_of(files), files, strict=True)]
-    assert [region is None for region in libjpeg.decoder().decode(jobs, 3)] == [False, True, False, True]
+    assert (libjpeg.decoder().decode(jobs, 3).boxes[:, 0] < 0).tolist() == [False, True, False, True]
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"size": 20, "crop": "random_resized", "mirror": True, "color": "bgr", "mean": (1, 2, 3)},
+        {"size": (20, 30), "crop": "random_resized", "mirror": True, "std": (1, 2, 3)},
+        {"size": 20, "crop": "padded", "resize": 22, "mirror": True, "reduced_decoding": False},
         {"size": 20, "crop": "random", "resize": 24, "color": "grey", "dtype": "uint8"},
         {"size": 20, "crop": "padded", "resize": 20, "antialias": True, "contrast": 0.5},
     ],
@@ -111,3 +114,15 @@ def test_a_batch_of_mixed_files_is_the_same_without_libjpeg(options, monkeypatch
     found = gather(stream, "image")
     monkeypatch.setattr(libjpeg, "decoder", lambda: None)
     assert len(found) == len(files) - 1 and np.array_equal(found, gather(stream, "image"))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="OpenCV may round in another way here")
+@settings(max_examples=200)
+@given(*[st.integers(1, 4) | st.integers(1, 300)] * 4)
+def test_the_resizing_kernel_gives_the_pixels_of_opencv(height, width, new_height, new_width):
+    pixels = np.random.default_rng(0).integers(0, 256, (height, width + 2, 3), np.uint8)
+    box, place = np.array([[0, pixels.strides[0], height, width]]), np.array([[0, new_height, new_width, 0, 0, 0]])
+    out, zeros = np.empty((1, new_height, 3 * new_width), np.float32), np.zeros(3 * new_width, np.float32)
+    image_kernels.resize_and_write(pixels.ravel(), box, place, zeros, zeros + 1, out)
+    assert np.array_equal(out.ravel(), cv2.resize(pixels[:, :width], (new_width, new_height)).ravel())
+    assert image_kernels.resizes_as_opencv()
