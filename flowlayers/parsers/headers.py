@@ -74,8 +74,8 @@ def simple_jpeg_sizes(files: Sequence[bytes], addresses: np.ndarray, lengths: np
     one call without the GIL.
     """
     found = _walk_jpegs(addresses, lengths, min(limit, 1 << 32))
-    for row, (_, _, components, exif, exif_end, icc) in enumerate(found.tolist()):
-        data = files[row]
+    for row in (found[:, 3] | found[:, 5]).nonzero()[0].tolist():
+        data, (components, exif, exif_end, icc) = files[row], found[row, 2:].tolist()
         try:
             is_turned = exif and _orientation(data[exif:exif_end]) != 1
             if is_turned or (icc and to_srgb(_jpeg_profile(data, icc), components)):

@@ -113,7 +113,7 @@ class _ImageBatch:
 
     _out: np.ndarray
     """The (N, H, W, C) output."""
-    _views: list[list[int]]
+    _views: np.ndarray
 
     def __init__(self, config: ImageConfig, rows: Rows, context: Context) -> None:
         self._config, self._rows, self._context = config, rows, context
@@ -161,15 +161,16 @@ class _ImageBatch:
         sizes = np.ones((self._rows.count, 2), np.int64) if jpegs is None else np.maximum(jpegs.sizes, 1)
         for row, image in images.items():
             sizes[row] = image.size
-        self._views, shapes = config.geometry.views(sizes, self._draws[:, _VIEW]).tolist(), {}
-        for row, view in enumerate(self._views):
+        self._views, shapes = config.geometry.views(sizes, self._draws[:, _VIEW]), {}
+        geometry, of_jpegs = config.geometry, config.output_channels(3)
+        for row, view in enumerate(self._views.tolist()):
             if row in bad:
                 continue
             try:
-                config.geometry.check(view, config.max_pixels)
+                geometry.check(view, config.max_pixels)
                 shapes[row] = (
                     *view[OUTPUT],
-                    images[row].channels(config) if row in images else config.output_channels(3),
+                    images[row].channels(config) if row in images else of_jpegs,
                 )
             except DataError as error:
                 bad[row] = str(error)
@@ -193,20 +194,19 @@ class _ImageBatch:
     def write_jpegs(self, jpegs: SimpleJpegs) -> None:
         """Writes the simple JPEGs. One that turns out to be unusual is left for `write`."""
         config, bad = self._config, self._rows.bad
-        views = {row: view for row, view in enumerate(self._views) if row not in bad and row not in self._images}
+        rows = np.array([row for row in range(self._rows.count) if row not in bad and row not in self._images], int)
+        views, places = self._views[rows], np.empty((len(rows), 6), np.int64)
+        places[:, 0], places[:, 5] = rows, self._mirrors[rows]
+        places[:, 1:3], places[:, 3:5] = views[:, SCALED], views[:, CORNER]
         is_plain = not (config.jitter or config.policy or config.antialias or config.mean.ndim == 3)
-        is_one_call, mirrors = (
-            is_plain and config.color in (None, "rgb") and resizes_as_opencv(),
-            self._mirrors.tolist(),
-        )
-        for rows, regions in jpegs.decode(views):
+        is_one_call = is_plain and config.color in (None, "rgb") and resizes_as_opencv()
+        for part, regions in jpegs.decode(rows, views):
             if is_one_call:
-                places = np.array([(row, *views[row][SCALED], *views[row][CORNER], mirrors[row]) for row in rows])
                 offset, gain = config.row_normalisation(3, self._out.shape[2])
-                resize_and_write(regions.memory, regions.boxes, places, offset, gain, self._flat)
-            for number, (row, start) in enumerate(zip(rows, regions.boxes[:, 0].tolist(), strict=True)):
+                resize_and_write(regions.memory, regions.boxes, places[part], offset, gain, self._flat)
+            for number, start in enumerate(regions.boxes[:, 0].tolist()):
                 if start < 0 or not is_one_call:
-                    self._write_decoded(row, regions.pixels(number))
+                    self._write_decoded(int(rows[part][number]), regions.pixels(number))
             check_stopped()
 
     def _write_decoded(self, row: int, pixels: np.ndarray | None) -> None:
@@ -240,7 +240,7 @@ class _ImageBatch:
             self._rows.bad[row] = str(error)
 
     def _view(self, row: int) -> View:
-        return View.from_row(self._views[row])
+        return View.from_row(self._views[row].tolist())
 
     def _write_resized(self, row: int, view: View, pixels: np.ndarray, is_rgb: bool) -> None:
         config, channels = self._config, self._channels

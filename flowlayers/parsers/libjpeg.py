@@ -11,7 +11,6 @@ which is why the kernels count no references.
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,15 +79,15 @@ class Decoder:
         region = (workspace[name][0] for name in ("stream", "coefficients", "layout"))
         self._arrays = table, np.zeros(_STATE_BYTES // 8, np.int64), *region
 
-    def decode(self, jobs: Sequence[Sequence[int]], channels: int) -> Regions:
+    def decode(self, jobs: np.ndarray, channels: int) -> Regions:
         """Decodes a box for each job, in one call without the GIL.
 
-        A job is a file's address and length, a reduction of 1, 2, 4 or 8, and the top, left, height and width
+        A job is a row of a file's address and length, a reduction of 1, 2, 4 or 8, and the top, left, height and width
         of a box in the image so reduced.
         """
-        memory = np.empty(sum([job[5] * (job[6] + _SPARE_COLUMNS) for job in jobs]) * channels, np.uint8)
+        memory = np.empty(int(jobs[:, 5] @ (jobs[:, 6] + _SPARE_COLUMNS)) * channels, np.uint8)
         boxes = np.empty((len(jobs), 4), np.int64)
-        _decode_all(*self._arrays, _SHORTEST_FOR_HUFFMAN, np.array(jobs, np.int64), channels, memory, boxes)
+        _decode_all(*self._arrays, _SHORTEST_FOR_HUFFMAN, jobs, channels, memory, boxes)
         return Regions(memory, boxes, channels)
 
 

@@ -15,7 +15,7 @@ from flowlayers.parsers.image_config import ImageConfig
 from flowlayers.parsers.srgb import Conversion, to_srgb
 from flowlayers.wire.images import as_pixels
 
-_PIXELS_AT_ONCE = 1 << 22  # Python is several times slower just after a decoding, which empties the CPU's caches.
+_PIXELS_AT_ONCE = 1 << 23  # Python is several times slower just after a decoding, which empties the CPU's caches.
 
 
 class RawImage:
@@ -61,7 +61,7 @@ class ImageFile:
     def announce(self, config: ImageConfig, view: View) -> None:
         """Notes that `pixels` will be called with this view."""
         self._boxes.append(view.box)
-        allowed = _reduction_for(view.box.height, view.box.width, *view.scaled) if config.reduced_decoding else 1
+        allowed = _reduction_for(view) if config.reduced_decoding else 1
         self._reduction = min(self._reduction, allowed)
 
     def pixels(self, config: ImageConfig, view: View) -> np.ndarray:
@@ -92,7 +92,7 @@ class ImageFile:
                 region = None
                 if decoder := libjpeg.decoder():
                     job = int(addresses_of([data])[0]), len(data), reduction, *box
-                    region = decoder.decode([job], channels).pixels(0)
+                    region = decoder.decode(np.array([job]), channels).pixels(0)
                 if region is None and (library := turbojpeg.library()):
                     region = library.decode(data, reduction, grey, box, width)
                 if region is not None:
@@ -119,9 +119,8 @@ class SimpleJpegs:
 
     def __init__(self, config: ImageConfig, files: Sequence[bytes], decoder: libjpeg.Decoder) -> None:
         self._files, self._decoder, self._may_reduce = files, decoder, config.reduced_decoding
-        addresses, lengths = addresses_of(files), list(map(len, files))
-        self._addresses, self._lengths = addresses.tolist(), lengths
-        self.sizes = simple_jpeg_sizes(files, addresses, np.array(lengths), config.max_pixels)
+        self._addresses, self._lengths = addresses_of(files), np.fromiter(map(len, files), np.int64)
+        self.sizes = simple_jpeg_sizes(files, self._addresses, self._lengths, config.max_pixels)
         self._channels = config.output_channels(3)
 
     @classmethod
@@ -134,25 +133,24 @@ class SimpleJpegs:
         decoder = libjpeg.decoder()
         return None if decoder is None else cls(config, files, decoder)
 
-    def decode(self, views: dict[int, list[int]]) -> Iterator[tuple[list[int], libjpeg.Regions]]:
-        """Yields some rows at a time, with the boxes of their views."""
-        jobs, pixels = {}, 0
-        for row, view in views.items():
-            box: Sequence[int] = view[BOX]
-            reduction = _reduction_for(box[2], box[3], *view[SCALED]) if self._may_reduce else 1
-            if reduction > 1:
-                box = _reduced(Box(*box), (view[0], view[1]), reduction)
-            jobs[row] = self._addresses[row], self._lengths[row], reduction, *box
-            pixels += view[0] * view[1]
-            if pixels >= _PIXELS_AT_ONCE or row == next(reversed(views)):
-                yield list(jobs), self._decoder.decode(list(jobs.values()), self._channels)
-                jobs, pixels = {}, 0
+    def decode(self, rows: np.ndarray, views: np.ndarray) -> Iterator[tuple[slice, libjpeg.Regions]]:
+        """Decodes the boxes of `rows`, whose views are `views`. Yields some at a time, with their slice of `rows`."""
+        jobs = np.ones((len(rows), 7), np.int64)
+        jobs[:, 0], jobs[:, 1], jobs[:, 3:] = self._addresses[rows], self._lengths[rows], views[:, BOX]
+        if self._may_reduce:
+            for number in np.flatnonzero((jobs[:, 5:] >= 2 * views[:, SCALED]).all(1)).tolist():
+                view = View.from_row(views[number].tolist())
+                jobs[number, 2:] = _reduction_for(view), *_reduced(view.box, view.stored, _reduction_for(view))
+        count = max(_PIXELS_AT_ONCE // int((views[:, 0] * views[:, 1]).max(initial=1)), 1)
+        for first in range(0, len(rows), count):
+            part = slice(first, first + count)
+            yield part, self._decoder.decode(jobs[part], self._channels)
 
 
-def _reduction_for(height: int, width: int, needed_height: int, needed_width: int) -> int:
-    """Returns the largest of 1, 2, 4 and 8 by which a box can shrink and still have the pixels needed."""
-    spare = min(height // needed_height, width // needed_width)
-    return 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+def _reduction_for(view: View) -> int:
+    """Returns the largest of 1, 2, 4 and 8 by which the view's box can shrink and still have the pixels needed."""
+    spare = min(view.box.height // view.scaled[0], view.box.width // view.scaled[1])
+    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
 
 
 def _reduced(box: Box, size: Size, reduction: int) -> Box:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import flowlayers as fl
 from flowlayers.errors import DataError
-from flowlayers.parsers import Image, decoding, huffman, image_kernels, libjpeg
+from flowlayers.parsers import Image, decoding, huffman, image_kernels, libjpeg, stored_images
 from flowlayers.parsers.augmentation import Box
 from flowlayers.parsers.headers import addresses_of
 from tests.parsers.test_fuzzing import SAMPLES, damaged
@@ -55,7 +55,7 @@ def compare(data, draw):
     )
     box = Box(top, left, draw(st.integers(1, rows - top)), draw(st.integers(1, columns - left)))
     job = int(addresses_of([data])[0]), len(data), reduction, *box
-    region = libjpeg.decoder().decode([job], channels).pixels(0)
+    region = libjpeg.decoder().decode(np.array([job]), channels).pixels(0)
     if region is not None:
         assert np.array_equal(region, box.of(decoding.decode_jpeg(data, header, channels == 1, reduction)))
     return region is not None, bool(huffman.region_reader().ctypes(*job, WORKSPACE.ctypes.data))
@@ -84,7 +84,7 @@ def test_a_file_with_missing_data_or_tables_is_declined():
     short, tableless = whole[:-400] + whole[-2:], whole.replace(b"\xff\xdb", b"\xff\xfe")
     files = [whole, short, whole, tableless]
     jobs = [(int(at), len(file), 1, 0, 0, 64, 64) for at, file in zip(addresses_of(files), files, strict=True)]
-    assert (libjpeg.decoder().decode(jobs, 3).boxes[:, 0] < 0).tolist() == [False, True, False, True]
+    assert (libjpeg.decoder().decode(np.array(jobs), 3).boxes[:, 0] < 0).tolist() == [False, True, False, True]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,8 @@ def test_a_file_with_missing_data_or_tables_is_declined():
 )
 def test_a_batch_of_mixed_files_is_the_same_without_libjpeg(options, monkeypatch):
     monkeypatch.setenv("FLOWLAYERS_TURBOJPEG", "off")
-    large = [encoded(scene(900, 1300, seed)) for seed in range(2)] * 3  # more than are decoded at once
+    monkeypatch.setattr(stored_images, "_PIXELS_AT_ONCE", 500_000)
+    large = [encoded(scene(300, 400, seed)) for seed in range(2)] * 3
     files = [
         *large,
         SAMPLES["tagged JPEG"],
@@ -109,7 +110,7 @@ def test_a_batch_of_mixed_files_is_the_same_without_libjpeg(options, monkeypatch
         b"\xff\xd8\xff",
         large[0],
     ]
-    files.insert(1, large[0][:-9000] + large[0][-2:])
+    files.insert(1, large[0][:-4000] + large[0][-2:])
     stream = fl.data.Arrays({"image": files}, batch_size=len(files), max_bad_records=1) | Image(**options)
     found = gather(stream, "image")
     monkeypatch.setattr(libjpeg, "decoder", lambda: None)
