@@ -168,10 +168,7 @@ class _ImageBatch:
                 continue
             try:
                 geometry.check(view, config.max_pixels)
-                shapes[row] = (
-                    *view[OUTPUT],
-                    images[row].channels(config) if row in images else of_jpegs,
-                )
+                shapes[row] = *view[OUTPUT], images[row].channels(config) if row in images else of_jpegs
             except DataError as error:
                 bad[row] = str(error)
         for row, image in images.items():

@@ -59,8 +59,7 @@ class Regions(NamedTuple):
 
     memory: np.ndarray
     boxes: np.ndarray
-    """For each, its start in `memory`, the bytes from row to row, its height and its width. A start of -1 marks a file
-    that is unusual in some way, and was not decoded."""
+    """For each, its start in `memory` (-1 for an unusual file), the bytes from row to row, its height and its width."""
     channels: int
 
     def pixels(self, number: int) -> np.ndarray | None:
