@@ -42,7 +42,11 @@ class _Relabelled(DerivedSource):
         return len(self.parent)
 
     def __reader__(self) -> Reader:
-        return dataclasses.replace(super().__reader__(), preload=reader_of(self.parent).preload)
+        parent = reader_of(self.parent)
+        if (sequential := parent.sequential) is not None:
+            decode = sequential.decode
+            sequential = dataclasses.replace(sequential, decode=lambda samples: self._renumbered(decode(samples)))
+        return dataclasses.replace(super().__reader__(), preload=parent.preload, sequential=sequential)
 
     def key(self, index: int) -> str:
         return self.parent.key(index)
@@ -63,7 +67,9 @@ class _Relabelled(DerivedSource):
         return reader_of(self.parent).groups()
 
     def _read(self, indices: np.ndarray) -> Rows:
-        rows = reader_of(self.parent).read(indices)
+        return self._renumbered(reader_of(self.parent).read(indices))
+
+    def _renumbered(self, rows: Rows) -> Rows:
         if (column := rows.fields.get("label")) is not None:
             rows.fields["label"] = [self._label(value) for value in column]
         return rows

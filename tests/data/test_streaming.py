@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
+from flowlayers.data.relabelling import relabelled
 from flowlayers.errors import DataError, SettingError
 from tests.data.archives import numbered, overwritten, saved, tar_bytes
 from tests.data.server import serving
@@ -299,3 +300,9 @@ def test_an_array_is_no_bad_record_because_another_thread_is_parsing_python(tmp_
     monkeypatch.setattr(ast, "literal_eval", flaky)
     (record,) = fl.data.Tar(tmp_path / "a.tar", index=False)
     np.testing.assert_array_equal(record["x"], array, strict=True)
+
+
+def test_a_streamed_test_set_takes_the_labels_of_the_training_classes(shards):
+    source = relabelled(fl.data.Tar(shards / "0.tar", index=False, classes=["owl", "ant"]), ["ant", "owl"])
+    found = taken((source | fl.parsers.Label()).with_settings(batch_size=4).for_evaluation())
+    assert labels(found) == [1, 0, *range(2, SIZES[0])]
