@@ -12,7 +12,7 @@ from flowlayers.data.source import DerivedSource, Source
 from flowlayers.stream.interfaces import Reader, reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
-from flowlayers.stream.rows import Rows, class_number
+from flowlayers.stream.rows import Rows, as_objects, class_number
 
 _log = logging.getLogger("flowlayers")
 
@@ -72,7 +72,17 @@ class _Relabelled(DerivedSource):
     def _renumbered(self, rows: Rows) -> Rows:
         if (column := rows.fields.get("label")) is not None:
             rows.fields["label"] = [self._label(value) for value in column]
+        elif "boxes" in rows.fields and (column := rows.fields.get("labels")) is not None:
+            renumbered = [self._box_labels(value) for value in column]
+            is_objects = isinstance(column, np.ndarray) and column.dtype.hasobject
+            rows.fields["labels"] = as_objects(renumbered) if is_objects else renumbered
         return rows
+
+    def _box_labels(self, value: Any) -> Any:
+        """Renumbers the (n,) labels of an image's boxes, as `Coco` gives them."""
+        if not (isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"):
+            return value
+        return np.array([self._new.get(label, label) for label in value.tolist()], np.int64)
 
     def _label(self, value: Any) -> Any:
         """Renumbers a label, or reorders a multi-hot row. Any other value is left for the parser to check."""

@@ -5,6 +5,7 @@ import PIL.Image
 import pytest
 
 import flowlayers as fl
+from flowlayers.data.relabelling import relabelled
 from flowlayers.errors import DataError
 from tests.data.server import serving
 from tests.stream.sources import encoded, plain, scene
@@ -139,3 +140,15 @@ def test_a_moved_box_changes_the_fingerprint(coco):
     moved = document()
     moved["annotations"][0]["bbox"][0] = 1
     assert coco(document()).fingerprint() == coco(document(), "b.json").fingerprint() != coco(moved).fingerprint()
+
+
+def test_the_boxes_of_a_test_set_take_the_labels_of_the_training_classes(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"a")
+    document = {
+        "images": [{"id": 1, "file_name": "a.jpg"}, {"id": 2, "file_name": "a.jpg"}],
+        "categories": [{"id": 1, "name": "owl"}, {"id": 2, "name": "ant"}],
+        "annotations": [{"image_id": 1, "category_id": each, "bbox": [0, 0, 1, 1]} for each in (1, 2, 2)],
+    }
+    (tmp_path / "test.json").write_text(json.dumps(document))
+    source = relabelled(fl.data.Coco(tmp_path / "test.json", batch_size=2), ["ant", "bee", "owl"])
+    assert [labels.tolist() for labels in next(fl.Stream(source).epoch(0))["labels"]] == [[2, 0, 0], []]
