@@ -71,10 +71,11 @@ class TarStream:
     def scan(self, files: Sequence[int], start: Mark | None) -> Generator[Sample | str]:
         """Implements `Sequential.scan`. A mark's offset is 0 in a compressed file, which is read from its start."""
         offset, first = (start.offset, start.ordinal) if start else (0, 0)
+        classes = list(self.metadata.classes or ())
         with FileSequence([self._locations[number] for number in files], offset) as sequence:
             for number in files:
                 with sequence.next_file() as stream:
-                    for each in self._samples(number, stream, offset, first if offset else 0):
+                    for each in self._samples(number, stream, offset, first if offset else 0, classes):
                         if first == 0 or (isinstance(each, Sample) and each.mark.ordinal >= first):
                             first = 0
                             yield each
@@ -87,10 +88,12 @@ class TarStream:
             rows.fields["image"] = reverse_colors(rows.fields["image"])
         return rows
 
-    def _samples(self, number: int, stream: io.BufferedReader, offset: int, ordinal: int) -> Iterator[Sample | str]:
+    def _samples(
+        self, number: int, stream: io.BufferedReader, offset: int, ordinal: int, classes: list[str]
+    ) -> Iterator[Sample | str]:
         name = self._locations[number].name
         is_compressed, found = _members_of(stream, name, offset, self._limit)
-        for group in self._groups(found, name):
+        for group in self._groups(found, name, classes):
             if isinstance(group, str):
                 yield f"{name}: {group}"
                 continue
@@ -102,7 +105,9 @@ class TarStream:
                 yield Sample(mark, f"{name}, key {key!r}", size, self._contents(key, sample))
             ordinal += 1
 
-    def _groups(self, found: Iterator[Member | Damage | Joint], place: str) -> Iterator[tuple[str, list[Member]] | str]:
+    def _groups(
+        self, found: Iterator[Member | Damage | Joint], place: str, classes: list[str]
+    ) -> Iterator[tuple[str, list[Member]] | str]:
         """Yields each key with its members, and a text for each damage. The samples that it may touch are left out."""
         key, sample, damage = "", list[Member](), ""
         for each in found:
@@ -112,7 +117,7 @@ class TarStream:
             own = self._key(name) if name and is_sample else None
             if isinstance(each, Member) and not is_sample:
                 if name == METADATA_MEMBER and each.data is not None:
-                    self._check_metadata(Metadata.from_bytes(each.data, place), place)
+                    self._check_metadata(Metadata.from_bytes(each.data, place), place, classes)
                 continue
             if own != key and sample and (name is not None or isinstance(each, Joint)):
                 yield f"{damage}; the sample {key!r} after it is left out" if damage else (key, sample)
@@ -150,19 +155,20 @@ class TarStream:
         contents = {member.name[len(key) + 1 :]: member.data or b"" for member in sample}
         return contents if len(contents) == len(sample) else "has two members of one name"
 
-    def _check_metadata(self, found: Metadata, place: str) -> None:
-        """Raises if a file proves to have been packed otherwise than its samples have been read."""
+    def _check_metadata(self, found: Metadata, place: str, classes: list[str]) -> None:
+        """Raises if a file proves to have been packed otherwise than its samples have been read.
+
+        `classes` are those of this scan so far. If it is empty, as it is for compressed files, it gets this file's.
+        """
         if self._stated.color_order is None and (found.color_order == "bgr") != (self.metadata.color_order == "bgr"):
             raise DataError(
                 f"{place} says at its end that its colour order is {found.color_order}, and was not read so; say which"
                 " with color_order="
             )
-        if (
-            self._stated.classes is None
-            and self.metadata.classes
-            and found.classes not in (None, self.metadata.classes)
-        ):
-            raise DataError(f"{place} was packed with other classes than the first file; say which with classes=")
+        if self._stated.classes is None and found.classes:
+            classes[:] = classes or found.classes
+            if list(found.classes) != classes:
+                raise DataError(f"{place} was packed with other classes than the first file; say which with classes=")
 
 
 def _decoded(contents: Mapping[str, bytes] | str) -> Record | str:

@@ -306,3 +306,15 @@ def test_a_streamed_test_set_takes_the_labels_of_the_training_classes(shards):
     source = relabelled(fl.data.Tar(shards / "0.tar", index=False, classes=["owl", "ant"]), ["ant", "owl"])
     found = taken((source | fl.parsers.Label()).with_settings(batch_size=4).for_evaluation())
     assert labels(found) == [1, 0, *range(2, SIZES[0])]
+
+
+def test_compressed_shards_that_number_their_classes_differently_are_refused(tmp_path):
+    for number, classes in enumerate(["abcd", "abcd", "dcba"]):
+        source = digits(3)
+        source.classes = list(classes)
+        fl.data.write_tar(path := tmp_path / f"{number}.tar", source)
+        saved(tmp_path / f"{number}.tar.gz", gzip.compress(path.read_bytes()))
+    assert len(list(fl.data.Tar(tmp_path / "[01].tar.gz", index=False))) == 6
+    assert len(list(fl.data.Tar(tmp_path / "*.gz", index=False, classes=list("abcd")))) == 9
+    with pytest.raises(DataError, match=r"2\.tar\.gz was packed with other classes"):
+        list(fl.data.Tar(tmp_path / "*.gz", index=False))
