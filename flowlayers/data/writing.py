@@ -14,6 +14,7 @@ from flowlayers.data.source import Source
 from flowlayers.data.storage import INDEX_NAME, PathLike
 from flowlayers.errors import DataError, SettingError
 from flowlayers.files import flush, refuse_existing
+from flowlayers.stream.interfaces import reader_of
 from flowlayers.wire.images import from_pillow, in_plain_colors, reversed_colors
 
 T = TypeVar("T")
@@ -40,8 +41,11 @@ class Contents:
             return cls(("", record) for record in records)
         if records.damage:
             raise DataError(records.damage[0])
-        names = map(records.key, range(len(records)))
-        return cls(zip(names, records, strict=True), records.classes, records.color_order is not None)
+        if reader_of(records).sequential:  # It has no record numbers by which to ask for keys.
+            named: Iterable[tuple[str, Mapping[str, Any]]] = (("", record) for record in records)
+        else:
+            named = zip(map(records.key, range(len(records))), records, strict=True)
+        return cls(named, records.classes, records.color_order is not None)
 
     def metadata(self, color_order: str | None) -> Metadata:
         """Returns the metadata to store, given that raw images are written in `color_order`."""

@@ -318,3 +318,9 @@ def test_compressed_shards_that_number_their_classes_differently_are_refused(tmp
     assert len(list(fl.data.Tar(tmp_path / "*.gz", index=False, classes=list("abcd")))) == 9
     with pytest.raises(DataError, match=r"2\.tar\.gz was packed with other classes"):
         list(fl.data.Tar(tmp_path / "*.gz", index=False))
+
+
+def test_a_streamed_source_can_be_written(shards, tmp_path):
+    source = fl.data.Tar(shards, index=False, classes=["owl", "ant"])
+    fl.data.write_tar(tmp_path / "t", source, shard_size=50)
+    assert plain(copy := fl.data.Tar(tmp_path / "t")) == plain(source) and copy.classes == ["owl", "ant"]
