@@ -95,6 +95,10 @@ class TorchDataset(_IterableDataset):
         """Returns the batches in a whole epoch, which are as many on every rank."""
         return len(self._stream)
 
+    def __bool__(self) -> bool:
+        """A dataset has batches, also if its stream cannot count them."""
+        return True
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if (worker := torch.utils.data.get_worker_info()) is not None:
             # The stream's threads already use this rank's CPUs, and one run keeps the batches in their order.

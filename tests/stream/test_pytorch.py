@@ -179,3 +179,23 @@ def test_a_data_loader_gives_each_batch_once_and_in_order(options):
             dataset.state_dict()
     else:
         assert dataset.state_dict()["step"] == 1
+
+
+def test_streamed_shards_resume_on_other_ranks_with_no_length(tmp_path, monkeypatch):
+    fl.data.write_tar(tmp_path / "t", [{"label": number} for number in range(43)], shard_size=17)
+    stream = fl.data.Tar(tmp_path / "t", index=False, shuffle=True, batch_size=7) | fl.parsers.Label()
+
+    def on_ranks(ranks, state=None, steps=None):
+        slices = []
+        for rank in range(ranks):
+            monkeypatch.setenv("RANK", str(rank))
+            monkeypatch.setenv("WORLD_SIZE", str(ranks))
+            dataset = stream.torch()
+            assert dataset
+            if state:
+                dataset.load_state_dict(state)
+            slices.append([batch["label"].tolist() for batch in itertools.islice(dataset, steps)])
+        return [list(itertools.chain(*batch)) for batch in zip(*slices, strict=True)], dataset.state_dict()
+
+    before, state = on_ranks(2, steps=3)
+    assert before + on_ranks(3, state)[0] == [batch["label"].tolist() for batch in stream.epoch(0)]
