@@ -108,18 +108,33 @@ def _checksums(file: File, spans: np.ndarray, bounds: np.ndarray) -> Iterator[tu
 
 
 def _refuse_changed_records(file: File, entry: Entry, part: Part, before: Listed | None) -> None:
-    """Raises if only the contents of records differ from an earlier index, as a new one would hide that for ever."""
-    if before is None or before.entry.checksums_sum == entry.checksums_sum:
+    """Raises if a file that an earlier index describes has decayed since, as a new one would hide that for ever.
+
+    Records are matched by their places, because a damaged header or another `key_ends` changes their numbers.
+    """
+    if before is None or before.entry.checksums_sum == entry.checksums_sum or not before.entry.describes(file):
         return
-    layout = ("size", "probes_sum", "records", "keys_sum", "lengths_sum")
-    if all(getattr(before.entry, name) == getattr(entry, name) for name in layout):
-        changed = np.flatnonzero(before.index.part(before.entry).checksums != part.checksums)
+    advice = "restore the file, or accept it as it is with --overwrite"
+    earlier = before.index.part(before.entry)
+    sums = dict(zip(_places(earlier), earlier.checksums.tolist(), strict=True))
+    found = enumerate(zip(_places(part), part.checksums.tolist(), strict=True))
+    if changed := [record for record, (place, checksum) in found if sums.get(place, checksum) != checksum]:
         start = part.sizes[: changed[0], 1].sum()
         key = part.keys[start : start + part.sizes[changed[0], 1]].decode(errors="backslashreplace")
         raise DataError(
             f"{file.name}: {len(changed)} of its records, such as {key!r}, no longer match their checksums in"
-            f" {before.index.name}; restore the file, or accept it as it is with --overwrite"
+            f" {before.index.name}; {advice}"
         )
+    if damage := [text for text in entry.notes["damage"] if text not in before.entry.notes["damage"]]:
+        raise DataError(f"{file.name} has new damage since {before.index.name} was made: it {damage[0]}; {advice}")
+
+
+def _places(part: Part) -> Iterator[bytes]:
+    """Yields the offsets and lengths of each record's spans, as a value that can be looked up."""
+    places, start = part.spans[:, [OFFSET, LENGTH]], 0
+    for count in part.sizes[:, 0].tolist():
+        yield places[start : start + count].tobytes()
+        start += count
 
 
 def stored_checksums(path: Path) -> np.ndarray | None:

@@ -262,3 +262,14 @@ def test_an_index_of_version_1_opens(tmp_path):
     flip(folder / "000001.tar", digits(5)[4])
     with pytest.raises(DataError, match="checksum"):
         fl.data.Tar(folder)[4]
+
+
+@pytest.mark.parametrize(("key", "message"), [(None, "has new damage"), ("006", "such as '006', no longer match")])
+def test_a_damaged_header_does_not_let_a_new_index_hide_decay(tmp_path, key, message):
+    path = saved(tmp_path / "a.tar", data := tar_bytes(numbered(range(10))))
+    assert index(tmp_path).exit_code == 0
+    data = overwritten(data, data.index(b"003.txt"), b"q")
+    saved(path, overwritten(data, data.index(b"006.txt") + 600, b"q") if key else data)
+    refused = index(tmp_path)
+    assert refused.exit_code == 1 and message in " ".join(refused.output.split())
+    assert index(tmp_path, "--overwrite").exit_code == 0
