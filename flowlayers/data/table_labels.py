@@ -168,6 +168,9 @@ def _from_text(
     if len(names) == 1 and classes and cells.issubset(classes):  # A class may be named `747`.
         numbers = labels_by_name(classes)
         return np.array([numbers[cell] for (cell,) in labels], np.int64), classes
+    truths = {name.lower(): label for label, name in enumerate(classes or ()) if name.lower() in _TRUTHS}
+    if len(names) == 1 and all(cell.lower() in truths for cell in cells):  # A spreadsheet saves `true` as `TRUE`.
+        return np.array([truths[cell.lower()] for (cell,) in labels], np.int64), classes
     if len(names) == 1 and "" in cells and any(map(is_number, cells)) and classes is None:
         raise DataError(f"{places[list(labels).index(('',))]}: the label is missing, though other rows have one")
     words = {cell.lower() for cell in cells if not is_number(cell)}

@@ -332,3 +332,9 @@ def test_a_table_splits_by_class_and_zips_with_a_folder(folder):
     assert fl.data.Table(path).split(0.4)[1].labels().tolist() == [0, 0, 1, 1]
     zipped = fl.data.Zip(fl.data.Folder(folder / "all"), {"w": (fl.data.Table(path, image=None), "w")})
     np.testing.assert_array_equal(gather(zipped, "w"), range(10))
+
+
+@every_format
+@pytest.mark.parametrize("cells", [[True, False, True], ["TRUE", "FALSE", "TRUE"]])
+def test_truth_values_follow_given_classes_in_any_case(table, cells):
+    assert table({"label": cells}, classes=["true", "false"]).labels().tolist() == [0, 1, 0]
