@@ -171,7 +171,8 @@ def _from_text(
     truths = {name.lower(): label for label, name in enumerate(classes or ()) if name.lower() in _TRUTHS}
     if len(names) == 1 and all(cell.lower() in truths for cell in cells):  # A spreadsheet saves `true` as `TRUE`.
         return np.array([truths[cell.lower()] for (cell,) in labels], np.int64), classes
-    if len(names) == 1 and "" in cells and any(map(is_number, cells)) and classes is None:
+    are_numbers = any(map(is_number, cells)) if classes is None else all(map(is_number, cells - {""}))
+    if len(names) == 1 and "" in cells and len(cells) > 1 and are_numbers:
         raise DataError(f"{places[list(labels).index(('',))]}: the label is missing, though other rows have one")
     words = {cell.lower() for cell in cells if not is_number(cell)}
     if words - {""} and words.issubset({"", *_TRUTHS}):

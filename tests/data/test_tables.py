@@ -338,3 +338,9 @@ def test_a_table_splits_by_class_and_zips_with_a_folder(folder):
 @pytest.mark.parametrize("cells", [[True, False, True], ["TRUE", "FALSE", "TRUE"]])
 def test_truth_values_follow_given_classes_in_any_case(table, cells):
     assert table({"label": cells}, classes=["true", "false"]).labels().tolist() == [0, 1, 0]
+
+
+@every_format
+def test_a_missing_class_number_is_named_also_with_given_classes(table):
+    with pytest.raises(DataError, match=r"(line [34]|row 2): the label is missing"):
+        table({"label": [0, 1, None]}, classes=["owl", "ant"])
