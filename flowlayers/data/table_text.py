@@ -14,7 +14,7 @@ import numpy as np
 
 from flowlayers.data.list_columns import is_number
 from flowlayers.data.list_file import UTF8_ADVICE
-from flowlayers.data.names import PackedNames, some_of
+from flowlayers.data.names import PackedNames, is_image_name, some_of
 from flowlayers.data.source import evenly_spaced
 from flowlayers.data.storage import File
 from flowlayers.data.table_numbers import NO_VALUE, Numerals, as_python, decimal_marks, is_whole
@@ -123,7 +123,7 @@ class CsvRows(_TextRows):
         stores = [(at, self._cells[name]) for at, name in columns.items()]
         lines = itertools.chain(head[skipped:], text)
         for line, cells in _records(file, lines, separator, skipped):
-            is_comment = cells[0].startswith("#") and len(cells) == 1 < len(header)
+            is_comment = cells[0].startswith("#") and len(cells) == 1 < len(header) and not _is_file(cells[0])
             if is_comment or cells == header:  # tables that were joined with cat repeat their header
                 continue
             if len(cells) > len(header):
@@ -225,6 +225,11 @@ def _stripped(row: Sequence[str]) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
+
+
+def _is_file(cell: str) -> bool:
+    """Tells a record such as `#1.jpg,` from a comment such as `# see 1.jpg`."""
+    return is_image_name(cell) and not cell.lstrip("#").startswith(" ")
 
 
 def _truth(cell: str) -> bool:

@@ -344,3 +344,9 @@ def test_truth_values_follow_given_classes_in_any_case(table, cells):
 def test_a_missing_class_number_is_named_also_with_given_classes(table):
     with pytest.raises(DataError, match=r"(line [34]|row 2): the label is missing"):
         table({"label": [0, 1, None]}, classes=["owl", "ant"])
+
+
+def test_a_file_whose_name_starts_as_a_comment_is_a_record(written, folder):
+    touch(folder, "#1.png")
+    source = written("image,note\n#1.png,\n# but not p/a.png,\n#checked\np/a.png,x\n")
+    assert [record["image"] for record in source] == [b"#1.png", b"p/a.png"]
