@@ -12,7 +12,7 @@ from flowlayers.data.source import DerivedSource, Source
 from flowlayers.stream.interfaces import Reader, reader_of
 from flowlayers.stream.order import Groups
 from flowlayers.stream.position import digest
-from flowlayers.stream.rows import Rows, class_number
+from flowlayers.stream.rows import Rows, as_objects, class_number
 
 _log = logging.getLogger("flowlayers")
 
@@ -42,7 +42,11 @@ class _Relabelled(DerivedSource):
         return len(self.parent)
 
     def __reader__(self) -> Reader:
-        return dataclasses.replace(super().__reader__(), preload=reader_of(self.parent).preload)
+        parent = reader_of(self.parent)
+        if (sequential := parent.sequential) is not None:
+            decode = sequential.decode
+            sequential = dataclasses.replace(sequential, decode=lambda samples: self._renumbered(decode(samples)))
+        return dataclasses.replace(super().__reader__(), preload=parent.preload, sequential=sequential)
 
     def key(self, index: int) -> str:
         return self.parent.key(index)
@@ -63,10 +67,22 @@ class _Relabelled(DerivedSource):
         return reader_of(self.parent).groups()
 
     def _read(self, indices: np.ndarray) -> Rows:
-        rows = reader_of(self.parent).read(indices)
+        return self._renumbered(reader_of(self.parent).read(indices))
+
+    def _renumbered(self, rows: Rows) -> Rows:
         if (column := rows.fields.get("label")) is not None:
             rows.fields["label"] = [self._label(value) for value in column]
+        elif "boxes" in rows.fields and (column := rows.fields.get("labels")) is not None:
+            renumbered = [self._box_labels(value) for value in column]
+            is_objects = isinstance(column, np.ndarray) and column.dtype.hasobject
+            rows.fields["labels"] = as_objects(renumbered) if is_objects else renumbered
         return rows
+
+    def _box_labels(self, value: Any) -> Any:
+        """Renumbers the (n,) labels of an image's boxes, as `Coco` gives them."""
+        if not (isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"):
+            return value
+        return np.array([self._new.get(label, label) for label in value.tolist()], np.int64)
 
     def _label(self, value: Any) -> Any:
         """Renumbers a label, or reorders a multi-hot row. Any other value is left for the parser to check."""

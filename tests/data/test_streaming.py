@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
+from flowlayers.data.relabelling import relabelled
 from flowlayers.errors import DataError, SettingError
 from tests.data.archives import numbered, overwritten, saved, tar_bytes
 from tests.data.server import serving
@@ -299,3 +300,27 @@ def test_an_array_is_no_bad_record_because_another_thread_is_parsing_python(tmp_
     monkeypatch.setattr(ast, "literal_eval", flaky)
     (record,) = fl.data.Tar(tmp_path / "a.tar", index=False)
     np.testing.assert_array_equal(record["x"], array, strict=True)
+
+
+def test_a_streamed_test_set_takes_the_labels_of_the_training_classes(shards):
+    source = relabelled(fl.data.Tar(shards / "0.tar", index=False, classes=["owl", "ant"]), ["ant", "owl"])
+    found = taken((source | fl.parsers.Label()).with_settings(batch_size=4).for_evaluation())
+    assert labels(found) == [1, 0, *range(2, SIZES[0])]
+
+
+def test_compressed_shards_that_number_their_classes_differently_are_refused(tmp_path):
+    for number, classes in enumerate(["abcd", "abcd", "dcba"]):
+        source = digits(3)
+        source.classes = list(classes)
+        fl.data.write_tar(path := tmp_path / f"{number}.tar", source)
+        saved(tmp_path / f"{number}.tar.gz", gzip.compress(path.read_bytes()))
+    assert len(list(fl.data.Tar(tmp_path / "[01].tar.gz", index=False))) == 6
+    assert len(list(fl.data.Tar(tmp_path / "*.gz", index=False, classes=list("abcd")))) == 9
+    with pytest.raises(DataError, match=r"2\.tar\.gz was packed with other classes"):
+        list(fl.data.Tar(tmp_path / "*.gz", index=False))
+
+
+def test_a_streamed_source_can_be_written(shards, tmp_path):
+    source = fl.data.Tar(shards, index=False, classes=["owl", "ant"])
+    fl.data.write_tar(tmp_path / "t", source, shard_size=50)
+    assert plain(copy := fl.data.Tar(tmp_path / "t")) == plain(source) and copy.classes == ["owl", "ant"]

@@ -332,3 +332,21 @@ def test_a_table_splits_by_class_and_zips_with_a_folder(folder):
     assert fl.data.Table(path).split(0.4)[1].labels().tolist() == [0, 0, 1, 1]
     zipped = fl.data.Zip(fl.data.Folder(folder / "all"), {"w": (fl.data.Table(path, image=None), "w")})
     np.testing.assert_array_equal(gather(zipped, "w"), range(10))
+
+
+@every_format
+@pytest.mark.parametrize("cells", [[True, False, True], ["TRUE", "FALSE", "TRUE"]])
+def test_truth_values_follow_given_classes_in_any_case(table, cells):
+    assert table({"label": cells}, classes=["true", "false"]).labels().tolist() == [0, 1, 0]
+
+
+@every_format
+def test_a_missing_class_number_is_named_also_with_given_classes(table):
+    with pytest.raises(DataError, match=r"(line [34]|row 2): the label is missing"):
+        table({"label": [0, 1, None]}, classes=["owl", "ant"])
+
+
+def test_a_file_whose_name_starts_as_a_comment_is_a_record(written, folder):
+    touch(folder, "#1.png")
+    source = written("image,note\n#1.png,\n# but not p/a.png,\n#checked\np/a.png,x\n")
+    assert [record["image"] for record in source] == [b"#1.png", b"p/a.png"]
