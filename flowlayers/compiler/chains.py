@@ -14,7 +14,7 @@ import collections
 import functools
 import math
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowlayers.compiler.cuts import Cut, Reach, cut
 from flowlayers.compiler.device import Caches
@@ -25,6 +25,9 @@ from flowlayers.compiler.views import Buffer
 MOST_SKIPPED = 24
 """A chain ends once so many operations in a row could not join it."""
 
+MOST_HELD = 2
+"""It also ends once it keeps more large results in memory for operations that wait until after it."""
+
 ENOUGH_ROWS = 192
 """With so many rows in a tile, fetching a product's weights again costs little beside multiplying by them."""
 
@@ -34,32 +37,57 @@ def chained(steps: Sequence[Step], caches: Caches, own: Container[Buffer]) -> li
     return _Planner(steps, caches, own, is_outer=True).planned(steps)
 
 
+class _Sizes(NamedTuple):
+    """A chain's work falls into `units` equal parts, of which a tile should have at least `least_share`."""
+
+    units: int = 0
+    least_share: float = 0.0
+    footprint: int = 0
+    """The most words that one member moves over all the units."""
+
+    @property
+    def least_units(self) -> int:
+        """A tile may fall a fifth short of its share, which is only an estimate."""
+        return max(1, math.ceil(0.8 * self.least_share * self.units))
+
+    @property
+    def most_tiles(self) -> int:
+        return self.units // self.least_units
+
+    @property
+    def least_tile_words(self) -> float:
+        return self.footprint / self.most_tiles if self.units else 0
+
+    def joined_by(self, slices: Cut) -> _Sizes:
+        """A tile should move as many words as a product's weights have, unless those are small beside one unit."""
+        moved, share = sum({buffer: reach.moved for buffer, reach in slices.reaches}.values()), self.least_share
+        if slices.weights and 8 * slices.weights * self.units >= self.footprint:
+            share = max(share, min(1, slices.weights / moved, ENOUGH_ROWS / slices.rows))
+        return _Sizes(math.gcd(self.units, slices.count), share, max(self.footprint, moved))
+
+
 class _Candidate:
-    """The operations of a chain that is still growing. Its work falls into `units` equal parts."""
+    """The operations of a chain that is still growing."""
 
     def __init__(self) -> None:
         self.members: list[tuple[Any, Cut]] = []
-        self.units, self.least_share, self.footprint = 0, 0.0, 0
-        """A tile needs that share of the units. The footprint is the most words that one member moves."""
+        self.sizes = _Sizes()
         self.reaches: dict[Buffer, list[Reach]] = collections.defaultdict(list)
         self.written: set[Buffer] = set()
 
-    def add(self, operation: Any, how: Cut) -> None:
-        self.units, self.least_share, self.footprint = self.sizes_with(how)
-        self.members.append((operation, how))
+    def add(self, operation: Any, slices: Cut, position: int) -> None:
+        self.sizes = self.sizes.joined_by(slices)
+        self.members.insert(position, (operation, slices))
         self.written.update(operation.writes)
-        for buffer, reach in how.reaches:
+        for buffer, reach in slices.reaches:
             self.reaches[buffer].append(reach)
 
-    def sizes_with(self, how: Cut) -> tuple[int, float, int]:
-        moved, share = sum({buffer: reach.moved for buffer, reach in how.reaches}.values()), self.least_share
-        if how.weights * self.units * 8 > self.footprint or (how.weights and not self.members):
-            share = max(share, min(how.weights / moved, ENOUGH_ROWS / how.rows))
-        return math.gcd(self.units, how.count), share, max(self.footprint, moved)
+    def shares_values_with(self, slices: Cut) -> bool:
+        return any(reach.moved and buffer in self.reaches for buffer, reach in slices.reaches)
 
-    def keeps_tiles_apart_with(self, operation: Any, how: Cut) -> bool:
+    def keeps_tiles_apart_with(self, operation: Any, slices: Cut) -> bool:
         new = collections.defaultdict(list)
-        for buffer, reach in how.reaches:
+        for buffer, reach in slices.reaches:
             new[buffer].append(reach)
         written = set(operation.writes)
         shared = (
@@ -75,11 +103,6 @@ def _stays_in_its_tile(reaches: Sequence[Reach]) -> bool:
     return len(set(moves)) == 1 and moves[0] > 0 and max(highs) <= min(lows)
 
 
-def _least_units(units: int, share: float) -> int:
-    """A tile may fall a little short of its share."""
-    return max(1, math.ceil(0.8 * share * units))
-
-
 class _Used:
     """The buffers that some operations read and write."""
 
@@ -90,14 +113,35 @@ class _Used:
         self.reads.update(step.reads)
         self.writes.update(step.writes)
 
-    def must_precede(self, step: Step) -> bool:
+    def conflicts_with(self, step: Step) -> bool:
         return not (self.writes.isdisjoint([*step.reads, *step.writes]) and self.reads.isdisjoint(step.writes))
+
+
+def _needed_by(step: Step, earlier: Sequence[Step]) -> list[Step]:
+    """Those of the `earlier` operations that must stay before `step`."""
+    used, needed = _Used(), list[Step]()
+    used.add(step)
+    for other in reversed(earlier):
+        if used.conflicts_with(other):
+            used.add(other)
+            needed.insert(0, other)
+    return needed
+
+
+def _still_movable(steps: Sequence[Step], inside: _Used, postponed: _Used) -> list[Step]:
+    """An operation that depends on one that has joined the chain can no longer run before it, and is postponed."""
+    movable = []
+    for step in steps:
+        if inside.conflicts_with(step) or postponed.conflicts_with(step):
+            postponed.add(step)
+        else:
+            movable.append(step)
+    return movable
 
 
 class _Planner:
     def __init__(self, steps: Sequence[Step], caches: Caches, own: Container[Buffer], is_outer: bool) -> None:
         self._caches, self._own, self._is_outer = caches, own, is_outer
-        self._workers, self._room = (caches.workers, caches.outer) if is_outer else (1, caches.inner)
         self._users = collections.Counter(buffer for step in steps for buffer in {*step.reads, *step.writes})
         self._cuts = {id(step): cut(step) for step in steps}
 
@@ -105,8 +149,8 @@ class _Planner:
         result, pending = list[Step](), collections.deque(steps)
         while pending:
             first, candidate = pending.popleft(), _Candidate()
-            if how := self._admitted(candidate, first):
-                candidate.add(first, how)
+            if (slices := self._cuts[id(first)]) and self._admits(candidate, first, slices):
+                candidate.add(first, slices, 0)
                 result += self.planned(self._grow(candidate, pending))
                 result += self._finished(candidate)
             else:
@@ -116,60 +160,80 @@ class _Planner:
     def _grow(self, candidate: _Candidate, pending: collections.deque[Step]) -> list[Step]:
         """Moves operations from the front of `pending` into the chain, and returns those that must now run before it.
 
-        One that cannot join goes before the chain if it needs nothing from it, and otherwise stays for later.
+        One that shares no values with the chain, or cannot join it, waits. If it needs nothing from the chain, it is
+        brought forward once a new member needs it. Otherwise it is postponed, with all that depends on it.
         """
-        before, later, skipped = list[Step](), list[Step](), list[tuple[Step, list[Step]]]()
-        inside, postponed = _Used(), _Used()
+        before, waiting, movable = list[Step](), list[Step](), list[Step]()
+        inside, postponed, held, skipped = _Used(), _Used(), set[Buffer](), 0
         inside.add(candidate.members[0][0])
-        while pending and len(skipped) < MOST_SKIPPED and not isinstance(pending[0], HostCall):
+        while pending and skipped < MOST_SKIPPED and len(held) <= MOST_HELD and not isinstance(pending[0], HostCall):
             step = pending.popleft()
-            must_wait = postponed.must_precede(step)
-            if not must_wait and (how := self._admitted(candidate, step)):
-                candidate.add(step, how)
-                inside.add(step)
-                for passed, destination in skipped:
-                    destination.append(passed)
-                skipped.clear()
-            elif must_wait or inside.must_precede(step):
+            must_wait, slices = postponed.conflicts_with(step), self._cuts[id(step)]
+            if (
+                not must_wait
+                and slices
+                and candidate.shares_values_with(slices)
+                and self._admits(candidate, step, slices)
+            ):
+                needed = _needed_by(step, movable)
+                taken = set(map(id, needed))
+                waiting, movable = ([each for each in steps if id(each) not in taken] for steps in (waiting, movable))
+                position, skipped = len(candidate.members), 0
+                candidate.add(step, slices, position)
+                before += self._brought_forward(candidate, needed, position)
+                for member, _ in candidate.members[position:]:
+                    inside.add(member)
+                movable = _still_movable(movable, inside, postponed)
+                continue
+            if must_wait or inside.conflicts_with(step):
                 postponed.add(step)
-                skipped.append((step, later))
+                held.update(x for x in step.reads if x in candidate.written and x.size > self._caches.inner)
             else:
-                skipped.append((step, before))
-        pending.extendleft(reversed([*later, *(step for step, _ in skipped)]))
+                movable.append(step)
+            waiting.append(step)
+            skipped += 1
+        pending.extendleft(reversed(waiting))
         return before
 
-    def _admitted(self, candidate: _Candidate, step: Step) -> Cut | None:
-        """The cut by which an operation joins the chain, if it can do so and that pays."""
-        if (how := self._cuts[id(step)]) is None:
-            return None
-        units, share, footprint = candidate.sizes_with(how)
-        least, workers = _least_units(units, share), self._workers
-        if units // least < max(2, workers) or units < 0.85 * workers * -(-units // workers):
-            return None
-        old = (
-            candidate.units
-            and candidate.footprint * _least_units(candidate.units, candidate.least_share) / candidate.units
-        )
+    def _brought_forward(self, candidate: _Candidate, needed: list[Step], position: int) -> list[Step]:
+        """Puts into the chain, at `position`, those that leave its tiles as they are, and returns the others."""
+        others, used = list[Step](), _Used()
+        for step in reversed(needed):
+            slices, reads_only_weights = (
+                self._cuts[id(step)],
+                step.reads and all(x.storage is not None for x in step.reads),
+            )
+            is_free = slices and candidate.sizes.joined_by(slices)[:2] == candidate.sizes[:2] and not reads_only_weights
+            if slices and is_free and not used.conflicts_with(step) and self._admits(candidate, step, slices):
+                candidate.add(step, slices, position)
+            else:
+                others.insert(0, step)
+                used.add(step)
+        return others
+
+    def _admits(self, candidate: _Candidate, step: Step, slices: Cut) -> bool:
+        old, new = candidate.sizes, candidate.sizes.joined_by(slices)
+        has_work_for_all = new.most_tiles >= max(2, self._caches.workers) and self._caches.keeps_busy(new.units)
+        return has_work_for_all and self._has_room(old, new, slices) and candidate.keeps_tiles_apart_with(step, slices)
+
+    def _has_room(self, old: _Sizes, new: _Sizes, slices: Cut) -> bool:
+        """A tile may outgrow the cache if it is about as large as one of its members needs anyway."""
+        if not self._is_outer:
+            return not old.units or new.least_tile_words <= max(self._caches.inner, 1.5 * old.least_tile_words)
+        needed = max(old.least_tile_words, _Sizes().joined_by(slices).least_tile_words)
         # A tile of one image may be of any size, since the inner chains will cut it further.
-        is_one_of_many = least == 1 and units >= max(4, 2 * workers)
-        if self._is_outer and not is_one_of_many and footprint * least / units > self._room:
-            return None
-        if not self._is_outer and old and footprint * least / units > max(self._room, 1.5 * old):
-            return None
-        is_related = any(reach.moved and buffer in candidate.reaches for buffer, reach in how.reaches)
-        if candidate.members and not is_related:
-            reads_only_weights = step.reads and all(buffer.storage is not None for buffer in step.reads)
-            if reads_only_weights or (units, share) != (candidate.units, candidate.least_share):
-                return None
-        return how if candidate.keeps_tiles_apart_with(step, how) else None
+        is_least = new.least_units == 1 or new.least_tile_words <= 1.5 * needed
+        return new.least_tile_words <= self._caches.outer or (is_least and self._caches.has_many(new.most_tiles))
 
     def _finished(self, candidate: _Candidate) -> list[Step]:
-        members, units, workers = [operation for operation, _ in candidate.members], candidate.units, self._workers
+        members, workers = [operation for operation, _ in candidate.members], self._caches.workers
+        units, _, footprint = candidate.sizes
         users = collections.Counter(buffer for step in members for buffer in {*step.reads, *step.writes})
         shares_values = any(users[buffer] > 1 and reaches[0].moved for buffer, reaches in candidate.reaches.items())
-        fitting = 2 * candidate.footprint // self._caches.inner
-        tiles = max(workers, min(units // _least_units(units, candidate.least_share), fitting) // workers * workers)
-        if not shares_values or tiles == 1 or candidate.footprint < self._caches.inner // 16:
+        # A tile takes half the inner cache, and leaves the rest to the weights and the other members.
+        tiles = max(workers, min(candidate.sizes.most_tiles, 2 * footprint // self._caches.inner) // workers * workers)
+        is_tiny = footprint < self._caches.inner // 16
+        if not shares_values or tiles == 1 or is_tiny:
             return members
         # Tiles of one size need only one list of operations.
         tiles = next((count for count in range(tiles, tiles // 2, -workers) if units % count == 0), tiles)
@@ -184,7 +248,7 @@ class _Planner:
 
     def _tile(self, candidate: _Candidate, size: int, private: set[Buffer]) -> tuple[Tile, int]:
         """The tile of `size` units, and the words that its `private` buffers take."""
-        units, moving, own = candidate.units, {}, set()
+        units, moving, own = candidate.sizes.units, {}, set()
 
         @functools.cache
         def rename(buffer: Buffer, moved: int) -> Buffer:
@@ -195,8 +259,8 @@ class _Planner:
                 moving[stand_in] = buffer, moved // units
             return stand_in
 
-        steps: list[Any] = [how.first(how.count // units * size, rename) for _, how in candidate.members]
-        if self._is_outer and candidate.footprint * size > 2 * self._caches.inner * units:
-            steps = _Planner(steps, self._caches, own, is_outer=False).planned(steps)
+        steps: list[Any] = [slices.first(slices.count // units * size, rename) for _, slices in candidate.members]
+        if self._is_outer and candidate.sizes.footprint * size > 2 * self._caches.inner * units:
+            steps = _Planner(steps, self._caches._replace(workers=1), own, is_outer=False).planned(steps)
         places, floats = place({buffer: span for buffer, span in lifetimes(steps).items() if buffer not in moving})
         return Tile(tuple(steps), moving, places), floats

@@ -17,7 +17,11 @@ Rename = Callable[[Buffer, int], Buffer]
 
 
 class Reach(NamedTuple):
-    """Slice i of n touches only the words from `low + i·moved/n` up to `high + (i + 1)·moved/n` of a buffer."""
+    """Slice i of n touches only the words from `low + i·moved/n` up to `high + (i + 1)·moved/n` of a buffer.
+
+    So `high` counts from where the next slice starts. A dense row has a `low` and a `high` of 0, and a window that
+    also reads the two rows below has a `high` of two rows. Slices never meet if no `high` is over any `low`.
+    """
 
     moved: int
     low: int

@@ -22,6 +22,14 @@ class Caches(NamedTuple):
     inner: int
     outer: int
 
+    def keeps_busy(self, units: int) -> bool:
+        """Whether so many equal units of work leave the workers idle for little of the time."""
+        return units >= 0.85 * self.workers * -(-units // self.workers)
+
+    def has_many(self, tiles: int) -> bool:
+        """Whether the tiles in the workers' hands are at most half of them all."""
+        return tiles >= max(4, 2 * self.workers)
+
 
 class Device(ABC):
     """Memory, and a way to run operations on it. `str(device)` says which hardware it is."""

@@ -22,14 +22,17 @@ from flowlayers.compiler.views import View, channels_last
 from flowlayers.tensor.elementwise import Elementwise
 from flowlayers.tensor.graph import Tape
 from flowlayers.tensor.image_ops import PixelMatrix
-from flowlayers.tensor.shapes import Shape
+from flowlayers.tensor.shapes import MOST_VALUES, Shape
 from flowlayers.tensor.tensor import full, placeholder
 
 POINTS = np.array([0.0, 1, -1, 2, -2, 0.5, -0.5])
 """A tile takes the first few, and infinity, which stands for a polynomial's leading coefficient."""
 
 KEPT_FLOATS = 1 << 20
-"""Transformed tiles are kept for the next pass that needs them if they are no more than this."""
+"""Transformed tiles are kept for the next pass that needs them if they are few, and no more than this."""
+
+CHUNK_TILES = 192
+"""Each chunk of images reads the kernels anew, so it needs a couple of hundred tiles."""
 
 Grid = Sequence[Sequence[View]]
 """An array for each place in a tile."""
@@ -58,8 +61,11 @@ def convolve(program: Program, out: View, x: View, weight: View, bias: View | No
     side, step = _side(kernel), _step(kernel)
     counts = [length // step for length in out.shape[2:]]
     kernels = _kernels(program, weight.transpose((1, 0, 2, 3)))
-    products = _multiplied(program, _evaluated(program, _interpolation(side), x, step, counts), kernels)
-    _transform(program, _powers(side, step).T, _grid(products), _tiles(out, step, step, counts), bias)
+    for chunk in _chunks(program, x.shape[0], counts, side * side * sum(weight.shape[:2])):
+        products = _multiplied(program, _evaluated(program, _interpolation(side), x, chunk, step, counts), kernels)
+        _transform(
+            program, _powers(side, step).T, _grid(products), _tiles(out.select([chunk]), step, step, counts), bias
+        )
 
 
 def weight_gradient(program: Program, out: View, x: View, dy: View) -> None:
@@ -67,10 +73,14 @@ def weight_gradient(program: Program, out: View, x: View, dy: View) -> None:
     filters, channels, kernel, _ = out.shape
     side, step = _side(kernel), _step(kernel)
     counts = [length // step for length in dy.shape[2:]]
-    tiles = _evaluated(program, _interpolation(side), x, step, counts)
-    slopes = _evaluated(program, _powers(side, step), dy, step, counts)
     total = View.dense((channels, side * side, filters))
-    program.product("knhwc,knhwf->ckf", tiles, slopes, total)
+    for number, chunk in enumerate(_chunks(program, x.shape[0], counts, side * side * (channels + filters))):
+        tiles = _evaluated(program, _interpolation(side), x, chunk, step, counts)
+        slopes = _evaluated(program, _powers(side, step), dy, chunk, step, counts)
+        if number == 0:
+            program.product("knhwc,knhwf->ckf", tiles, slopes, total)
+        else:
+            program.whole_product("knhwc,knhwf->ckf", tiles, slopes, total, add=True)
     _transform(program, _scaled_powers(side, kernel).T, _grid(total.transpose((1, 2, 0))), _taps(out))
 
 
@@ -84,8 +94,9 @@ def input_gradient(program: Program, out: View, dy: View, weight: View, pad: Sha
     counts = [length // step for length in dy.shape[2:]]
     kernels = _kernels(program, weight)
     apart = View.dense((dy.shape[0], channels, counts[0] * side, counts[1] * side), channels_last(4))
-    products = _multiplied(program, _evaluated(program, _powers(side, step), dy, step, counts), kernels)
-    _transform(program, _interpolation(side).T, _grid(products), _tiles(apart, side, side, counts))
+    for chunk in _chunks(program, dy.shape[0], counts, side * side * sum(weight.shape[:2])):
+        products = _multiplied(program, _evaluated(program, _powers(side, step), dy, chunk, step, counts), kernels)
+        _transform(program, _interpolation(side).T, _grid(products), _tiles(apart.select([chunk]), side, side, counts))
     rows, columns = (
         [
             {tile * side + at - tile * step: 1.0 for tile in range(count) if 0 <= at - tile * step < side}
@@ -197,14 +208,17 @@ def _multiplied(program: Program, tiles: View, kernels: View) -> View:
     return products
 
 
-def _evaluated(program: Program, matrix: np.ndarray, images: View, step: int, counts: Sequence[int]) -> View:
-    """The transformed tiles of the images."""
+def _evaluated(
+    program: Program, matrix: np.ndarray, batch: View, chunk: slice, step: int, counts: Sequence[int]
+) -> View:
+    """The transformed tiles of some images."""
+    images = batch.select([chunk])
     key = matrix.tobytes(), images, step
     if key in program.cached:
         return program.cached[key]
     planes = _planes(len(matrix) ** 2, (images.shape[0], *counts, images.shape[1]))
     _transform(program, matrix, _tiles(images, matrix.shape[1], step, counts), _grid(planes))
-    if math.prod(planes.shape) <= KEPT_FLOATS:
+    if batch.shape[0] * math.prod(counts) < 2 * CHUNK_TILES and math.prod(planes.shape) <= KEPT_FLOATS:
         program.cached[key] = planes
     return planes
 
@@ -236,3 +250,13 @@ def _tiles(images: View, side: int, step: int, counts: Sequence[int]) -> Grid:
 
 def _tile_count(length: int, kernel: int) -> int:
     return -(-length // _step(kernel))
+
+
+def _chunks(program: Program, images: int, counts: Sequence[int], floats_per_tile: int) -> list[slice]:
+    """Transformed tiles are large, so unless a chain can give each thread its own images, a few are taken at a time."""
+    tiles, caches = images * counts[0] * counts[1], program.device.caches
+    can_chain = caches and caches.keeps_busy(images) and caches.has_many(images)
+    if can_chain and tiles * floats_per_tile < MOST_VALUES:
+        return [slice(images)]
+    parts = max(1, min(images, tiles * floats_per_tile // KEPT_FLOATS, tiles // CHUNK_TILES))
+    return [slice(images * part // parts, images * (part + 1) // parts) for part in range(parts)]

@@ -9,8 +9,12 @@ from hypothesis import strategies as st
 
 import flowlayers as fl
 from flowlayers.backends.opening import open_device
+from flowlayers.compiler.allocate import allocate
 from flowlayers.compiler.device import Caches
+from flowlayers.compiler.formula import ADD
 from flowlayers.compiler.kernels import Chain, Gather, Product, Reduce
+from flowlayers.compiler.program import Program
+from flowlayers.compiler.views import View
 from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
@@ -111,10 +115,10 @@ def test_chains_change_no_result(name, examples):
     assert set(reached) == wanted | {"Winograd", "depthwise", "sum along memory", "Reduce", "Gather"}
 
 
-def planned(output, records, reverse=None):
+def planned(output, records, threads=2):
     net = fl.Net(L.Identity(name="y")(output))
-    request = Request("test", (("x", (records, *net.inputs["x"].shape)),), ("y",), measured=False, reverse=reverse)
-    return Plan(Store(net, open_device("cpu", 2)), request, Algorithm(), fuse=True)
+    request = Request("test", (("x", (records, *net.inputs["x"].shape)),), ("y",), measured=False)
+    return Plan(Store(net, open_device("cpu", threads)), request, Algorithm(), fuse=True)
 
 
 def test_a_large_batch_takes_memory_for_its_ends_and_a_tile_for_each_thread():
@@ -122,6 +126,31 @@ def test_a_large_batch_takes_memory_for_its_ends_and_a_tile_for_each_thread():
     y = L.Pooling("average", "global")(L.Convolution(64, 3, pad=1)(L.SiLU()(x)))
     few, many = (planned(y, records).allocation.arena_floats for records in (8, 64))
     assert many - few < 1.1 * 56 * 3 * 64 * 64
+
+
+def test_a_batch_that_does_not_divide_among_the_threads_is_not_transformed_all_at_once():
+    y = L.Pooling("average", "global")(L.Convolution(64, 3, pad=1)(L.Convolution(64, 1)(fl.Input("x", (3, 128, 128)))))
+    assert planned(y, 9, threads=4).allocation.arena_floats < 3 * 9 * 64 * 128 * 128
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(*[st.integers(0, 7)] * 3, st.sampled_from([1, 1, -1])), min_size=6, max_size=16))
+def test_operations_that_pass_each_other_keep_their_dependences(sums):
+    """Arrays are added into each other at random. A sum that reads its rows backwards cannot join a chain."""
+    device = NumpyDevice(caches=Caches(2, 8, 2**10))
+    expected, program = list(np.random.default_rng(0).random((8, 4, 3), np.float32)), Program(device)
+    arrays = [View.dense((4, 3)) for _ in expected]
+    for target, first, second, step in sums:
+        step = 1 if second == target else step
+        program.map(ADD, (), [arrays[first], arrays[second].select([slice(None, None, step)])], [arrays[target]])
+    program.inputs = arrays
+    (run,) = allocate(program).link()
+    for array, values in zip(arrays, expected, strict=True):
+        device.write(array, values)
+    run()
+    for target, first, second, step in sums:
+        expected[target] = expected[first] + expected[second][:: 1 if second == target else step]
+    np.testing.assert_array_equal([device.read(array) for array in arrays], expected)
 
 
 def test_a_growing_concatenation_is_never_copied():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import flowlayers as fl
 from flowlayers import layers
 from flowlayers.backends.opening import open_device
-from flowlayers.compiler import decompose
+from flowlayers.compiler import decompose, winograd
 from flowlayers.layers.convolution import windows_of
 from flowlayers.tensor.image_ops import Convolution, TransposedConvolution, WeightGradient, Windows
 from flowlayers.testing import arrays
@@ -105,7 +105,7 @@ def check_convolution(data, **device):
 @given(st.data(), THREADS, st.sampled_from([3, 3, 5, 4]))
 def test_winograd_agrees_with_the_direct_sum(data, threads, kernel):
     """Forced, so that it also meets sizes at which it would not be chosen."""
-    images, channels, filters = (data.draw(st.sampled_from(each)) for each in ((1, 2, 29), (2, 8, 27), (3, 16, 33)))
+    images, channels, filters = (data.draw(st.sampled_from(each)) for each in ((1, 2, 3, 29), (2, 8, 27), (3, 16, 33)))
     pad = data.draw(st.tuples(*[st.integers(0, kernel)] * 2))
     layer = layers.Convolution(filters, kernel, pad=pad)
     x = data.draw(arrays((images, channels, *data.draw(st.tuples(*[st.integers(kernel, 19)] * 2)))))
@@ -115,7 +115,8 @@ def test_winograd_agrees_with_the_direct_sum(data, threads, kernel):
 
     device = open_device("cpu", threads)
     device.max_padding_overhead = data.draw(st.sampled_from([0, 0, 100]))  # These choose between the input's two ways.
-    with mock.patch.object(decompose._Convolutions, "_winograd_pays", return_value=True):
+    chunks = mock.patch.multiple(winograd, KEPT_FLOATS=data.draw(st.sampled_from([2**10, 2**20])), CHUNK_TILES=8)
+    with mock.patch.object(decompose._Convolutions, "_winograd_pays", return_value=True), chunks:
         y, dx, dweight = run(functools.partial(all_three, layer), x, weight, dy, bias, device=device)
     x = x.astype(np.float64)
     assert_close(dx, references.deconvolution(layers.Deconvolution(channels, kernel, pad=pad), dy, weight), 2e-5)

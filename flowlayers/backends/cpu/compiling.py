@@ -10,6 +10,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import os
 import threading
 import zlib
 from collections.abc import Callable, Hashable
@@ -30,6 +31,7 @@ kernel = register_jitable(error_model="numpy", _nrt=False)
 
 _log = logging.getLogger("flowlayers")
 _lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def native(function: Callable[..., Any], signature: Any) -> Any:

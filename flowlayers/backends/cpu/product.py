@@ -198,51 +198,59 @@ def product(
     blocking: Any,
     packed_a: Any,
 ) -> None:
+    a_values, a_stack, a_rows, a_depth = a
+    b_values, b_stack, b_rows, b_columns = b
+    out_values, out_stack, out_rows, out_columns = out
+    (row_bounds, panel_bounds, depth_bounds), (row_parts, column_parts, splits) = bounds, parts
     columns, split_size, first_mode, b_stride, is_stacked = sizes
     block_panels, most_depth, strip, next_matrix = blocking
-    column_part, row_part = task % parts[1], task // parts[1] % parts[0]
-    split, matrix = task // (parts[0] * parts[1]) % parts[2], task // (parts[0] * parts[1] * parts[2])
-    first_row, last_row = bounds[0][row_part], bounds[0][row_part + 1]
-    last_panel, whole_depth = bounds[1][column_part + 1], bounds[2][split + 1] - bounds[2][split]
-    a_values, b_values = advanced(a[0], a[1][matrix]), advanced(b[0], b[1][matrix])
-    out_values = advanced(out[0], out[1][matrix] + split * split_size)
+    pack_a, packed_rows, packed_depth = packed_a
+
+    column_part, row_part = task % column_parts, task // column_parts % row_parts
+    split, matrix = task // (row_parts * column_parts) % splits, task // (row_parts * column_parts * splits)
+    first_row, last_row, last_panel = row_bounds[row_part], row_bounds[row_part + 1], panel_bounds[column_part + 1]
+    first_step, whole_depth = depth_bounds[split], depth_bounds[split + 1] - depth_bounds[split]
+    a_values, b_values = advanced(a_values, a_stack[matrix]), advanced(b_values, b_stack[matrix])
+    out_values, bias = advanced(out_values, out_stack[matrix] + split * split_size), advanced(bias, matrix * columns)
     slices = (whole_depth + most_depth - 1) // most_depth
     # While the rows pass over a slice of b that lies in panels, they fetch the next one, `pace` bytes in each step.
     pace = 0 if is_stacked else 4 * b_stride * TILE_HEIGHT // (last_row - first_row)
-    for block in range(bounds[1][column_part], last_panel, block_panels):
+    for block in range(panel_bounds[column_part], last_panel, block_panels):
         block_end = min(block + block_panels, last_panel)
         for number in range(slices):
-            start = bounds[2][split] + whole_depth * number // slices
-            depth = bounds[2][split] + whole_depth * (number + 1) // slices - start
-            is_last = number == slices - 1
-            mode = first_mode if number == 0 else ADD
+            start = first_step + whole_depth * number // slices
+            depth = first_step + whole_depth * (number + 1) // slices - start
+            is_last, mode = number == slices - 1, first_mode if number == 0 else ADD
             if not is_last:
-                to_next = b[2][start + depth] - b[2][start]
+                to_next = b_rows[start + depth] - b_rows[start]
             else:
-                following = b[3][panels[ENTRY * block_end]] if block_end < last_panel else next_matrix
-                to_next = b[2][bounds[2][split]] - b[2][start] + following - b[3][panels[ENTRY * block]]
+                following = b_columns[panels[ENTRY * block_end]] if block_end < last_panel else next_matrix
+                to_next = b_rows[first_step] - b_rows[start] + following - b_columns[panels[ENTRY * block]]
             row = first_row
             while row < last_row:
                 end = row + strip if row + strip + 2 < last_row else last_row
-                left = (a_values, a[2], advanced(a[3], start))
-                if packed_a[0] and end - row == strip and a[2][end - 1] - a[2][row] == strip - 1:
-                    call(packed_a[0], (a_values, left[2], advanced(a[2], row), depth, scratch))
-                    left = (scratch, advanced(packed_a[1], -row), packed_a[2])
+                left, left_rows, left_depth = a_values, a_rows, advanced(a_depth, start)
+                if pack_a and end - row == strip and a_rows[end - 1] - a_rows[row] == strip - 1:
+                    call(pack_a, (a_values, left_depth, advanced(a_rows, row), depth, scratch))
+                    left, left_rows, left_depth = scratch, advanced(packed_rows, -row), packed_depth
                 packed = advanced(scratch, SCRATCH - BLOCK_DEPTH * BLOCK_PANELS * WIDEST)
                 ahead = to_next + pace * depth * (row - first_row) // (4 * TILE_HEIGHT) if pace else 0
                 for panel in range(block, block_end):
                     entry = advanced(panels, ENTRY * panel)
-                    column, stride = entry[0], entry[1]
+                    column, stride, a_offset, pack_b = entry[0], entry[1], entry[2], entry[3]
+                    multiply = entry[5] if is_last else entry[4]
                     if is_stacked:
-                        factors, stride = advanced(b_values, column), b_stride + 4 * start
+                        factors, stride = advanced(b_values, column), b_stride + 4 * start  # That is a table's address.
                     elif b_stride:
-                        factors, stride = advanced(b_values, b[2][start] + b[3][column]), b_stride
+                        factors, stride = advanced(b_values, b_rows[start] + b_columns[column]), b_stride
                     else:
                         if row == first_row:
-                            call(entry[3], (b_values, advanced(b[2], start), advanced(b[3], column), depth, packed))
+                            call(
+                                pack_b, (b_values, advanced(b_rows, start), advanced(b_columns, column), depth, packed)
+                            )
                         factors, packed = packed, advanced(packed, depth * stride)
-                    operands = (advanced(left[0], entry[2]), left[1], left[2], factors, stride)
-                    result = (advanced(out_values, out[3][column]), out[2], advanced(bias, matrix * columns + column))
+                    operands = (advanced(left, a_offset), left_rows, left_depth, factors, stride)
+                    result = (advanced(out_values, out_columns[column]), out_rows, advanced(bias, column))
                     settings = (row, end, depth, mode, advanced(factors, ahead), pace, column, tail)
-                    call(entry[5] if is_last else entry[4], operands + result + settings)
+                    call(multiply, operands + result + settings)
                 row = end
