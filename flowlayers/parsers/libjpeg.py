@@ -33,12 +33,13 @@ _INTERFACES = ((62, 632), (80, 656))
 """Each version of libjpeg's interface, with the size of its jpeg_decompress_struct. The library checks both."""
 
 # What is used of jpeglib.h, on which all versions agree. Fields are counted in 32-bit words, and pointers in pointers.
-_COLOR_SPACE, _SCALE_DENOMINATOR, _BUFFERED_IMAGE, _OUTPUT_WIDTH, _OUTPUT_HEIGHT = 16, 18, 22, 34, 35
-_ERRORS, _MEMORY = 0, 1
+_COMPONENTS, _COLOR_SPACE, _SCALE_DENOMINATOR, _BUFFERED_IMAGE, _OUTPUT_WIDTH, _OUTPUT_HEIGHT = 14, 16, 18, 22, 34, 35
+_ERRORS, _MEMORY, _MISSING_BITS = 0, 1, 24
 _ERROR_EXIT, _EMIT_MESSAGE, _ACCESS_BLOCK_ARRAY = 0, 1, 8
 _GREY, _RGB = 1, 2
 _SUSPENDED, _REACHED_END = 0, 2
 _BLOCK_BYTES = 128
+_SMOOTHED_COEFFICIENTS = 10
 
 # A decoder's state holds that struct and then these, at offsets in bytes.
 _ERROR_MANAGER, _JUMP_BUFFER, _EXPECTS_WARNING, _CROP_ARGUMENTS, _ROW_POINTERS = 1024, 1536, 2560, 2568, 2576
@@ -212,6 +213,21 @@ def _read_rows(library: np.ndarray, state: int, out: int, pitch: int, height: in
         done += count
 
 
+@_helper
+def _is_smoothed(memory: np.ndarray, components: int) -> bool:
+    """Returns whether a progressive file's scans leave out bits that libjpeg estimates from the neighbouring blocks.
+
+    The estimates at the edge of a region are not those of a full decode.
+    """
+    if memory[_MISSING_BITS]:
+        missing = _pointer(memory[_MISSING_BITS], np.int32)
+        for component in range(components):
+            for coefficient in range(1, _SMOOTHED_COEFFICIENTS):
+                if missing[64 * component + coefficient]:
+                    return True
+    return False
+
+
 @njit(cache=True, _nrt=False)
 def _accepts(library: np.ndarray, memory: np.ndarray) -> bool:
     """Returns whether the library has the version and the size of struct that its table states."""
@@ -278,6 +294,8 @@ def _from_file(
     fields, crop = _open(library, state, data, length, reduction, channels), _pointer(state + _CROP_ARGUMENTS, np.int32)
     _call(library[_START], (state,))
     if top + height > fields[_OUTPUT_HEIGHT] or left + width > fields[_OUTPUT_WIDTH]:
+        _give_up(state)
+    if _is_smoothed(memory, fields[_COMPONENTS]):
         _give_up(state)
     crop[0] = max(left - _MARGIN, 0)
     crop[1] = min(left + width + _MARGIN, fields[_OUTPUT_WIDTH]) - crop[0]

@@ -16,7 +16,7 @@ import numpy as np
 
 from flowlayers.errors import DataError, SettingError
 
-_DECOMPRESS, _RGB, _GREY, _STOP_ON_WARNING, _SUBSAMPLING = 1, 0, 6, 0, 4
+_DECOMPRESS, _RGB, _GREY, _STOP_ON_WARNING, _SUBSAMPLING, _PROGRESSIVE = 1, 0, 6, 0, 4, 12
 _BLOCK_WIDTHS = {0: 8, 1: 16, 2: 16, 3: 8, 4: 8, 5: 32, 6: 8}
 """By subsampling. A region must start on a block's edge."""
 _MARGIN = 4  # chroma is interpolated from neighbours, which a region's outermost columns lack
@@ -64,6 +64,8 @@ class Library:
         if not failed and (block := _BLOCK_WIDTHS.get(library.tj3Get(handle, _SUBSAMPLING))):
             block //= reduction
             first, last = max(left - _MARGIN, 0) // block * block, min(left + width + _MARGIN, full_width)
+            if library.tj3Get(handle, _PROGRESSIVE):  # Missing scans are estimated from the blocks to either side.
+                first, last = 0, full_width
             out = np.empty((height, last - first, 1 if grey else 3), np.uint8)
             pixel_format = _GREY if grey else _RGB
             if not (

@@ -127,3 +127,12 @@ def test_the_resizing_kernel_gives_the_pixels_of_opencv(height, width, new_heigh
     image_kernels.resize_and_write(pixels.ravel(), box, place, zeros, zeros + 1, out)
     assert np.array_equal(out.ravel(), cv2.resize(pixels[:, :width], (new_width, new_height)).ravel())
     assert image_kernels.resizes_as_opencv()
+
+
+@pytest.mark.parametrize("scans", [1, 2, 5, 9])
+def test_a_progressive_file_without_its_last_scans_has_the_pixels_of_a_full_decode(scans):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    whole = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_PROGRESSIVE, 1])[1].tobytes()
+    data = b"\xff\xda".join(whole.split(b"\xff\xda")[: scans + 1]) + b"\xff\xd9"
+    expected = decoding.decode_jpeg(data, decoding.checked_header(data, 1 << 16), grey=False)[52:108, 52:108]
+    assert np.array_equal(Image(56, crop="center").apply(data).transpose(1, 2, 0), expected)
