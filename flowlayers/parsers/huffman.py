@@ -17,6 +17,7 @@ from numba.extending import intrinsic, register_jitable
 _FRAME, _EXTENDED_FRAME, _TABLES, _END, _SCAN, _RESTART_INTERVAL = 0xC0, 0xC1, 0xC4, 0xD9, 0xDA, 0xDD
 _MOST_BLOCKS_IN_MCU, _MOST_VALUE_BITS = 10, 11
 _LONGEST_FILE, _MOST_COEFFICIENTS = 4 << 20, 4 << 20  # These bound a thread's memory. libjpeg works row by row.
+_LONGEST_SIDE = 65500  # libjpeg refuses a longer one, but is shown only the size of the region.
 _OVERRUN_BYTES = 4096  # The end of the data is checked only after each MCU, of at most 10 * 64 codes of 27 bits.
 _MARGIN = 4  # chroma is interpolated from neighbours, which a region's outermost pixels lack
 
@@ -213,7 +214,7 @@ def _read_region(
             return False
         tallest, widest, count = max(tallest, down), max(widest, across), count + across * down
     full_height, full_width = _word(stream, frame + 1), _word(stream, frame + 3)
-    if count > (_MOST_BLOCKS_IN_MCU if components > 1 else 1):
+    if count > (_MOST_BLOCKS_IN_MCU if components > 1 else 1) or max(full_height, full_width) > _LONGEST_SIDE:
         return False
     if (top + height - 1) * reduction >= full_height or (left + width - 1) * reduction >= full_width:
         return False

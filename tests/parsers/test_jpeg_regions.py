@@ -136,3 +136,10 @@ def test_a_progressive_file_without_its_last_scans_has_the_pixels_of_a_full_deco
     data = b"\xff\xda".join(whole.split(b"\xff\xda")[: scans + 1]) + b"\xff\xd9"
     expected = decoding.decode_jpeg(data, decoding.checked_header(data, 1 << 16), grey=False)[52:108, 52:108]
     assert np.array_equal(Image(56, crop="center").apply(data).transpose(1, 2, 0), expected)
+
+
+def test_a_file_too_wide_for_libjpeg_is_bad_whatever_the_crop():
+    data = cv2.imencode(".jpg", np.zeros((16, 40000), np.uint8))[1].tobytes()
+    at = data.index(b"\xff\xc0") + 5
+    with pytest.raises(DataError, match="corrupt"):
+        Image(8, crop="center").apply(data[:at] + (8).to_bytes(2) + (65520).to_bytes(2) + data[at + 4 :])
