@@ -10,12 +10,14 @@ which is why the kernels count no references.
 
 import ctypes
 import functools
+import platform
+import sys
 import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import cfunc, njit, types
+from numba import cfunc, config, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
@@ -31,6 +33,8 @@ _ON_ERROR, _ON_MESSAGE, _READ_REGION, _VERSION, _STRUCT_BYTES = range(12, 17)
 """A library's table holds the addresses of the functions, and then these."""
 _INTERFACES = ((62, 632), (80, 656))
 """Each version of libjpeg's interface, with the size of its jpeg_decompress_struct. The library checks both."""
+_PLATFORMS = (("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "x86_64"), ("darwin", "arm64"))
+"""Where `_setjmp` takes only a buffer that fits ours, `_longjmp` unwinds nothing, and a register holds any integer."""
 
 # What is used of jpeglib.h, on which all versions agree. Fields are counted in 32-bit words, and pointers in pointers.
 _COMPONENTS, _COLOR_SPACE, _SCALE_DENOMINATOR, _BUFFERED_IMAGE, _OUTPUT_WIDTH, _OUTPUT_HEIGHT = 14, 16, 18, 22, 34, 35
@@ -92,7 +96,7 @@ class Decoder:
 
 
 def decoder() -> Decoder | None:
-    """Returns this thread's decoder, or None if Pillow has no shared libjpeg-turbo 3, which its wheels do have."""
+    """Returns this thread's decoder, or None off `_PLATFORMS` or if Pillow has no shared libjpeg-turbo 3."""
     if not hasattr(_local, "decoder"):
         with _lock:  # so that only one thread compiles
             table = _table()
@@ -105,11 +109,13 @@ def _table() -> np.ndarray | None:
     from PIL import _imaging
 
     version = getattr(_imaging, "libjpeg_turbo_version", None) or "0"
-    if int(version.partition(".")[0]) < 3 or ctypes.sizeof(ctypes.c_void_p) != 8:
+    is_known = (sys.platform, platform.machine()) in _PLATFORMS and ctypes.sizeof(ctypes.c_void_p) == 8
+    if not is_known or not version.startswith("3.") or config.DISABLE_JIT:  # type: ignore[attr-defined]
         return None
     try:
         library = ctypes.CDLL(_imaging.__file__)  # A search for a symbol goes on into the libraries that it needs.
         functions = [ctypes.cast(library[f"jpeg_{name}"], ctypes.c_void_p).value for name in _FUNCTIONS]
+        _ = library["jpeg12_read_scanlines"]  # `version` is that of Pillow's build. A library older than 3 lacks this.
     except (OSError, AttributeError):
         return None
     for interface in _INTERFACES:

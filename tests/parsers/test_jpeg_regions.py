@@ -5,10 +5,12 @@ import math
 import platform
 
 import cv2
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import _imaging
 
 import flowlayers as fl
 from flowlayers.errors import DataError
@@ -143,3 +145,19 @@ def test_a_file_too_wide_for_libjpeg_is_bad_whatever_the_crop():
     at = data.index(b"\xff\xc0") + 5
     with pytest.raises(DataError, match="corrupt"):
         Image(8, crop="center").apply(data[:at] + (8).to_bytes(2) + (65520).to_bytes(2) + data[at + 4 :])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (_imaging, "libjpeg_turbo_version", None),
+        (_imaging, "libjpeg_turbo_version", "2.1.5"),
+        (_imaging, "libjpeg_turbo_version", "4.0.0"),
+        (platform, "machine", lambda: "ppc64le"),
+        (numba.config, "DISABLE_JIT", 1),
+        (libjpeg, "_INTERFACES", ((90, 632), (62, 640))),
+    ],
+)
+def test_an_unknown_library_or_platform_is_not_used(owner, name, value, monkeypatch):
+    monkeypatch.setattr(owner, name, value)
+    assert libjpeg._table.__wrapped__() is None
