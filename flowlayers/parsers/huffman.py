@@ -273,7 +273,7 @@ def _read_scan(
     reader = _refilled((uint64(0), uint64(0), uint64(data.ctypes.data)))
     first_dc = second_dc = third_dc = 0
     for row in range(end_row):
-        for column in range(per_row if row < end_row - 1 else end_column):
+        for column in range(per_row):  # to the end of the last row too, where libjpeg would notice damage
             is_wanted = row >= first_row and first_column <= column < end_column
             for number in range(len(blocks)):
                 block = blocks[number]

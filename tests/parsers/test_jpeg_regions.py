@@ -161,3 +161,10 @@ def test_a_file_too_wide_for_libjpeg_is_bad_whatever_the_crop():
 def test_an_unknown_library_or_platform_is_not_used(owner, name, value, monkeypatch):
     monkeypatch.setattr(owner, name, value)
     assert libjpeg._table.__wrapped__() is None
+
+
+def test_missing_data_beside_the_last_rows_of_a_box_is_noticed():
+    whole = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (32, 128, 3), np.uint8))[1].tobytes()
+    data = whole[:-100] + whole[-2:]
+    job = int(addresses_of([data])[0]), len(data), 1, 0, 0, 32, 16
+    assert libjpeg.decoder().decode(np.array([job]), 3).pixels(0) is None
