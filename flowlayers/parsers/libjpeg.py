@@ -110,7 +110,7 @@ def _table() -> np.ndarray | None:
 
     version = getattr(_imaging, "libjpeg_turbo_version", None) or "0"
     is_known = (sys.platform, platform.machine()) in _PLATFORMS and ctypes.sizeof(ctypes.c_void_p) == 8
-    if not is_known or not version.startswith("3.") or config.DISABLE_JIT:  # type: ignore[attr-defined]
+    if not is_known or not version.startswith("3.") or config.DISABLE_JIT:
         return None
     try:
         library = ctypes.CDLL(_imaging.__file__)  # A search for a symbol goes on into the libraries that it needs.
