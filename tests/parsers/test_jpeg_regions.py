@@ -136,15 +136,16 @@ def test_a_progressive_file_without_its_last_scans_has_the_pixels_of_a_full_deco
     pixels = np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8).repeat(8, 0).repeat(8, 1)
     whole = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_PROGRESSIVE, 1])[1].tobytes()
     data = b"\xff\xda".join(whole.split(b"\xff\xda")[: scans + 1]) + b"\xff\xd9"
-    expected = decoding.decode_jpeg(data, decoding.checked_header(data, 1 << 16), grey=False)[52:108, 52:108]
-    assert np.array_equal(Image(56, crop="center").apply(data).transpose(1, 2, 0), expected)
+    source, options = fl.data.Arrays({"image": [data] * 16}, batch_size=16), {"size": 64, "crop": "random_resized"}
+    expected = gather(source | Image(**options, cache_bytes=1 << 20), "image")  # The cache holds full decodes.
+    assert np.array_equal(gather(source | Image(**options), "image"), expected)
 
 
 def test_a_file_too_wide_for_libjpeg_is_bad_whatever_the_crop():
     data = cv2.imencode(".jpg", np.zeros((16, 40000), np.uint8))[1].tobytes()
     at = data.index(b"\xff\xc0") + 5
     with pytest.raises(DataError, match="corrupt"):
-        Image(8, crop="center").apply(data[:at] + (8).to_bytes(2) + (65520).to_bytes(2) + data[at + 4 :])
+        Image(8, crop="random_resized").apply(data[:at] + (8).to_bytes(2) + (65520).to_bytes(2) + data[at + 4 :])
 
 
 @pytest.mark.parametrize(
