@@ -5,10 +5,12 @@ import math
 import platform
 
 import cv2
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import _imaging
 
 import flowlayers as fl
 from flowlayers.errors import DataError
@@ -127,3 +129,43 @@ def test_the_resizing_kernel_gives_the_pixels_of_opencv(height, width, new_heigh
     image_kernels.resize_and_write(pixels.ravel(), box, place, zeros, zeros + 1, out)
     assert np.array_equal(out.ravel(), cv2.resize(pixels[:, :width], (new_width, new_height)).ravel())
     assert image_kernels.resizes_as_opencv()
+
+
+@pytest.mark.parametrize("scans", [1, 2, 5, 9])
+def test_a_progressive_file_without_its_last_scans_has_the_pixels_of_a_full_decode(scans):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    whole = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_PROGRESSIVE, 1])[1].tobytes()
+    data = b"\xff\xda".join(whole.split(b"\xff\xda")[: scans + 1]) + b"\xff\xd9"
+    source, options = fl.data.Arrays({"image": [data] * 16}, batch_size=16), {"size": 64, "crop": "random_resized"}
+    expected = gather(source | Image(**options, cache_bytes=1 << 20), "image")  # The cache holds full decodes.
+    assert np.array_equal(gather(source | Image(**options), "image"), expected)
+
+
+def test_a_file_too_wide_for_libjpeg_is_bad_whatever_the_crop():
+    data = cv2.imencode(".jpg", np.zeros((16, 40000), np.uint8))[1].tobytes()
+    at = data.index(b"\xff\xc0") + 5
+    with pytest.raises(DataError, match="corrupt"):
+        Image(8, crop="random_resized").apply(data[:at] + (8).to_bytes(2) + (65520).to_bytes(2) + data[at + 4 :])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (_imaging, "libjpeg_turbo_version", None),
+        (_imaging, "libjpeg_turbo_version", "2.1.5"),
+        (_imaging, "libjpeg_turbo_version", "4.0.0"),
+        (platform, "machine", lambda: "ppc64le"),
+        (numba.config, "DISABLE_JIT", 1),
+        (libjpeg, "_INTERFACES", ((90, 632), (62, 640))),
+    ],
+)
+def test_an_unknown_library_or_platform_is_not_used(owner, name, value, monkeypatch):
+    monkeypatch.setattr(owner, name, value)
+    assert libjpeg._table.__wrapped__() is None
+
+
+def test_missing_data_beside_the_last_rows_of_a_box_is_noticed():
+    whole = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (32, 128, 3), np.uint8))[1].tobytes()
+    data = whole[:-100] + whole[-2:]
+    job = int(addresses_of([data])[0]), len(data), 1, 0, 0, 32, 16
+    assert libjpeg.decoder().decode(np.array([job]), 3).pixels(0) is None
