@@ -21,8 +21,8 @@ from flowlayers.tensor.shapes import BOOL, FLOAT, INT, Shape
 
 MOST_STEPS = 200
 """A longer formula is cut, so that a net can chain any number of layers."""
-_COSTS = {"exp": 4.0, "log": 4.0, "tanh": 5.0, "divide": 1.0, "sqrt": 1.0}
-_PLAIN_COST, _WRITE_COST = 0.1, 2.0
+_COSTS = {"exp": 0.9, "log": 1.2, "tanh": 1.5, "divide": 0.2, "sqrt": 0.2}
+_PLAIN_COST, _WRITE_COST = 0.05, 2.0
 """The time of an elementwise step, and of writing an array, where reading an array takes 1."""
 
 

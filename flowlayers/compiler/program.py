@@ -134,7 +134,9 @@ class Program:
         counts = len(left.stack), len(left.rows), len(right.columns), len(left.columns)
         splits = -(-counts[3] // LONGEST_PRODUCT)
         is_bias_in_parts = bias is None or self.device.splits_biased_sums
-        if is_bias_in_parts:
+        # Weights that lie in panels cost nothing to share out by their columns, which leaves the product its tail.
+        is_in_panels = self._weights_are_fixed and self._is_weight(b) and self.device.panel_width(counts[2])
+        if is_bias_in_parts and not is_in_panels:
             splits = max(splits, self.device.depth_splits(*counts))
         if self.device.caches and bias is None and not self._is_weight(b):
             splits = max(splits, self._splits_for_chains(spec, a, b, out))
