@@ -26,7 +26,7 @@ installs:
 	$(PYTHON) tests/check_installs.py
 
 bench: .venv/installed-bench
-	$(BIN)/python bench/training/table.py
+	$(BIN)/python bench/training/table.py --rounds 3
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
