@@ -41,7 +41,12 @@ def usable_gpu(turn: int, precision: str) -> Device | None:
 def open_gpu(number: int, turn: int, precision: str) -> Device:
     """The GPU that comes `turn` places after `number`, or Numba's simulator if that is turned on."""
     if not _simulated():
-        return _open(number, turn, precision)
+        try:
+            return _open(number, turn, precision)
+        except NoGpu as error:
+            if any(metadata.distributions(name="numba-cuda")):
+                raise
+            raise NoGpu(f"{error}. A GPU also needs the `cuda` extra; {install_command('cuda')}") from None
     _check_number(number, 1)
     from flowlayers.backends.cuda.simulator import Simulator
 
