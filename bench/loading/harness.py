@@ -25,6 +25,14 @@ def options(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def photo_options(description: str | None) -> argparse.ArgumentParser:
+    parser = options(description)
+    parser.add_argument("photos", help="class folders of JPEG photos, which are repeated to 3,072 records")
+    parser.add_argument("--turbojpeg", help="the path of libturbojpeg 3, to time flowlayers with it too")
+    parser.set_defaults(rounds=3)
+    return parser
+
+
 def serve(contenders: Mapping[str, Callable[..., Epoch]]) -> None:
     """The child's side: one epoch for each line read. It answers with the images, their shape and the seconds."""
     epoch = contenders[sys.argv[1]](*sys.argv[2:])

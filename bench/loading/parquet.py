@@ -5,17 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import HERE, options, race, report
+from harness import HERE, photo_options, race, report
 
 RECORDS = 3072
 
 
 def main() -> None:
-    parser = options(__doc__)
-    parser.add_argument("photos", help="class folders of JPEG photos, which are repeated to 3,072 records")
-    parser.add_argument("--turbojpeg", help="the path of libturbojpeg 3, to time region decoding too")
-    parser.set_defaults(rounds=3)
-    arguments = parser.parse_args()
+    arguments = photo_options(__doc__).parse_args()
     folder = arguments.scratch / "parquet"
     peers = [arguments.peers, str(HERE / "parquet_peers.py")]
     offline = {"HF_DATASETS_OFFLINE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

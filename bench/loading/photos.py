@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
-from harness import HERE, options, race, report
+from harness import HERE, photo_options, race, report
 
 import flowlayers as fl
 
@@ -56,11 +56,7 @@ def measure(title: str, paths: list[str], labels: np.ndarray, arguments: argpars
 
 
 def main() -> None:
-    parser = options(__doc__)
-    parser.add_argument("photos", help="class folders of JPEG photos, which are repeated to 3,072 records")
-    parser.add_argument("--turbojpeg", help="the path of libturbojpeg 3, to time flowlayers with it too")
-    parser.set_defaults(rounds=3)
-    arguments = parser.parse_args()
+    arguments = photo_options(__doc__).parse_args()
     source = fl.data.Folder(Path(arguments.photos).resolve())
     paths = [source.describe(index) for index in range(min(len(source), RECORDS))]
     larger = imagenet_sized(paths, arguments.scratch.resolve() / "imagenet-sized")

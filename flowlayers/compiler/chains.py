@@ -1,7 +1,7 @@
 """Joins operations into chains, which run tile by tile while their values are in the cache.
 
 A tile is some images, rows of pixels or attention heads. Operations can share a chain if no tile touches what another
-one writes. That gives a product its elementwise tail and the statistics of its result, runs the steps of a softmax, a
+one writes. That keeps a product with its activation and the statistics of its result, runs the steps of a softmax, a
 LayerNorm or Winograd's method on one tile at a time, and takes a batch through many layers image by image. Threads do
 not wait for each other inside a chain, and a value that only the chain uses needs memory for just one tile a thread.
 
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from flowlayers.compiler.cuts import Cut, Reach, cut
 from flowlayers.compiler.device import Caches
 from flowlayers.compiler.kernels import Chain, HostCall, Step, Tile
-from flowlayers.compiler.placement import lifetimes, place
+from flowlayers.compiler.placement import count_users, lifetimes, place
 from flowlayers.compiler.views import Buffer
 
 MOST_SKIPPED = 24
@@ -66,6 +66,20 @@ class _Sizes(NamedTuple):
         return _Sizes(math.gcd(self.units, slices.count), share, max(self.footprint, moved))
 
 
+class _Used:
+    """The buffers that some operations read and write."""
+
+    def __init__(self) -> None:
+        self.reads, self.writes = set[Buffer](), set[Buffer]()
+
+    def add(self, step: Step) -> None:
+        self.reads.update(step.reads)
+        self.writes.update(step.writes)
+
+    def conflicts_with(self, step: Step) -> bool:
+        return not (self.writes.isdisjoint([*step.reads, *step.writes]) and self.reads.isdisjoint(step.writes))
+
+
 class _Candidate:
     """The operations of a chain that is still growing."""
 
@@ -73,12 +87,12 @@ class _Candidate:
         self.members: list[tuple[Any, Cut]] = []
         self.sizes = _Sizes()
         self.reaches: dict[Buffer, list[Reach]] = collections.defaultdict(list)
-        self.written: set[Buffer] = set()
+        self.used = _Used()
 
     def add(self, operation: Any, slices: Cut, position: int) -> None:
         self.sizes = self.sizes.joined_by(slices)
         self.members.insert(position, (operation, slices))
-        self.written.update(operation.writes)
+        self.used.add(operation)
         for buffer, reach in slices.reaches:
             self.reaches[buffer].append(reach)
 
@@ -93,7 +107,7 @@ class _Candidate:
         shared = (
             [*self.reaches.get(buffer, ()), *reaches]
             for buffer, reaches in new.items()
-            if buffer in written or buffer in self.written
+            if buffer in written or buffer in self.used.writes
         )
         return all(len(reaches) == 1 or _stays_in_its_tile(reaches) for reaches in shared)
 
@@ -101,20 +115,6 @@ class _Candidate:
 def _stays_in_its_tile(reaches: Sequence[Reach]) -> bool:
     moves, lows, highs = zip(*reaches, strict=True)
     return len(set(moves)) == 1 and moves[0] > 0 and max(highs) <= min(lows)
-
-
-class _Used:
-    """The buffers that some operations read and write."""
-
-    def __init__(self) -> None:
-        self.reads, self.writes = set[Buffer](), set[Buffer]()
-
-    def add(self, step: Step) -> None:
-        self.reads.update(step.reads)
-        self.writes.update(step.writes)
-
-    def conflicts_with(self, step: Step) -> bool:
-        return not (self.writes.isdisjoint([*step.reads, *step.writes]) and self.reads.isdisjoint(step.writes))
 
 
 def _needed_by(step: Step, earlier: Sequence[Step]) -> list[Step]:
@@ -142,7 +142,7 @@ def _still_movable(steps: Sequence[Step], inside: _Used, postponed: _Used) -> li
 class _Planner:
     def __init__(self, steps: Sequence[Step], caches: Caches, own: Container[Buffer], is_outer: bool) -> None:
         self._caches, self._own, self._is_outer = caches, own, is_outer
-        self._users = collections.Counter(buffer for step in steps for buffer in {*step.reads, *step.writes})
+        self._users = count_users(steps)
         self._cuts = {id(step): cut(step) for step in steps}
 
     def planned(self, steps: Sequence[Step]) -> list[Step]:
@@ -164,8 +164,7 @@ class _Planner:
         brought forward once a new member needs it. Otherwise it is postponed, with all that depends on it.
         """
         before, waiting, movable = list[Step](), list[Step](), list[Step]()
-        inside, postponed, held, skipped = _Used(), _Used(), set[Buffer](), 0
-        inside.add(candidate.members[0][0])
+        postponed, held, skipped = _Used(), set[Buffer](), 0
         while pending and skipped < MOST_SKIPPED and len(held) <= MOST_HELD and not isinstance(pending[0], HostCall):
             step = pending.popleft()
             must_wait, slices = postponed.conflicts_with(step), self._cuts[id(step)]
@@ -181,13 +180,11 @@ class _Planner:
                 position, skipped = len(candidate.members), 0
                 candidate.add(step, slices, position)
                 before += self._brought_forward(candidate, needed, position)
-                for member, _ in candidate.members[position:]:
-                    inside.add(member)
-                movable = _still_movable(movable, inside, postponed)
+                movable = _still_movable(movable, candidate.used, postponed)
                 continue
-            if must_wait or inside.conflicts_with(step):
+            if must_wait or candidate.used.conflicts_with(step):
                 postponed.add(step)
-                held.update(x for x in step.reads if x in candidate.written and x.size > self._caches.inner)
+                held.update(x for x in step.reads if x in candidate.used.writes and x.size > self._caches.inner)
             else:
                 movable.append(step)
             waiting.append(step)
@@ -199,10 +196,8 @@ class _Planner:
         """Puts into the chain, at `position`, those that leave its tiles as they are, and returns the others."""
         others, used = list[Step](), _Used()
         for step in reversed(needed):
-            slices, reads_only_weights = (
-                self._cuts[id(step)],
-                step.reads and all(x.storage is not None for x in step.reads),
-            )
+            slices = self._cuts[id(step)]
+            reads_only_weights = step.reads and all(x.storage is not None for x in step.reads)
             is_free = slices and candidate.sizes.joined_by(slices)[:2] == candidate.sizes[:2] and not reads_only_weights
             if slices and is_free and not used.conflicts_with(step) and self._admits(candidate, step, slices):
                 candidate.add(step, slices, position)
@@ -228,7 +223,7 @@ class _Planner:
     def _finished(self, candidate: _Candidate) -> list[Step]:
         members, workers = [operation for operation, _ in candidate.members], self._caches.workers
         units, _, footprint = candidate.sizes
-        users = collections.Counter(buffer for step in members for buffer in {*step.reads, *step.writes})
+        users = count_users(members)
         shares_values = any(users[buffer] > 1 and reaches[0].moved for buffer, reaches in candidate.reaches.items())
         # A tile takes half the inner cache, and leaves the rest to the weights and the other members.
         tiles = max(workers, min(candidate.sizes.most_tiles, 2 * footprint // self._caches.inner) // workers * workers)

@@ -24,7 +24,7 @@ _WHOLE = slice(None)
 
 def convolve(program: Program, windows: Windows, out: View, x: View, weight: View, bias: View | None = None) -> None:
     """For an input that is padded already."""
-    _sum_over_taps(program, out, _by_tap(windows, x), weight.select([_WHOLE, 0]), bias)
+    _sum_over_taps(program, out, _shifted_images(windows, x), weight.select([_WHOLE, 0]), bias)
 
 
 def input_gradient(program: Program, windows: Windows, out: View, dy: View, weight: View) -> None:
@@ -46,7 +46,7 @@ def input_gradient(program: Program, windows: Windows, out: View, dy: View, weig
 
 def weight_gradient(program: Program, windows: Windows, out: View, x: View, dy: View) -> None:
     """For an input that is padded already, and an `out` whose channels are neighbours in memory."""
-    shifted, weights = _by_tap(windows, x), out.select([_WHOLE, 0])
+    shifted, weights = _shifted_images(windows, x), out.select([_WHOLE, 0])
     if program.device.vectorises_stacks:
         program.product("nchwij,nchw->ijc", shifted, dy, weights.transpose((1, 2, 0)))
         return
@@ -57,7 +57,7 @@ def weight_gradient(program: Program, windows: Windows, out: View, x: View, dy: 
         program.reduce("add", formula, (), [dy, *images], targets, dy.shape)
 
 
-def _by_tap(windows: Windows, x: View) -> View:
+def _shifted_images(windows: Windows, x: View) -> View:
     """The images as each tap sees them, with the axes nchwij."""
     every = windows_over(x, replace(windows, groups=1))
     return every.select([_WHOLE, _WHOLE, _WHOLE, 0]).transpose((0, 5, 1, 2, 3, 4))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,11 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
         for buffer in (*step.reads, *step.writes):
             spans[buffer] = (spans.get(buffer, (number,))[0], number)
     return spans
+
+
+def count_users(steps: Sequence[Step]) -> collections.Counter[Buffer]:
+    """How many of the steps read or write each buffer."""
+    return collections.Counter(buffer for step in steps for buffer in {*step.reads, *step.writes})
 
 
 def aligned_size(buffer: Buffer) -> int:

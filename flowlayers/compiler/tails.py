@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 
 from flowlayers.compiler.formula import MOST_OPERANDS
 from flowlayers.compiler.kernels import Map, Matrices, Product, Step, Tail
+from flowlayers.compiler.placement import count_users
 from flowlayers.compiler.views import Buffer, View
 
 MOST_STEPS = 16
@@ -20,7 +20,7 @@ SLOW_STEPS = {"exp", "log", "tanh", "divide", "sqrt"}
 
 def with_tails(steps: Sequence[Step], own: Container[Buffer]) -> list[Step]:
     """The buffers that are the steps' `own` are used by no other steps, nor by the host."""
-    users = collections.Counter(buffer for step in steps for buffer in {*step.reads, *step.writes})
+    users = count_users(steps)
     result: list[Step] = []
     for step in steps:
         last = result[-1] if result else None
@@ -49,9 +49,9 @@ def _joined(product: Product, following: Map) -> Product | None:
     is_in_order = (
         read.is_dense() and math.prod(read.shape) == rows * width == out.buffer.size and read.shape[3] % width == 0
     )
-    is_stacked = len(out.stack) == 1 or all((np.diff(each.stack) == 1).all() for each in (product.a, product.b))
+    has_dense_channels = len(out.stack) == 1 or all((np.diff(each.stack) == 1).all() for each in (product.a, product.b))
     # The target holds the partial sums, so nothing may be read from it.
-    if not (is_dense and is_in_order and is_stacked) or target.buffer in (*buffers, *product.reads):
+    if not (is_dense and is_in_order and has_dense_channels) or target.buffer in (*buffers, *product.reads):
         return None
     if target.strides[3] != 1 or any(view.strides[3] not in (0, 1) for view in following.inputs):
         return None
