@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import Error, ModelFileError, SettingError
 
 
@@ -45,7 +46,8 @@ def replacing(path: Path, failure: type[Error] = ModelFileError) -> Iterator[Pat
 def refuse_existing(path: Path, overwrite: bool) -> None:
     """Raises `SettingError` if `path` exists and `overwrite` is false."""
     if path.exists() and not overwrite:
-        raise SettingError(f"{path} exists already; choose another name, or replace it with --overwrite")
+        argument = spelled("overwrite=True", "--overwrite")
+        raise SettingError(f"{path} exists already; choose another name, or replace it with {argument}")
 
 
 def flush(path: Path) -> None:

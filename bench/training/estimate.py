@@ -42,7 +42,7 @@ def messages(case: Case) -> list[int]:
             ranks.start_sum = lambda array: (counted[-1].append(array.nbytes), start_sum(array))[1]
             ranks.gather = lambda value: (counted[-1].append(256 * RANKS), gather(value))[1]
         with tempfile.TemporaryDirectory() as folder:
-            run_on(ranks, job, RunOptions(Path(folder), "cpu", 1, "float32", False, False, False, True))
+            run_on(ranks, job, RunOptions(Path(folder), "cpu", 1, "float32", None, False, False, False, True))
 
     for steps in (1, 2):
         job = fl.Job(

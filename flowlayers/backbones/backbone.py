@@ -76,6 +76,11 @@ class Backbone(Model):
             raise NetError(f"{name}: has positions for a size of {own[1:]}; load it with size={given[2:]}")
 
 
+def origin_of(backbone: Backbone) -> tuple[Family, Config]:
+    """Returns what is needed to wire the backbone's layers anew, with other settings."""
+    return backbone._family, backbone._config  # noqa: SLF001
+
+
 def wire(family: Family, net: Builder, image: Input | Output) -> BackboneOutputs:
     """Wires a family's layers and its head to `image`, and names the results."""
     net.stages.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,8 @@ class Builder:
     prefix: str = ""
     frozen_stages: int = 0
     running: bool | None = None
+    rates: Sequence[float] | None = None
+    """If given, each stage's factor on the learning rate. Biases and the weights of norms then get no weight decay."""
     stages: list[Any] = field(default_factory=list)
     """The outputs of the stages that have ended."""
     _layers: dict[str, layers.Layer] = field(default_factory=dict)
@@ -84,7 +86,10 @@ class Builder:
         shape = self.shape(name)
         if self.arrays is None:
             return Parameter(Msra("out") if len(shape) == 4 else None, name=self.prefix + name)
-        return Parameter(Stored(self.arrays, name, statistics or {}), name=self.prefix + name)
+        tuning: dict[str, Any] = {}
+        if self.rates:
+            tuning = {"rate": self.rates[min(len(self.stages), STAGES - 1)], "decay": float(len(shape) > 1)}
+        return Parameter(Stored(self.arrays, name, statistics or {}), name=self.prefix + name, **tuning)
 
     def layer(self, kind: type[layers.Layer], name: str, *settings: Any, **named: Any) -> Any:
         """Returns the layer of this name. What follows the last stage, but for the classifier, is frozen with it."""

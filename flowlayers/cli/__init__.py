@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from flowlayers.arguments import on_command_line
 from flowlayers.cli.data_commands import index, inspect, pack
 from flowlayers.cli.model_commands import convert, demo, evaluate, predict, report, train
 from flowlayers.errors import Error
@@ -39,4 +40,5 @@ def main(context: click.Context) -> None:
     log, handler = logging.getLogger("flowlayers"), _Notices()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
+    context.with_resource(on_command_line())
     context.call_on_close(lambda: log.removeHandler(handler))

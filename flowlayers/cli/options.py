@@ -1,12 +1,14 @@
 """The options and the progress bar that several commands share."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
+AS_TYPED = "flowlayers.as_typed"
+"""With an option's name, this is the key under which a context's `meta` has its values before they were read."""
 DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or cuda:N.")
 PRECISION = click.option(
     "--precision",
@@ -27,6 +29,7 @@ SCALE = click.option("--scale", type=float, help="Multiply images by this, after
 
 
 def _import(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> None:
+    context.meta[f"{AS_TYPED}.{parameter.name}"] = paths
     for path in paths:
         from flowlayers.tools.jobs import run_file
 
@@ -55,6 +58,11 @@ def loading(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def read_settings(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    context.meta[f"{AS_TYPED}.{parameter.name}"] = pairs
+    return parsed_settings(pairs)
+
+
+def parsed_settings(pairs: Iterable[str]) -> dict[str, Any]:
     settings = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
@@ -65,6 +73,10 @@ def read_settings(context: click.Context, parameter: click.Parameter, pairs: tup
         except (ValueError, SyntaxError):
             settings[name] = text
     return settings
+
+
+def settings_option(help: str) -> Callable[..., Any]:
+    return click.option("--set", "settings", metavar="NAME=VALUE", multiple=True, callback=read_settings, help=help)
 
 
 def progress_bar(records: int) -> Any:

@@ -84,12 +84,13 @@ class Folder(BulkSource):
         self._root = os.fsencode(self._shown_root.absolute())
         self._is_directory = path.is_dir()
         try:
-            listing = scan(path, classes) if self._is_directory else read_list(path, self._shown_root, classes)
+            listing = self._scan(path, classes) if self._is_directory else read_list(path, self._shown_root, classes)
         except OSError as error:
             action = "list" if self._is_directory else "read"
             raise DataError(f"cannot {action} {error.filename}: {error.strerror}") from error
         self._files, self._numbers, self.classes = listing.files, listing.labels, listing.classes
-        self._unread = listing.passed_over
+        self._unread, self._label_columns = listing.passed_over, listing.label_columns
+        self._is_list = not self._is_directory
         if len(self) == 0:
             others = f" that can be read, but {some_of(self._unread, 3)}" if self._unread else ""
             raise DataError(f"{path} holds no images{others}")
@@ -119,6 +120,9 @@ class Folder(BulkSource):
         is_class = self._numbers.shape == (len(self),) and self._numbers.dtype == np.int64
         return self._numbers if is_class else np.full(len(self), NO_LABEL)
 
+    def _scan(self, path: Path, classes: list[str] | None) -> Listing:
+        return scan(path, classes)
+
     def _path(self, index: int, field: str = "image") -> bytes:
         return os.path.join(self._root, self._files[field][index])
 
@@ -137,6 +141,23 @@ class Folder(BulkSource):
         if len(self._numbers):
             rows.fields["label"] = self._numbers[indices]
         return rows
+
+
+class Images(Folder):
+    """All the images under a folder, at any depth and with no labels, as the images or the masks of a segmenter are."""
+
+    def _scan(self, path: Path, classes: list[str] | None) -> Listing:
+        walker, names = _Walker(), PackedNames()
+        for name in walker.images(path, ""):
+            names.append(os.fsencode(name.removeprefix("/")))
+        if walker.passed_over:
+            _warn_of_passed_over(path, walker.passed_over)
+        return Listing({"image": names}, np.zeros(0, np.int64), None, walker.passed_over)
+
+
+def holds_images(folder: Path) -> bool:
+    """Returns whether there is an image under the folder, at any depth."""
+    return _Walker().finds_any(folder)
 
 
 def scan(root: Path, classes: list[str] | None) -> Listing:

@@ -100,7 +100,7 @@ class _Reader:
                 first_lines.append(row.line)
         places = [f"{self._path}, line {line}" for line in first_lines]
         labels, classes = read_labels(list(numbers), places, _SEPARATORS[separator], columns.label_names, classes)
-        return Listing(files, labels[np.array(which)] if len(labels) else labels, classes)
+        return Listing(files, labels[np.array(which)] if len(labels) else labels, classes, [], columns.label_names)
 
     def _rows(self, lines: Iterable[str], separator: str) -> Iterator[Row]:
         """Yields the lines that are neither blank nor comments, without empty cells at their ends."""

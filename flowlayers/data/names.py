@@ -54,6 +54,8 @@ class Listing:
     classes: list[str] | None
     passed_over: list[str] = field(default_factory=list)
     """Pictures in a folder that are not read."""
+    label_columns: Sequence[str] = ()
+    """The names that a list's header gives to its columns of labels."""
 
 
 def labels_by_name(classes: Sequence[str]) -> dict[str, int]:
@@ -95,6 +97,12 @@ def are_mostly_classes(names: Collection[str]) -> bool:
     """Returns whether most folders are not named like splits, so `train` and `test` are just two classes."""
     others = sum(not _PART.search(name.lower()) for name in names)
     return others > len(split_parts(names))
+
+
+def part_named(name: str) -> str | None:
+    """Returns "train", "val" or "test" for a word such as `Training`, `validation` or `PublicTest`, or else None."""
+    match = _PART.fullmatch(name.lower()) or _PART.fullmatch(re.sub("^(public|private)", "", name.lower()))
+    return match.lastgroup if match else None
 
 
 def is_part_name(name: str) -> bool:

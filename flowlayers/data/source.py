@@ -50,6 +50,8 @@ class Source(DataLayer):
     _labels: np.ndarray | None = None
     _local = False
     _readers = 1
+    _label_columns: Sequence[str] = ()
+    _is_list = False
 
     def __init__(self, **settings: Any) -> None:
         self.settings = self.settings.changed(**settings)
@@ -68,7 +70,8 @@ class Source(DataLayer):
 
     def __reader__(self) -> Reader:
         """Subclasses override the members that are named here. `Reader` documents each."""
-        return Reader(self._read, self._color_order_of, self._groups, self._local, self._readers)
+        origin: dict[str, Any] = {"label_columns": self._label_columns, "is_list": self._is_list}
+        return Reader(self._read, self._color_order_of, self._groups, self._local, self._readers, **origin)
 
     def key(self, index: int) -> str:
         """Returns the record's name within the source."""
@@ -173,6 +176,7 @@ class DerivedSource(BulkSource):
         self.parent, self._name, self.settings = parent, repr(parent), parent.settings.changed(**settings)
         self.classes, self.color_order, self.damage = parent.classes, parent.color_order, parent.damage
         self._local, self._readers = reader_of(parent).is_local, reader_of(parent).threads
+        self._label_columns, self._is_list = reader_of(parent).label_columns, reader_of(parent).is_list
 
     def _color_order_of(self, field: str) -> str | None:
         return reader_of(self.parent).color_order(field)

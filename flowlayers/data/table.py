@@ -65,7 +65,7 @@ class Table(BulkSource):
             raise DataError(f"{self!r} holds no records")
         self._image, label_columns = wanted.image_in(table), wanted.labels_in(table)
         self._labelling = TableLabels(table, label_columns, classes)
-        self.classes = self._labelling.classes
+        self.classes, self._label_columns = self._labelling.classes, label_columns
         self._fields = _field_names(table.names, self._image, label_columns)
         for name in self._fields:
             table.warn_of_text(name)
@@ -152,6 +152,11 @@ class Table(BulkSource):
             else:
                 bad.setdefault(row, data)
         return images
+
+
+def rows_of(table: Table) -> TableRows:
+    """Returns the table's rows as they are stored, with all their columns."""
+    return table._table  # noqa: SLF001
 
 
 def parquet_among(names: Sequence[str]) -> list[str]:

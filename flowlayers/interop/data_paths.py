@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import DataError
 
 
@@ -28,7 +29,7 @@ class DataPaths:
         if not written or not path.exists():
             message = f"{path if written else 'the source'} does not exist"
             if self.data is None:
-                message += f" ({relative_path_hint()}; or say where it is with --data)"
+                message += f" ({relative_path_hint()}; or say where it is with {spelled('data=', '--data')})"
             raise DataError(message)
         return str(path)
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.files import read_bytes, write_bytes
 from flowlayers.interop.caffe.deploy import read_deploy
@@ -83,6 +84,7 @@ def load_with_names(
     """Does what `load` does, and also returns SINGA's name for each parameter if the net came from a job.conf."""
     kind, names, shape = format_of(path), None, None if example is None else tuple(example)
     model: Model | None = None
+    argument = spelled("weights=", "--weights")
     if kind == "safetensors":
         model = loading.load(path, **hardware)
     elif kind == "hdf5" and (found := read_hdf5(path))[1] is not None:
@@ -90,7 +92,7 @@ def load_with_names(
     elif kind == "onnx":
         model = loading.load_onnx(path, shape, **hardware)
     elif path.suffix not in (".prototxt", ".conf") and b"\0" in read_bytes(path, 1 << 16):
-        raise ModelFileError(f"{path}: holds no net that can be read; give the net's file, and this one as --weights")
+        raise ModelFileError(f"{path}: holds no net that can be read; give the net's file, and this one as {argument}")
     elif _is_singa(path):
         net, preprocessing, names = read_for_predicting(path, shape)
     else:
@@ -101,7 +103,7 @@ def load_with_names(
         model = Model(net, **hardware)
         model.preprocessing = preprocessing
         if net.variables and not weights:
-            _log.warning(f"{path}: no weights were given, so the parameters have their starting values; see --weights")
+            _log.warning(f"{path}: no weights were given, so the parameters have their starting values; see {argument}")
     if values is not None:
         warn_of_unused(", ".join(map(str, weights)), load_by_name(model.parameters, values).unused)
     return model, names
@@ -138,20 +140,26 @@ def files_replaced(path: Path) -> list[Path]:
     return [path, path.with_suffix(".caffemodel")] if _format_to_write(path) == "caffe net" else [path]
 
 
-def save(model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str] | None = None) -> list[Path]:
+def save(
+    model: Model, path: str | os.PathLike[str], *, names: Mapping[str, str] | None = None, uint8: bool = False
+) -> list[Path]:
     """Writes the model in the format that the name asks for, and returns the files written.
 
     .safetensors and .h5 hold the whole model. .onnx holds what `predict` runs, for any batch size. .prototxt holds the
     same for Caffe, and gets a .caffemodel beside it. .caffemodel and .caffemodel.h5 hold the weights, and get a
     .prototxt beside them unless one is there. .bin and step<N>-worker<N> are SINGA checkpoints, in which a parameter
     has its own name unless `names` gives another.
+
+    With `uint8`, an ONNX file takes pixels of 0 to 255 at the net's size, and normalises them itself.
     """
     path = Path(path)
     kind = _format_to_write(path)
+    if uint8 and kind != "onnx":
+        raise SettingError(f"{path}: {spelled('uint8=True', '--uint8')} goes with a name that ends in .onnx")
     if kind == "flowlayers":
         model.save(path)
     elif kind == "onnx":
-        write_onnx(model, path)
+        write_onnx(model, path, uint8)
     elif kind == "hdf5":
         write_hdf5(path, dict(model.parameters), header_of(model))
     elif kind == "singa":

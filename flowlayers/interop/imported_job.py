@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from flowlayers.arguments import spelled
 from flowlayers.backends.cpu.device import Cpu
 from flowlayers.compiler.device import Device
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.model.model import Model
 from flowlayers.net.ranks import Ranks
-from flowlayers.training.job import Hooks, Job
+from flowlayers.training.hooks import Hooks
+from flowlayers.training.job import Job
 from flowlayers.training.job_settings import total_steps
 from flowlayers.training.progress import Callback, Progress
 from flowlayers.training.run_state import RunState
@@ -58,7 +60,7 @@ class OptimizerState:
         if self.step >= total_steps(job):
             raise SettingError(
                 f"{self.path}: is at iteration {self.step}, and the job ends at {total_steps(job)}; "
-                "raise max_iter or --steps to go on"
+                f"raise max_iter or {spelled('the steps of the job', '--steps')} to go on"
             )
         metadata = model.training_state()[1]
         metadata["counters"][f"{type(job.optimizer).__name__} updates"] = self.step

@@ -1,6 +1,6 @@
 """The layers of a net, and the bases for writing one's own."""
 
-from flowlayers.layers import detection, from_caffe  # noqa: F401  # Model files can hold their layers.
+from flowlayers.layers import detection, for_tasks, from_caffe  # noqa: F401  # Model files can hold their layers.
 from flowlayers.layers.activations import (
     GELU,
     Binarize,

@@ -60,7 +60,7 @@ def rebuild(description: dict[str, Any]) -> Net:
             layer = layers[entry["same_as"]]
         elif entry["type"] == ONNX_GRAPH:
             check_graph(graph := onnx_graph.from_json(entry["graph"]))
-            layer = layers[name] = OnnxGraph(graph, name=name, **_settings(entry))
+            layer = layers[name] = OnnxGraph(graph, name=name, weights=parameters, **_settings(entry))
         else:
             settings = _settings(entry)
             learned = {field: parameters[key] for field, key in entry["parameters"].items()}
@@ -79,7 +79,8 @@ def _settings(entry: dict[str, Any]) -> dict[str, Any]:
 def _describe_layer(node: LayerNode) -> dict[str, Any]:
     if isinstance(node.layer, OnnxGraph):
         graph = onnx_graph.to_json(node.layer.graph)
-        return {"type": ONNX_GRAPH, "settings": _fields(node.layer, "graph"), "graph": graph}
+        omitted = ("graph", "weights") if node.layer.task else ("graph", "weights", "task")
+        return {"type": ONNX_GRAPH, "settings": _fields(node.layer, *omitted), "graph": graph}
     kind, types = name_in_files(type(node.layer)), types_in_files()
     if kind not in types or types[kind].__module__ != type(node.layer).__module__:
         raise ModelFileError(f"{node.name}: a model file cannot hold a {kind} until its class has @fl.layers.register")

@@ -17,6 +17,7 @@ from flowlayers.model.model import Fields, Model
 from flowlayers.model.net import Net
 from flowlayers.model.onnx_model import model_for, net_for
 from flowlayers.model.preprocessing import check_preprocessing
+from flowlayers.model.task import TASK_KEY
 from flowlayers.model.weights import load_by_name, warn_of_unused
 from flowlayers.onnx_import import reader
 from flowlayers.tensor.shapes import Shape
@@ -49,7 +50,7 @@ def load_onnx(path: Path, example: Shape | None, **hardware: Any) -> Model:
     """Builds the model of an ONNX file. The whole graph is recorded once, before anything is allocated for it."""
     contents = read_onnx(path)
     try:
-        net = net_for(contents.graph, example)
+        net = net_for(contents.graph, example, contents.metadata.get(TASK_KEY))
     except Error as error:
         raise ModelFileError(f"{path}: {error}") from error
     notes = _notes(path, contents.metadata, net)

@@ -22,11 +22,21 @@ from flowlayers.errors import DataError, DivergedError, NetError, SettingError
 from flowlayers.model import model_file
 from flowlayers.model.description import describe
 from flowlayers.model.net import Net
+from flowlayers.model.predicting import (
+    File,
+    checked_files,
+    image_batches,
+    joined,
+    masks_of,
+    meanings,
+    only_input,
+    size_of,
+)
 from flowlayers.model.preprocessing import needs_preparing, prepare_pixels
 from flowlayers.model.profile import Profile, measure
 from flowlayers.model.runner import Runner, arrays_for
 from flowlayers.model.tally import Clock, Fault, Tally
-from flowlayers.model.weights import LoadReport, NamedArrays, load_by_name, warn_of_unused
+from flowlayers.model.weights import LoadReport, NamedArrays, load_by_name, mark_new_head, warn_of_unused
 from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
@@ -226,6 +236,26 @@ class Model:
             parts.append(plan.read(plan.outputs))
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
+    def predict_files(self, files: Sequence[File], *, outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        """Runs `predict` on image files, given as paths or as their bytes, with the model's `preprocessing`.
+
+        Besides the net's outputs, such as "scores", the result has an entry for each file in some of these:
+
+        "probabilities": (N, classes), if the net gives classes to whole images.
+        "classes": the name of the likeliest class; or, if an image may have several, a list of those over a half.
+        "masks": for a segmenter, the (H, W) labels at the image's own size. They index the model's `classes`.
+
+        Any number of threads may call this. They decode their files in parallel, and take turns at the net.
+        """
+        files = checked_files(files)
+        field = only_input(self.prediction_inputs, "give predict an array for each")
+        batches = image_batches(self.net, self.preprocessing, field, files)
+        found = joined(
+            [self.predict({field: images}, outputs=outputs, batch_size=len(images)) for _, images in batches]
+        )
+        masks = masks_of(self.net, found, (size_of(files, number) for number in range(len(files))))
+        return meanings(self.net, self.classes, found) | ({} if masks is None else {"masks": masks}) | found
+
     def evaluate(self, batches: Iterable[Fields], *, phase: str = "test") -> dict[str, float]:
         """Returns the mean of each metric over `batches`, such as `stream.epoch(0)`."""
         with self._eval_lock:
@@ -279,6 +309,7 @@ class Model:
     @_locked
     def _load_weights(self, tensors: Fields, origin: object, partial: bool = False, trim: bool = False) -> LoadReport:
         report = load_by_name(self.parameters, tensors, partial, trim)
+        mark_new_head(report, self.net)
         if self._store.ranks.leads:
             warn_of_unused(origin, report.unused)
         return report

@@ -26,7 +26,7 @@ _SIDES = (224, 256, 512, 384, 299, 128, 96, 64, 32, 28, 16, 8, 4, 3, 2, 1)
 """A net is checked and summarised at one size. These are tried in turn for the sizes that a file leaves free."""
 
 
-def net_for(graph: Graph, example: Shape | None = None) -> Net:
+def net_for(graph: Graph, example: Shape | None = None, task: str | None = None) -> Net:
     """Returns the net of a graph. `example` is a shape for its first input, from which free sizes are taken."""
     validation.require(bool(graph.inputs), "has no inputs")
     for name in (*graph.outputs, *graph.weights):
@@ -36,7 +36,7 @@ def net_for(graph: Graph, example: Shape | None = None) -> Net:
     name = "onnx"
     while name in taken:
         name += "_"
-    layer, failure = OnnxGraph(graph, name=name), None
+    layer, failure = OnnxGraph(graph, name=name, task=task), None
     for shapes in _candidates(graph, example):
         try:
             inputs = [

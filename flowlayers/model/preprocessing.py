@@ -13,7 +13,7 @@ from flowlayers.model.net import Net
 from flowlayers.net.recording import nodes_for
 from flowlayers.onnx_import.layer import onnx_layer
 from flowlayers.parsers.image import decode_mean
-from flowlayers.parsers.prepare import prepare, preparer
+from flowlayers.parsers.prepare import preparer, stacked
 from flowlayers.stream import Batch
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tensor.shapes import MOST_VALUES, Shape
@@ -32,14 +32,18 @@ def image_shape(net: Net, field: str) -> Shape:
 
 
 def prepare_images(
-    net: Net, preprocessing: Any, field: str, images: Any, size: tuple[int, ...] | None = None
+    net: Net, preprocessing: Any, field: str, images: Any, size: tuple[int, ...] | None = None, first: int = 0
 ) -> np.ndarray:
-    """Converts image files or raw pixels to a float32 batch for the input `field`, at `size` or the input's own."""
+    """Converts image files or raw pixels to a float32 batch for the input `field`, at `size` or the input's own.
+
+    In messages, the images that have no path are numbered from `first`.
+    """
     shape = image_shape(net, field)
     if len(shape) != 3:
         raise DataError(f"{field} has the shape {shape}, which is no image's; give a .npy file")
     description = preprocessing or {"version": PREPROCESSING_VERSION, "fields": {}}
-    batch = prepare(description, images, {field: shape if size is None else (shape[0], *size)})[field]
+    shape = shape if size is None else (shape[0], *size)
+    batch = stacked(preparer(description, field, shape), images, shape, first)
     return batch.transpose(0, 2, 3, 1) if is_channels_last(net, field) else batch
 
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import base64
+import colorsys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 
+from flowlayers.parsers.augmentation import resample_nearest
 from flowlayers.parsers.image import decode_mean
+
+THUMBNAIL_SIDE = 128
+_GOLDEN_TURN = 0.381966
 
 
 def is_image_shape(shape: Sequence[int]) -> bool:
@@ -53,3 +59,29 @@ def shrink_to_fit(pixels: np.ndarray, side: int) -> np.ndarray:
 def as_png(pixels: np.ndarray) -> bytes:
     """Encodes uint8 (H, W, 3) RGB pixels as a PNG file."""
     return cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def thumbnail(pixels: np.ndarray) -> str:
+    """Returns a small copy of (H, W, 3) pixels, as a PNG file in base64."""
+    return base64.b64encode(as_png(shrink_to_fit(pixels, THUMBNAIL_SIDE))).decode()
+
+
+def label_colors(count: int) -> np.ndarray:
+    """Returns (count, 3) RGB: dark grey for label 0, which is most often the background, and then distant hues."""
+    turns = np.arange(count) * _GOLDEN_TURN % 1
+    colors = [colorsys.hsv_to_rgb(turn, 0.85, 1 if label % 2 else 0.8) for label, turn in enumerate(turns)]
+    return np.rint(255 * np.array([(0.15, 0.15, 0.15), *colors[1:]])).astype(np.uint8)
+
+
+def overlays(pixels: np.ndarray | None, *masks: np.ndarray) -> list[str]:
+    """Returns thumbnails of an image, and of each mask over it. Where a label is negative, the image is white."""
+    height, width = masks[0].shape
+    factor = THUMBNAIL_SIDE / max(height, width)
+    size = max(round(height * factor), 1), max(round(width * factor), 1)
+    image = np.zeros((1, 1, 3), np.uint8) if pixels is None else pixels
+    image = cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA)
+    grey, pictures = image.mean(2, keepdims=True), [image]
+    for labels in (resample_nearest(mask, size) for mask in masks):
+        blend = 0.4 * grey + 0.6 * label_colors(int(labels.max(initial=0)) + 1)[labels]
+        pictures.append(np.where(labels[..., None] < 0, 255, blend).astype(np.uint8))
+    return list(map(thumbnail, pictures))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,11 +13,12 @@ import numpy as np
 from flowlayers.compiler.differentiate import Method
 from flowlayers.layers.call import RANDOM_KEY
 from flowlayers.model.model import Dump, Fields, Model
-from flowlayers.model.review import Review
+from flowlayers.model.reviews import Review
 from flowlayers.model.weights import NamedArrays
 from flowlayers.net.ranks import Ranks
 from flowlayers.stream import Prefetch, Stream
 
+_AVERAGED_UPDATES = "averaged updates"
 _TRANSIENT = ("backward", "curvature", "held")
 """The kinds of per-parameter buffer that every step overwrites, and that a checkpoint therefore leaves out."""
 
@@ -59,6 +62,40 @@ class TrainingModel(Model):
         if review is None:
             return self._evaluate(batches, phase)
         return self._evaluate(batches, phase, review.outputs, review.add)
+
+    def changing_parameters(self) -> dict[str, np.ndarray]:
+        """Returns the parameters that training may change: all but the frozen weights."""
+        return {name: self.parameters[name] for name in self._changing}
+
+    def update_average(self, decay: float) -> None:
+        """Moves the exponential moving average of those parameters. The division leaves out its starting zeros."""
+        counters = self._store.counters
+        counters[_AVERAGED_UPDATES] += 1
+        self._blend("average", None, self._changing)((1 - decay) / (1 - decay ** counters[_AVERAGED_UPDATES]))
+
+    def averaged_parameters(self) -> dict[str, np.ndarray] | None:
+        store = self._store
+        if not store.counters[_AVERAGED_UPDATES]:
+            return None
+        return {name: store.read(name, store.buffer_for("average", name)) for name in self._changing}
+
+    @contextlib.contextmanager
+    def using(self, weights: Mapping[str, np.ndarray] | None) -> Iterator[None]:
+        """Gives some parameters other values inside the `with` block."""
+        live = {name: self.parameters[name] for name in weights or ()}
+        self.assign(weights or {})
+        try:
+            yield
+        finally:
+            self.assign(live)
+
+    def assign(self, weights: Mapping[str, np.ndarray]) -> None:
+        for name, values in weights.items():
+            self.parameters[name] = values
+
+    @functools.cached_property
+    def _changing(self) -> tuple[str, ...]:
+        return tuple(name for name, each in self.net.variables.items() if each.trainable or not each.slot.learned)
 
     def training_state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Returns the optimizer's state, the layers' memories and the running metrics, as arrays and JSON values.

@@ -13,6 +13,7 @@ from flowlayers.compiler.views import View
 from flowlayers.errors import NetError
 from flowlayers.model.model_file import CHECKPOINT_PREFIX
 from flowlayers.net.store import Store
+from flowlayers.net.topology import Topology
 
 _MOST_NAMED = 100
 
@@ -56,11 +57,15 @@ class LoadReport:
     trimmed: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
+    head: dict[str, list[str]] = field(default_factory=dict, repr=False, compare=False)
+    """The net's last layer with its parameters, if all of those are among the `skipped`."""
 
     def __str__(self) -> str:
+        new = {name for names in self.head.values() for name in names}
         parts = {
+            "a new head": list(self.head),
             "loaded in part": self.trimmed,
-            "not loaded": [f"{name} ({reason})" for name, reason in self.skipped.items()],
+            "not loaded": [f"{name} ({reason})" for name, reason in self.skipped.items() if name not in new],
             "not used": self.unused if len(self.unused) <= 6 else [*self.unused[:5], f"{len(self.unused) - 5} more"],
         }
         lines = [f"{title}: {', '.join(names)}" for title, names in parts.items() if names]
@@ -93,6 +98,13 @@ def load_by_name(
     for name, values in staged.items():
         parameters[name] = values
     return report
+
+
+def mark_new_head(report: LoadReport, net: Topology) -> None:
+    """Notes the last layer with parameters if none of them was loaded, since that is what a new head looks like."""
+    last = next((node for node in reversed(net.nodes) if node.parameters), None)
+    if last and all(name in report.skipped for name in last.parameters.values()):
+        report.head[last.name] = list(last.parameters.values())
 
 
 def warn_of_unused(origin: object, unused: Sequence[str]) -> None:

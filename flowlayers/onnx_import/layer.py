@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,6 +32,11 @@ class OnnxGraph(Layer):
     """
 
     graph: Graph
+    _: KW_ONLY
+    task: str | None = None
+    """What the first output is for, if the file states that, as those that we export do."""
+    weights: Mapping[str, Any] | None = None
+    """The settings of some weights, by name. Two layers that are given the same ones share those weights."""
 
     takes: ClassVar[tuple[int, int | None]] = (1, None)
     _fields: ClassVar[dict[str, str]]
@@ -44,7 +50,8 @@ class OnnxGraph(Layer):
         fields = {f"weight_{number}": name for number, name in enumerate(self.graph.weights)}
         logits = _logits(self.graph)
         names = tuple(dict.fromkeys([*self.graph.outputs, *logits.values()]))
-        vars(self).update({field: Parameter(name=name) for field, name in fields.items()})
+        given = self.weights or {}
+        vars(self).update({field: given.get(name) or Parameter(name=name) for field, name in fields.items()})
         vars(self).update(_fields=fields, _results={}, logits=logits, output_names=names)
 
     def __repr__(self) -> str:

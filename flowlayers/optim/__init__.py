@@ -12,7 +12,7 @@ from flowlayers.optim.optimizers import (
     Optimizer,
     RMSProp,
 )
-from flowlayers.optim.policies import EarlyStopping, Plateau, Polyak
+from flowlayers.optim.policies import EMA, EarlyStopping, Plateau, Polyak
 from flowlayers.optim.schedules import (
     Cosine,
     Exponential,
@@ -26,6 +26,7 @@ from flowlayers.optim.schedules import (
 )
 
 __all__ = [
+    "EMA",
     "SGD",
     "AdaDelta",
     "AdaGrad",

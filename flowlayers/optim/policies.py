@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from flowlayers.checks import whole
+from flowlayers.checks import finite, whole
 from flowlayers.errors import SettingError
 
 
@@ -87,3 +87,18 @@ class Polyak:
     def __post_init__(self) -> None:
         whole("Polyak: size", self.size)
         whole("Polyak: every", self.every)
+
+
+@dataclass(frozen=True)
+class EMA:
+    """Evaluations and the final model use an exponential moving average of the weights and the running statistics.
+
+    Those of k updates ago count decay^k times as much as the latest, and the starting weights do not count. Training
+    itself goes on from the live weights.
+    """
+
+    decay: float = 0.999
+
+    def __post_init__(self) -> None:
+        if not 0 <= finite("EMA: decay", self.decay) < 1:
+            raise SettingError(f"EMA: decay must be at least 0 and under 1, but is {self.decay}")

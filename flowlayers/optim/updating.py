@@ -102,14 +102,18 @@ def _constrained(weight: Any, variable: Variable) -> Any:
 
 
 class Blend:
-    """target += share·(source - target), for two kinds of buffer of each named parameter."""
+    """target += share·(source - target), for two kinds of buffer of each named parameter.
 
-    def __init__(self, store: Store, target: str, source: str, names: Sequence[str]) -> None:
+    A `source` of None is the parameter itself.
+    """
+
+    def __init__(self, store: Store, target: str, source: str | None, names: Sequence[str]) -> None:
         self._device, self._share = store.device, store.device.array(())
         with Tape() as tape:
             scalar = array_input("share", self._share)
             for name in names:
-                old, new = (array_input(f"{kind} of {name}", store.buffer_for(kind, name)) for kind in (target, source))
+                old = array_input(f"{target} of {name}", store.buffer_for(target, name))
+                new = array_input(name, store.buffer_for(source, name) if source else store.parameters[name])
                 share = np.broadcast_to(scalar, old.shape)
                 write_back((old, np.where(share == 1, new, old + share * (new - old))))
         (self._run,) = compile_graph(tape.graph(), store.device).link()

@@ -125,7 +125,7 @@ def _move_pixels(config: ImageConfig, rows: Rows, name: str, movements: Mapping[
     for row, (view, warps, mirror) in movements.items():
         check_stopped()
         try:
-            values = _read_pixels(column[row], is_mask, config.max_pixels)
+            values = read_pixels(column[row], is_mask, config.max_pixels)
             size = values.shape[0], values.shape[1]
             if size != view.stored and size == view.stored[::-1]:
                 raise DataError(
@@ -150,7 +150,7 @@ def _move_pixels(config: ImageConfig, rows: Rows, name: str, movements: Mapping[
         rows.fields[name] = out[..., 0] if is_mask else out.transpose(0, 3, 1, 2)
 
 
-def _read_pixels(value: Any, is_mask: bool, limit: int) -> np.ndarray:
+def read_pixels(value: Any, is_mask: bool, limit: int) -> np.ndarray:
     if isinstance(value, bytes):
         values = decoding.decode_values(value, decoding.checked_header(value, limit), indices=is_mask)
     else:

@@ -35,7 +35,7 @@ def prepare(
     if len(inputs) == 0:
         raise DataError("there are no images to prepare")
     shapes = shape if isinstance(shape, Mapping) else dict.fromkeys(description.get("fields") or ["image"], shape)
-    return {name: _stacked(preparer(description, name, sides), inputs, *sides) for name, sides in shapes.items()}
+    return {name: stacked(preparer(description, name, sides), inputs, sides) for name, sides in shapes.items()}
 
 
 def preparer(description: Mapping[str, Any], field: str, shape: Sequence[int]) -> Callable[[Any], np.ndarray]:
@@ -92,7 +92,9 @@ def _as_published(settings: Mapping[str, Any], color: Any, height: int, width: i
     return parse
 
 
-def _stacked(apply: Callable[[Any], np.ndarray], inputs: Inputs, channels: int, height: int, width: int) -> np.ndarray:
+def stacked(apply: Callable[[Any], np.ndarray], inputs: Inputs, shape: Sequence[int], first: int = 0) -> np.ndarray:
+    """Returns the batch of what `apply` makes of each input. In messages, the inputs are numbered from `first`."""
+    channels, height, width = shape
     out = np.empty((len(inputs), height, width, channels), np.float32).transpose(0, 3, 1, 2)
     for number, given in enumerate(inputs):
         is_path = isinstance(given, str | os.PathLike)
@@ -100,5 +102,5 @@ def _stacked(apply: Callable[[Any], np.ndarray], inputs: Inputs, channels: int, 
             out[number] = apply(Path(given).read_bytes() if is_path else given)  # type: ignore[arg-type]
         except (OSError, DataError) as error:
             reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-            raise DataError(f"{given if is_path else f'image {number}'!s}: {reason}") from error
+            raise DataError(f"{given if is_path else f'image {first + number}'!s}: {reason}") from error
     return out

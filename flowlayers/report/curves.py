@@ -1,4 +1,4 @@
-"""A chart for each metric of a run, with a line for each phase."""
+"""The report's charts: one for each metric of a run, with a line for each phase, and a regression's guesses."""
 
 from __future__ import annotations
 
@@ -41,7 +41,22 @@ def curves(run: Run) -> Content:
 
 
 def format_metric(metric: str, value: float) -> str:
-    return f"{value:.1%}" if metric.endswith("accuracy") else f"{value:.4g}"
+    return f"{value:.1%}" if _is_share(metric) else f"{value:.4g}"
+
+
+def _is_share(metric: str) -> bool:
+    return metric.endswith("accuracy") or metric in ("macro_f1", "mean_average_precision", "mean_iou", "mean_dice")
+
+
+def scatter_plot(name: str, points: list[list[float]]) -> Markup:
+    """Draws each guess against its true number. Both have one axis, so a right guess lies on the diagonal."""
+    true, guesses = np.array(points).T
+    axis = _Axis.linear(float(np.min(points)), float(np.max(points)))
+    places = zip(axis.place(true, _LEFT, _RIGHT), axis.place(guesses, _BOTTOM, _TOP), strict=True)
+    dots = tag("g", (tag("circle", cx=x, cy=y, r=2) for x, y in places), class_="series0 dots")
+    diagonal = tag("line", x1=_LEFT, x2=_RIGHT, y1=_BOTTOM, y2=_TOP, class_="link")
+    chart = drawing(f"guesses of {name}", _WIDTH, _HEIGHT, _grid("", axis, axis, "true value"), diagonal, dots)
+    return tag("figure", tag("h3", f"{name}: the guess against the true value"), chart)
 
 
 @dataclass(frozen=True)
@@ -92,16 +107,17 @@ def _chart(metric: str, series: Mapping[str, np.ndarray], steps: _Axis, colors: 
     return tag("figure", tag("h3", title), tag("div", legend), chart)
 
 
-def _grid(metric: str, steps: _Axis, axis: _Axis) -> Iterator[Markup]:
+def _grid(metric: str, steps: _Axis, axis: _Axis, across: str = "step") -> Iterator[Markup]:
     for tick, y in zip(axis.ticks, axis.place(axis.ticks, _BOTTOM, _TOP), strict=True):
         yield tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y, class_="grid")
-        label = f"{100 * tick:g}%" if metric.endswith("accuracy") else f"{tick:g}"
+        label = f"{100 * tick:g}%" if _is_share(metric) else f"{tick:g}"
         yield tag("text", label, x=_LEFT - 7, y=y + 4, text_anchor="end")
     for tick, x in zip(steps.ticks, steps.place(steps.ticks, _LEFT, _RIGHT), strict=True):
         yield tag("line", x1=x, x2=x, y1=_BOTTOM, y2=_BOTTOM + 4, class_="grid")
         label = f"{tick / 1000:,g}k" if steps.high >= 10_000 and tick else f"{tick:,.0f}"
+        label = label if across == "step" else f"{tick:g}"
         yield tag("text", label, x=x, y=_BOTTOM + 18, text_anchor="middle")
-    yield tag("text", "step", x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle")
+    yield tag("text", across, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle")
 
 
 def _series(points: np.ndarray, steps: _Axis, axis: _Axis) -> Iterator[Markup]:

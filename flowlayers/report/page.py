@@ -10,25 +10,35 @@ from pathlib import Path
 
 from flowlayers.errors import SettingError
 from flowlayers.files import write_bytes
-from flowlayers.report.confusion import confusion, mistakes
+from flowlayers.report.audit import duplicates, wrong_labels
 from flowlayers.report.curves import curves, format_metric
 from flowlayers.report.markup import Content, Markup, NothingToShow, note, tag
 from flowlayers.report.net_diagram import graph
+from flowlayers.report.results import confusion, kind_of_run, masks, metrics, mistakes
 from flowlayers.report.run import Run
 from flowlayers.report.style import STYLE
 from flowlayers.report.timing import layer_times, stages
 from flowlayers.report.weight_plots import filters, weights
 from flowlayers.training.run_folder import REPORT_FILE
 
-SECTIONS: dict[str, Callable[[Run], Content]] = {
-    "Curves": curves,
-    "Confusion matrix": confusion,
-    "Worst mistakes": mistakes,
+Sections = dict[str, Callable[[Run], Content]]
+_RESULTS: dict[str, Sections] = {
+    "classification": {"Confusion matrix": confusion},
+    "multilabel": {"Classes": metrics},
+    "regression": {"Errors": metrics},
+    "segmentation": {"Classes": metrics, "Masks": masks},
+}
+_AUDIT: Sections = {"Likeliest wrong labels": wrong_labels, "Near-duplicates": duplicates}
+_INSIDES: Sections = {
     "Stages": stages,
     "Time per layer": layer_times,
     "Graph": graph,
     "First-layer filters": filters,
     "Weights": weights,
+}
+_HEADLINES = {
+    **{"accuracy": "accuracy", "macro_f1": "macro F1", "mean_average_precision": "mAP", "mae": "MAE", "r2": "R²"},
+    **{"mean_iou": "mean IoU", "mean_dice": "mean Dice", "loss": "loss"},
 }
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -50,6 +60,8 @@ def write(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = N
 
 def _page(run: Run) -> Markup:
     name = run.folder.resolve().name
+    shown = {"Curves": curves, **_RESULTS[kind_of_run(run)], "Worst mistakes": mistakes}
+    shown |= (_AUDIT if run.audit else {}) | _INSIDES
     head = (
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
@@ -61,9 +73,9 @@ def _page(run: Run) -> Markup:
         tag("h1", name),
         tag("p", _status(run), class_="note" if run.finished else "alert"),
         tag("dl", (tag("div", tag("dt", title), tag("dd", value)) for title, value in _headlines(run))),
-        tag("nav", (tag("a", title, href=f"#{show.__name__}") for title, show in SECTIONS.items())),
+        tag("nav", (tag("a", title, href=f"#{show.__name__}") for title, show in shown.items())),
     )
-    sections = (_section(run, title, show) for title, show in SECTIONS.items())
+    sections = (_section(run, title, show) for title, show in shown.items())
     return tag("html", tag("head", head), tag("body", tag("header", header), tag("main", sections)), lang="en")
 
 
@@ -88,9 +100,10 @@ def _status(run: Run) -> str:
 def _headlines(run: Run) -> Iterator[tuple[str, str]]:
     latest = {line["phase"]: line for line in run.lines}
     for phase in [phase for phase in latest if phase != "train"] or latest:
-        for metric in ("accuracy", "loss"):
-            if metric in latest[phase]:
-                yield f"{phase} {metric}", format_metric(metric, latest[phase][metric])
+        for metric, title in _HEADLINES.items():
+            # Beside a test set, the validation set has only its accuracy and its loss up here.
+            if metric in latest[phase] and (phase == "test" or "test" not in latest or metric in ("accuracy", "loss")):
+                yield f"{phase} {title}", format_metric(metric, latest[phase][metric])
     step, planned = max((line["step"] for line in run.lines), default=0), run.details.get("steps", 0)
     yield "steps", f"{step:,} of {planned:,}" if planned > step else f"{step:,}"
     if seconds := max((line.get("seconds", 0) for line in run.lines), default=0):

@@ -16,18 +16,19 @@ from flowlayers.model.model_file import MODEL_FILE, checkpoints_in, superseding_
 from flowlayers.model.net import Net
 from flowlayers.net.algorithms import Algorithm, ContrastiveDivergence
 from flowlayers.report.markup import NothingToShow
-from flowlayers.training.run_folder import DETAILS_FILE, DETAILS_VERSION, METRICS_FILE
+from flowlayers.training.run_folder import AUDIT_FILE, AUDIT_VERSION, DETAILS_FILE, DETAILS_VERSION, METRICS_FILE
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's files. `lines` is metrics.jsonl, and `details` is run.json, or empty if that is missing."""
+    """A run's files. `lines` is metrics.jsonl. `details` is run.json and `audit` is audit.json, or empty if missing."""
 
     folder: Path
     lines: list[dict[str, Any]]
     details: dict[str, Any]
     model_file: Path | None
     model_or_reason: Model | str
+    audit: dict[str, Any]
 
     @classmethod
     def read(cls, folder: Path) -> Run:
@@ -35,7 +36,7 @@ class Run:
             fault = f"holds no {METRICS_FILE}" if folder.is_dir() else "is no folder"
             raise DataError(f"{folder} {fault if folder.exists() else 'does not exist'}; give the folder of a run")
         # A live run writes its metrics before its other files. Read last, they are never behind those.
-        details, checkpoints = _read_details(folder / DETAILS_FILE), checkpoints_in(folder)
+        details, checkpoints = _read_json(folder / DETAILS_FILE, DETAILS_VERSION), checkpoints_in(folder)
         path = next(iter([*folder.glob(MODEL_FILE), *checkpoints]), None)
         model_or_reason = _try_load(path) if path else "The run has saved no model and no checkpoint yet."
         lines = _read_lines(folder / METRICS_FILE)
@@ -43,7 +44,7 @@ class Run:
             newer = superseding_checkpoint(folder, model_or_reason.step, lines[-1]["step"] if lines else 0)
             if newer:
                 path, model_or_reason = newer, _try_load(newer)
-        return cls(folder, lines, details, path, model_or_reason)
+        return cls(folder, lines, details, path, model_or_reason, _read_json(folder / AUDIT_FILE, AUDIT_VERSION))
 
     @property
     def model(self) -> Model:
@@ -73,15 +74,15 @@ def _try_load(path: Path) -> Model | str:
         return f"The model cannot be opened: {error}."
 
 
-def _read_details(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, version: int) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
         details = dict(json.loads(read_bytes(path)))
     except (ValueError, TypeError, RecursionError) as error:
         raise DataError(f"{path} is damaged ({error}); the report can be written without it") from error
-    if details.get("version") != DETAILS_VERSION:
-        raise DataError(f"{path} has version {details.get('version')}; this flowlayers reads version {DETAILS_VERSION}")
+    if details.get("version") != version:
+        raise DataError(f"{path} has version {details.get('version')}; this flowlayers reads version {version}")
     return details
 
 

@@ -71,6 +71,12 @@ circle { fill: var(--color); }
 .cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(124px, 1fr)); gap: 16px 14px; font-size: 12px; }
 .cards img { display: block; width: 100%; aspect-ratio: 1; margin-bottom: 4px; border-radius: 4px; object-fit: contain;
   background: #f4f5f7; image-rendering: pixelated; }
+.masks { grid-template-columns: repeat(auto-fill, minmax(min(330px, 100%), 1fr)); }
+.twins { grid-template-columns: repeat(auto-fill, minmax(min(250px, 100%), 1fr)); margin-bottom: 16px; }
+.masks figure > div, .twins > div { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(0, 1fr);
+  gap: 4px; }
+.plots { margin-top: 16px; }
+.dots { opacity: 0.55; }
 figcaption > * { display: block; overflow-wrap: anywhere; }
 .tiles { display: flex; flex-wrap: wrap; gap: 10px; }
 .tiles img { width: 60px; height: 60px; object-fit: contain; image-rendering: pixelated; }

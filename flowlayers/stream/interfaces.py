@@ -83,6 +83,10 @@ class Reader:
     """For records on a server: starts to fetch some, which a block shuffle is about to read."""
     sequential: Sequential | None = None
     """If set, records come through this, and the source has no length and no indices."""
+    label_columns: Sequence[str] = ()
+    """The names of the columns that the label comes from, if it comes from a table or a list with a header."""
+    is_list: bool = False
+    """Whether the records are the lines of a list file."""
 
 
 class DataLayer(ABC):

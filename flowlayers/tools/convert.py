@@ -17,6 +17,7 @@ def convert(
     weights: Sequence[Path] = (),
     mean: str | None = None,
     scale: float | None = None,
+    uint8: bool = False,
     overwrite: bool = False,
 ) -> list[Path]:
     """Converts a model, and returns the files written. Existing files are replaced only with `overwrite`."""
@@ -24,4 +25,4 @@ def convert(
         refuse_existing(target, overwrite)
     model, names = load_with_names(source, weights, None, device="cpu", threads=1)
     set_normalisation(model, mean, scale)
-    return save(model, destination, names=names)
+    return save(model, destination, names=names, uint8=uint8)

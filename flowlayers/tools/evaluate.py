@@ -2,67 +2,86 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from flowlayers.data import Folder, Source, train_test
-from flowlayers.data.detect import open_source
+from flowlayers.data import Folder, Source
 from flowlayers.data.image_folder import without_order_warning
 from flowlayers.data.names import some_of
 from flowlayers.data.relabelling import relabelled
-from flowlayers.data.train_test import held_out_part, image_parts, is_packed
 from flowlayers.errors import DataError, NetError
+from flowlayers.layers import HuberLoss, SigmoidCrossEntropyLoss, SoftmaxLoss
 from flowlayers.layers.classification import Classifier
+from flowlayers.layers.layer import name_in_files
 from flowlayers.layers.loss import Loss
 from flowlayers.model.description import describe, rebuild
 from flowlayers.model.model import Model
 from flowlayers.model.net import Net
+from flowlayers.model.predicting import batch_size_for
 from flowlayers.model.preprocessing import image_shape, is_channels_last
 from flowlayers.model.previews import is_image_shape
-from flowlayers.model.review import Review
+from flowlayers.model.reviews import review_for
+from flowlayers.model.reviews.classification import ClassFindings
+from flowlayers.model.reviews.findings import Row
+from flowlayers.model.reviews.records import StoredRecords
+from flowlayers.model.task import Kind, Task, kind_of, task_of
 from flowlayers.model.training_model import TrainingModel
 from flowlayers.net.algorithms import ContrastiveDivergence
 from flowlayers.net.recording import nodes_for
 from flowlayers.net.scores import pretrained_head, softmax_behind
 from flowlayers.onnx_import.layer import class_scores, onnx_layer
 from flowlayers.parsers import Array, Label, Map
+from flowlayers.parsers.mask_labels import IGNORED, MaskLabels, MaskValues
 from flowlayers.parsers.prepare import preparer
-from flowlayers.report.confusion import ClassMetrics, class_metrics
 from flowlayers.report.run import algorithm_for
 from flowlayers.stream import Batch, Prefetch, Stream
 from flowlayers.stream.interfaces import Parser
 from flowlayers.stream.rows import Record
 from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tools.inspect import has_unknown_colors
-from flowlayers.tools.predict import BATCH
+from flowlayers.tools.tasks.layout import Layout
+from flowlayers.tools.tasks.masks import mask_field
+from flowlayers.tools.tasks.parts import find_parts, is_labelled, label_field
+from flowlayers.tools.tasks.targets import UNKNOWN, Targets, label_parsers
 
+_LOSSES: dict[Kind, tuple[type[Loss], dict[str, Any]]] = {
+    "classification": (SoftmaxLoss, {}),
+    "multilabel": (SigmoidCrossEntropyLoss, {"normalization": "valid"}),
+    "regression": (HuberLoss, {}),
+    "segmentation": (SoftmaxLoss, {"ignore_label": IGNORED}),
+}
 _log = logging.getLogger("flowlayers")
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`classes` and `confusion`, a list of [label, guess, count], are empty unless each record has one class."""
+    """`table` has the metrics of each class or number. A classifier's `confusion` lists [label, guess, count]."""
 
     records: int
     metrics: dict[str, float]
-    classes: list[ClassMetrics]
-    confusion: list[list[int]]
+    kind: Kind | None = None
+    table: list[Row] = dataclasses.field(default_factory=list)
+    confusion: list[list[int]] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        classes = [asdict(each) for each in self.classes]
-        return {"records": self.records, **self.metrics, "classes": classes, "confusion": self.confusion}
+        rows = {"classes": [], "numbers": self.table} if self.kind == "regression" else {"classes": self.table}
+        return {"records": self.records, **self.metrics, **rows, "confusion": self.confusion}
 
 
 def evaluate(
-    model: Model, source: Source, workers: int | None = None, progress: Callable[[int], object] = lambda n: None
+    model: Model,
+    source: Source,
+    workers: int | None = None,
+    progress: Callable[[int], object] = lambda n: None,
+    layout: Layout | None = None,
 ) -> Evaluation:
     """Computes the metrics of the test phase, as a job would log them, using the model's own preprocessing."""
 
@@ -72,13 +91,19 @@ def evaluate(
             progress(len(batch.records))
 
     model = _with_metrics(model)
-    stream = stream_for(model, source)
-    review = Review.of(model, "test")
+    layout = layout or Layout()
+    stream, records = stream_for(model, source, layout), None
+    if MaskValues.of(model.preprocessing):  # A mask is judged at its own size, as `predict` writes it.
+        records = StoredRecords(source, model.preprocessing, image_shape(model.net, "image"), _masks_in(source, layout))
+    review = review_for(model, "test", records)
     view = TrainingModel.view(model)
     with view.device_stream(stream).epoch(0, workers=workers) as batches:
         metrics = view.evaluate_and_review(counted(batches), "test", review)
-    found = review.to_json() if review else {"classes": [], "confusion": []}
-    return Evaluation(len(source), metrics, class_metrics(found), found["confusion"])
+    if review is None:
+        return Evaluation(len(source), metrics)
+    found = review.findings
+    confusion = found.pairs() if isinstance(found, ClassFindings) else []
+    return Evaluation(len(source), metrics | found.metrics(), found.task.kind, found.table(), confusion)
 
 
 def _with_metrics(model: Model) -> Model:
@@ -94,31 +119,40 @@ def _with_metrics(model: Model) -> Model:
 
 
 def _with_loss(net: Net) -> Net:
-    """Returns a copy of the net with a SoftmaxLoss on its logits: those of a last Softmax, a head or an ONNX graph."""
+    """Returns a copy of the net with a loss: that of the task which an ONNX file states, or else a SoftmaxLoss."""
     shapes, description = net.shapes(), describe(net)
+    kind, scores = kind_of(net) or ("classification", _logits_of(net))
+    layer, settings = _LOSSES[kind]
+    target, loss = (
+        f"{name}_" if name in shapes else name for name in ("mask" if kind == "segmentation" else "label", "loss")
+    )
+    shape = {"classification": (), "segmentation": shapes[scores][2:]}.get(kind, shapes[scores][1:])
+    description["inputs"].append({"name": target, "shape": list(shape), "batch_size": shapes[scores][0]})
+    node = {"name": loss, "inputs": [scores, target], "type": name_in_files(layer), "settings": settings}
+    description["nodes"].append(node | {"parameters": {}})
+    description["outputs"].append(loss)
+    return rebuild(description)
+
+
+def _logits_of(net: Net) -> str:
+    """Returns the name of the scores that go into a last Softmax, or that a head or an ONNX graph gives."""
+    shapes = net.shapes()
     ends = [node for name in net.outputs if (node := softmax_behind(net, name))]
     logits = [node.inputs[0] for node in ends if math.prod(shapes[node.name][2:]) == 1]
     if head := pretrained_head(net):
         logits.append(head.name)
     if not (logits := logits or list(class_scores(net).values())[:1]):
         raise NetError("the net has no loss, no accuracy and no final Softmax over classes to measure; use predict")
-    label, loss = (f"{name}_" if name in shapes else name for name in ("label", "loss"))
-    description["inputs"].append({"name": label, "shape": [], "batch_size": shapes[logits[-1]][0]})
-    layer = {"type": "SoftmaxLoss", "settings": {}, "parameters": {}}
-    description["nodes"].append({"name": loss, "inputs": [logits[-1], label], **layer})
-    description["outputs"].append(loss)
-    return rebuild(description)
+    return logits[-1]
 
 
-def open_test_data(path: str, root: str | None = None) -> Source:
-    """Opens the source at `path`, or the test part of a folder that holds several parts."""
-    folder = Path(path).expanduser()
-    if is_packed(folder) and root is None:
-        return train_test(path)[1]
-    if parts := image_parts(folder):
-        path = str(held_out_part(parts, ("test", "val")))
+def open_test_data(path: str, layout: Layout | None = None) -> Source:
+    """Opens the data at `path`, or if it has parts the first of "test" and "val" that has labels."""
+    layout = layout or Layout()
     with without_order_warning():
-        return open_source([path], root)
+        parts = find_parts(path, layout)
+        held_out = [parts[name]() for name in ("test", "val", "all") if name in parts] or [parts["train"]()]
+    return next((part for part in held_out[:-1] if is_labelled(part, layout)), None) or held_out[-1]
 
 
 def example_of(source: Source) -> tuple[int, ...] | None:
@@ -127,18 +161,54 @@ def example_of(source: Source) -> tuple[int, ...] | None:
     return (1,) * (4 - image.ndim) + image.shape if isinstance(image, np.ndarray) else None
 
 
-def stream_for(model: Model, source: Source) -> Stream:
+def stream_for(model: Model, source: Source, layout: Layout) -> Stream:
     """Returns a stream of each record once. A model with no class names is given the source's, if they fit."""
-    classes = len(source.classes or ())
-    if classes > 1 and np.shape(_first(source).get("label", 0)) == (classes,):  # a label has a value for each class
+    classes, task = len(source.classes or ()), task_of(model.net)
+    has_rows = classes > 1 and np.shape(_first(source).get("label", 0)) == (classes,)
+    if (has_rows or (task and task.kind == "multilabel")) and not (task and task.kind == "regression"):
+        if model.classes and not set(source.classes or ()).isdisjoint(model.classes):
+            _check_known(source, list(map(str, source.classes or ())), list(map(str, model.classes)))
         source = relabelled(source, model.classes)
-    fields = _fields_for(model, source)
-    parsers = [parser for name, field in fields.items() for parser in _parsers_for(model, source, name, field)]
+    parsers = _target_parsers(model, source, task, layout) if task else []
+    fields = _fields_for(model, source, task.target if task and parsers else None)
+    parsers += [parser for name, field in fields.items() for parser in _parsers_for(model, source, name, field)]
     # A Caffe or SINGA net declares its own batch size, on which some of its layers depend.
     declared = max(each.batch_size for each in model.net.inputs.values())
     is_fixed = declared > 1 or ((onnx := onnx_layer(model.net)) and onnx.fixed_batch_size)
-    stream = Stream(source.with_settings(batch_size=declared if is_fixed else BATCH))
+    stream = Stream(source.with_settings(batch_size=declared if is_fixed else batch_size_for(model.net)))
     return functools.reduce(operator.or_, parsers, stream) | Prefetch()
+
+
+def _target_parsers(model: Model, source: Source, task: Task, layout: Layout) -> list[Parser]:
+    """Returns the parsers that read the target as a fine-tuning does, or none if it is a plain label or array."""
+    if task.kind == "segmentation":
+        if (values := MaskValues.of(model.preprocessing)) is None:
+            return []
+        height, width = model.net.inputs[task.target].shape
+        return [MaskLabels(values, (height, width), _masks_in(source, layout), task.target)]
+    field, names = label_field(source, layout), list(map(str, model.classes or ()))
+    is_fitting = task.target == "label" and field in _first(source) and len(names) == task.count
+    if not is_fitting or model.net.inputs["label"].shape not in ((), (task.count,)):
+        return []
+    if task.kind != "classification" or np.size(_first(source)[field]) > 1:
+        return label_parsers(Targets(task.kind, names, field, task.ignore == UNKNOWN), source, task.is_soft)
+    if not (task.is_soft or field != "label"):
+        return []
+    numbers = functools.partial(_relabelled, _class_numbers(model, source, task.count), ())
+    return [
+        Label(field, to="label"),
+        Map(numbers, per="batch", field="label"),
+        Label(one_hot=task.count if task.is_soft else None),
+    ]
+
+
+def _masks_in(source: Source, layout: Layout) -> str:
+    if (field := mask_field(source, layout.masks)) is None:
+        raise DataError(
+            f"the model is a segmenter, but {source!r} has no masks; put them in a folder `masks` beside a folder "
+            "`images`, or name their folder or column with --set masks"
+        )
+    return field
 
 
 def _first(source: Source) -> Record:
@@ -170,11 +240,14 @@ def _parsers_for(model: Model, source: Source, name: str, field: str) -> list[Pa
     return [Map((lambda value: prepare(value).transpose(1, 2, 0)) if channels_last else prepare, field=field, to=name)]
 
 
-def _fields_for(model: Model, source: Source) -> dict[str, str]:
-    """Maps each input to a field: the one of the same name, or else "image" for data and "label" for a target."""
+def _fields_for(model: Model, source: Source, parsed: str | None) -> dict[str, str]:
+    """Maps each input to a field: the one of the same name, or else "image" for data and "label" for a target.
+
+    The input `parsed` has its parsers already, and is left out.
+    """
     net, stored = model.net, _first(source)
     read = {name for node in nodes_for(net, "test", net.outputs) for name in node.inputs}
-    fields = {name: name for name in net.inputs if name in read}
+    fields = {name: name for name in net.inputs if name in read and name != parsed}
     for name in [name for name in fields if name not in stored]:
         field = "image" if name in model.prediction_inputs else "label"
         fits = field == "image" or np.size(stored.get(field, ())) == np.prod(net.inputs[name].shape)
@@ -208,9 +281,13 @@ def _class_numbers(model: Model, source: Source, scores: int) -> dict[int, int]:
         model.classes = names
         return {}
     numbers = {name: number for number, name in enumerate(known)}
-    if unknown := [name for name in names if name not in numbers]:
-        raise DataError(f"{source!r} has classes that the model lacks: {some_of(unknown)}; it knows {some_of(known)}")
+    _check_known(source, names, known)
     return {label: numbers[name] for label, name in enumerate(names)}
+
+
+def _check_known(source: Source, names: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := sorted(set(names).difference(known), key=names.index):
+        raise DataError(f"{source!r} has classes that the model lacks: {some_of(unknown)}; it knows {some_of(known)}")
 
 
 def _relabelled(numbers: Mapping[int, int], shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:

@@ -99,7 +99,7 @@ def _find_build(name: str) -> Callable[..., Any]:
     if not path.is_file():
         raise SettingError(
             f"{name} {'is not a file' if path.exists() else 'does not exist'}; a job is a .py file that defines "
-            "build(data), a Caffe solver, a SINGA job.conf, or the word finetune"
+            "build(data), a Caffe solver, a SINGA job.conf, the word finetune, or with --resume a run's folder"
         )
     found = run_file(path).get("build")
     if not callable(found):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.files import write_bytes
 from flowlayers.model import model_file
@@ -52,17 +54,25 @@ class Checkpoint:
         """Copies a run's state off the device. All ranks must call this together."""
         arrays, model_state = state.model.training_state()
         arrays["metrics"] = np.frombuffer(encode_lines(state.history.lines), np.uint8)
+        kept: dict[str, Mapping[str, np.ndarray]] = {}
         if state.average:  # The file's own parameters may then be a mean, so the live ones are stored too.
-            for key, weights in [("live", state.model.parameters), *state.average.snapshots.items()]:
-                arrays |= {f"weights:{key}:{name}": values for name, values in weights.items()}
+            kept["live"] = state.model.changing_parameters()
+            kept |= {str(step): weights for step, weights in state.average.snapshots.items()}
+        if state.best_weights:
+            kept["best"] = state.best_weights
+        for key, weights in kept.items():
+            arrays |= {f"weights:{key}:{name}": values for name, values in weights.items()}
         metadata = {name: getattr(state, name) for name in _STATE_FIELDS}
         metadata |= {"job": training_settings(state.job), "model": model_state}
-        return Checkpoint(state.weights(), header_of(state.model), arrays, metadata)
+        if state.outer is None:
+            return Checkpoint(state.weights(), header_of(state.model), arrays, metadata)
+        header = header_of(state.outer) | {"step": state.model.step}
+        return Checkpoint({**state.outer.parameters, **state.weights()}, header, arrays, metadata)
 
     def restore(self, state: RunState) -> None:
         """Puts a new run's `state` back to where this checkpoint was captured."""
         job, model = state.job, state.model
-        _check_same_net(rebuild(self.header["net"]), model.net)
+        _check_same_net(rebuild(self.header["net"]), (state.outer or model).net)
         if self.step > total_steps(job):
             raise SettingError(f"cannot resume: the run is at step {self.step}, past this job's {total_steps(job)}")
         if model.ranks.leads and (changes := differences(self.metadata["job"], training_settings(job))):
@@ -72,7 +82,9 @@ class Checkpoint:
             if key.startswith("weights:"):
                 _, which, name = key.split(":", 2)
                 snapshots.setdefault(which, {})[name] = values
-        model.load_weights(snapshots.pop("live", self.parameters))
+        live = {**self.parameters, **snapshots.pop("live", {})}
+        model.load_weights({name: live[name] for name in model.parameters if name in live})
+        state.best_weights = snapshots.pop("best", None)
         model.step = self.step
         model.load_training_state(self.arrays, self.metadata["model"])
         if state.average:
@@ -127,7 +139,8 @@ class Saver:
 
     def resume_hint(self) -> str:
         saved = checkpoints_in(self._folder)
-        return f"--resume goes on from {saved[0]}" if saved else "no checkpoint has been saved"
+        how = spelled("resume=True", f"flowlayers train --resume {shlex.quote(str(self._folder))}")
+        return f"{how} goes on from {saved[0]}" if saved else "no checkpoint has been saved"
 
     def _write(self, checkpoint: Checkpoint) -> None:
         """Writes the checkpoint, and only then deletes older ones."""
@@ -156,10 +169,12 @@ def newest(folder: Path) -> Checkpoint | None:
         return checkpoint
     if damaged:
         reasons = "".join(f"\n  {error}" for error in damaged.values())
-        raise ModelFileError(f"{folder}: every checkpoint is damaged; start again with --overwrite{reasons}")
+        overwrite = spelled("overwrite=True", "--overwrite")
+        raise ModelFileError(f"{folder}: every checkpoint is damaged; start again with {overwrite}{reasons}")
     if (folder / MODEL_FILE).exists():
         raise ModelFileError(
-            f"{folder}: has a model but no checkpoint to resume from; start from it with --weights and another --out"
+            f"{folder}: has a model but no checkpoint to resume from; start from it with "
+            + spelled("the job's weights= and another out=", "--weights and another --out")
         )
     return None
 
@@ -183,5 +198,5 @@ def _check_same_net(saved: Net, own: Net) -> None:
         verb = "differs" if len(changed) == 1 else "differ"
         raise SettingError(
             f"cannot resume: the checkpoint is of another net, in which {', '.join(changed[:4])} {verb}; "
-            "give the same job and settings, or start a new run from it with --weights"
+            f"give the same job and settings, or start a new run from it with {spelled('weights=', '--weights')}"
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,11 @@ from flowlayers.net.ranks import Ranks
 from flowlayers.net.recording import nodes_for
 from flowlayers.parsers import Map
 from flowlayers.training import checkpoints, run_folder
+from flowlayers.training.command import Command
+from flowlayers.training.hooks import Hooks
 from flowlayers.training.job_settings import JobSettings, differences, evaluation_streams, fingerprint, total_steps
 from flowlayers.training.loop import Loop
-from flowlayers.training.progress import Callback, Display
+from flowlayers.training.progress import Display
 from flowlayers.training.run_state import RunState
 
 
@@ -69,63 +71,52 @@ class Job(JobSettings):
         SIGTERM save before they take effect. Under mpiexec, all ranks train one model together, and each gets it whole.
         With `ranks`, this process instead plays that many ranks by itself. `precision` is as for a Model.
         """
-        nodes = nodes_for(self.net, "train", self.net.outputs)
-        has_own_loss = isinstance(self.algorithm, Algorithm) and type(self.algorithm).loss is not Algorithm.loss
-        if not has_own_loss and not any(isinstance(n.layer, Loss) for n in nodes):
-            raise NetError("Job: the net has no loss to train on; end it in a layer such as SoftmaxLoss")
-        if out is None and (resume or tensorboard):
-            raise SettingError(f"Job: {'resume' if resume else 'tensorboard'} needs the run's folder, as out")
-        if tensorboard:
-            run_folder.event_writer()  # Names a missing extra before any work is done.
         folder = None if out is None else Path(out)
-        options = RunOptions(folder, device, threads, precision, resume, overwrite, tensorboard, quiet, self._hooks())
-        if ranks is not None and whole("ranks", ranks) > 1:
-            return in_one_process(ranks, lambda member: run_on(member, self, options))[0]
-        world = Ranks() if ranks else mpi.world()
-        with mpi.abort_on_error(world):
-            return run_on(world, self, options)
+        options = RunOptions(folder, device, threads, precision, ranks, resume, overwrite, tensorboard, quiet)
+        return run_job(self, options)
 
     def _hooks(self) -> Hooks:
         return Hooks()
 
 
-class Hooks:
-    """The points at which an imported Caffe or SINGA job departs from a plain one, to do what its file says."""
-
-    def choose_device(self, asked: str, ranks: Ranks, open_named: Callable[[str], Device]) -> Device:
-        return open_named(asked)
-
-    def callbacks(self, folder: Path | None) -> Sequence[Callback]:
-        """Returns callbacks to run before the job's own."""
-        return ()
-
-    def on_start(self, state: RunState) -> str:
-        """Runs on every rank once a new run has its weights. Returns a note for the run's first message."""
-        return ""
-
-    def on_finish(self, model: Model, folder: Path | None) -> None:
-        """Runs on rank 0, after the final model has been saved."""
-
-
 @dataclass(frozen=True)
 class RunOptions:
-    """The arguments of `Job.run`, and the job's hooks."""
+    """The arguments of `Job.run`, and the command that started the run if one did."""
 
     folder: Path | None
     device: str
     threads: int | None
     precision: str
+    ranks: int | None
     resume: bool
     overwrite: bool
     tensorboard: bool
-    quiet: bool
-    hooks: Hooks = field(default_factory=Hooks)
+    quiet: bool = False
+    command: Command | None = None
+
+
+def run_job(job: Job, options: RunOptions) -> Model:
+    """Implements `Job.run`."""
+    nodes = nodes_for(job.net, "train", job.net.outputs)
+    has_own_loss = isinstance(job.algorithm, Algorithm) and type(job.algorithm).loss is not Algorithm.loss
+    if not has_own_loss and not any(isinstance(n.layer, Loss) for n in nodes):
+        raise NetError("Job: the net has no loss to train on; end it in a layer such as SoftmaxLoss")
+    if options.folder is None and (options.resume or options.tensorboard):
+        raise SettingError(f"Job: {'resume' if options.resume else 'tensorboard'} needs the run's folder, as out")
+    if options.tensorboard:
+        run_folder.event_writer()  # Names a missing extra before any work is done.
+    if options.ranks is not None and whole("ranks", options.ranks) > 1:
+        return in_one_process(options.ranks, lambda member: run_on(member, job, options))[0]
+    world = Ranks() if options.ranks else mpi.world()
+    with mpi.abort_on_error(world):
+        return run_on(world, job, options)
 
 
 def run_on(ranks: Ranks, job: Job, options: RunOptions) -> Model:
     """Runs a job on one rank. Only rank 0 touches the run's folder, so the hosts need not share a disk."""
     folder, resume = ranks.from_lead(lambda: (options.folder, options.resume))
-    own_folder, hooks = folder if ranks.leads else None, options.hooks
+    own_folder, hooks = folder if ranks.leads else None, job._hooks()  # noqa: SLF001
+    quiet = options.quiet or not ranks.leads
     if ranks.size > 1:
         _check_same_on_all_ranks(ranks, fingerprint(job))
     if folder:
@@ -138,8 +129,12 @@ def run_on(ranks: Ranks, job: Job, options: RunOptions) -> Model:
         device = hooks.choose_device(
             options.device, ranks, lambda name: open_device(name, threads, local_rank, options.precision)
         )
+        # A new run that is stopped while it computes features can be resumed too.
+        if own_folder and options.command and not run_folder.holds_run(own_folder):
+            options.command.write(own_folder)
+        job, outer = hooks.trained_part(job, device, threads, quiet)
         model = _new_model(job, ranks, device)
-        state = RunState(job, model)
+        state = RunState(job, model, outer)
         start_note = _load_start(state, folder if resume else None, hooks)
         stream = model.device_stream(job.train)
         batches = stack.enter_context(stream.run(epochs=None, workers=threads, start=state.position))
@@ -147,10 +142,11 @@ def run_on(ranks: Ranks, job: Job, options: RunOptions) -> Model:
         if own_folder:
             if options.overwrite:
                 run_folder.clear(own_folder)
+            if options.command:
+                options.command.write(own_folder)
             sinks.append(stack.enter_context(run_folder.metrics_file(own_folder, state.history.lines)))
             if options.tensorboard:
                 sinks.append(stack.enter_context(run_folder.events_file(own_folder, state.history.lines)))
-        quiet = options.quiet or not ranks.leads
         display = Display(model.step, total_steps(job), stream.batch_size * job.accumulate, quiet)
         stack.callback(display.close)
         destination = f", into {folder}" if folder else ""
@@ -160,14 +156,19 @@ def run_on(ranks: Ranks, job: Job, options: RunOptions) -> Model:
                 display.say(notice)
         saver = checkpoints.Saver(folder, state) if folder else None
         callbacks = [*hooks.callbacks(own_folder), *job.callbacks]
-        Loop(state, batches, saver=saver, display=display, sinks=sinks, callbacks=callbacks, workers=threads).run()
-        weights, whole = state.weights(), model.whole()
+        Loop(
+            state, batches, hooks, saver=saver, display=display, sinks=sinks, callbacks=callbacks, workers=threads
+        ).run()
+        weights, whole = state.weights() | (state.best_weights or {}), outer or model.whole()
         if names := checkpoints.non_finite(weights):
             raise DivergedError(f"{names[0]} is not finite after the last update; lower the rate or set clip_norm")
-        whole.load_weights(weights)
+        TrainingModel.view(whole).assign(weights)
+        whole.step = model.step
         if own_folder:
             whole.save(own_folder / MODEL_FILE)
     ranks.from_lead(lambda: hooks.on_finish(whole, own_folder))
+    if own_folder:
+        hooks.after_run(whole, own_folder, threads, quiet)
     return whole
 
 

@@ -15,7 +15,7 @@ from flowlayers.errors import SettingError
 from flowlayers.model.net import Net
 from flowlayers.net.algorithms import Algorithm
 from flowlayers.optim.optimizers import Optimizer
-from flowlayers.optim.policies import EarlyStopping, Plateau, Polyak
+from flowlayers.optim.policies import EMA, EarlyStopping, Plateau, Polyak
 from flowlayers.stream import Stream
 from flowlayers.stream.position import digest, identify
 from flowlayers.training.progress import Callback
@@ -42,7 +42,7 @@ class JobSettings:
     seed: int = 0
     accumulate: int = 1
     algorithm: Algorithm | None = None
-    average: Polyak | None = None
+    average: Polyak | EMA | None = None
     plateau: Plateau | None = None
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
     partial: bool = False
@@ -77,10 +77,12 @@ class JobSettings:
         if unknown := set(self.evaluate_at or ()) - set(evaluation_streams(self)):
             raise SettingError(f"Job: evaluate_at names {', '.join(sorted(unknown))}, for which there is no stream")
         evaluates_midway = evaluation_streams(self) and (self.test_every or self.evaluate_at)
-        for name, kind in (("plateau", Plateau), ("early_stopping", EarlyStopping), ("average", Polyak)):
+        if not isinstance(self.average, Polyak | EMA | None):
+            raise SettingError(f"Job: average must be an fl.optim.Polyak or an fl.optim.EMA, but is {self.average!r}")
+        for name, kind in (("plateau", Plateau), ("early_stopping", EarlyStopping)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise SettingError(f"Job: {name} must be an fl.optim.{kind.__name__}, but is {value!r}")
-            if value and kind is not Polyak and not evaluates_midway:
+            if value and not evaluates_midway:
                 raise SettingError(f"Job: {name} needs a validation or test stream, and test_every")
 
     def _labelled_as_train(self, stream: Stream) -> Stream:

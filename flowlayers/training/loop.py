@@ -9,11 +9,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from flowlayers.errors import DataError
-from flowlayers.model.review import Review
+from flowlayers.model.reviews import merged
 from flowlayers.optim.optimizers import Optimizer, rate_at
 from flowlayers.optim.schedules import with_total_steps
 from flowlayers.stream import Batch, Batches
 from flowlayers.training.checkpoints import Saver
+from flowlayers.training.hooks import Hooks
 from flowlayers.training.job_settings import evaluation_streams, phases_due, total_steps
 from flowlayers.training.progress import Callback, Display, run_callbacks
 from flowlayers.training.run_folder import Line
@@ -32,6 +33,7 @@ class Loop:
         self,
         state: RunState,
         batches: Batches,
+        hooks: Hooks,
         *,
         saver: Saver | None,
         display: Display,
@@ -39,7 +41,7 @@ class Loop:
         callbacks: Sequence[Callback],
         workers: int | None,
     ) -> None:
-        job = state.job
+        job, self._hooks = state.job, hooks
         self._job, self._state, self._batches, self._saver = job, state, batches, saver
         self._display, self._sinks, self._callbacks, self._workers = display, sinks, callbacks, workers
         self._model, self._history, self._ranks = state.model, state.history, state.model.ranks
@@ -81,6 +83,8 @@ class Loop:
         if self._optimizer.rate != (rate := self._base_optimizer.rate * self._history.multiplier):
             self._optimizer = replace(self._base_optimizer, rate=rate)
         model.update(self._optimizer)
+        if self._state.average:
+            self._state.average.after_update()
         self._state.rate = rate_at(self._optimizer, model.step - 1)
         self._state.concluded = False
         self._display.advance(model.step, self._waited)
@@ -131,23 +135,34 @@ class Loop:
                 lambda at: (last and at == step) or at == self._steps or bool(phases_due(job, at))
             )
         phases = self._evaluations if last else phases_due(job, step)
-        if due := [phase for phase in phases if phase not in written]:
-            with state.average.swapped_in() if state.average else contextlib.nullcontext():
-                for phase in due:
+        if not (due := [phase for phase in phases if phase not in written]):
+            return
+        watched = next(iter(self._evaluations))
+        with self._model.using(state.average.mean() if state.average else None):
+            for phase in due:
+                if self._hooks.keeps_best and phase != watched and self._history.best not in (step, None):
+                    self._display.say(f"{phase}: on the best weights, which are those of step {self._history.best}")
+                with self._model.using(None if phase == watched else state.best_weights):
                     self._evaluate(phase)
+                if self._hooks.keeps_best and phase == watched and self._history.best == step:
+                    state.best_weights = self._model.changing_parameters()
 
     def _evaluate(self, phase: str) -> None:
         model, streams = self._model, self._evaluations
-        reviewed_phase = "test" if "test" in streams else next(iter(streams))
-        review = Review.of(model, phase) if self._saver and phase == reviewed_phase else None
+        is_reported = phase == ("test" if "test" in streams else next(iter(streams)))
+        is_reviewed = self._hooks.logs_reviews or (self._saver and is_reported)
+        review = self._hooks.review(model, phase) if is_reviewed else None
         stream, epoch = streams[phase], 0
         if stream.source.settings.epoch_size:  # Each evaluation carries on where the last one ended.
             epoch = sum(line["phase"] == phase for line in self._history.lines)
         with model.device_stream(stream.for_evaluation()).epoch(epoch, workers=self._workers) as batches:
             metrics = model.evaluate_and_review(self._until_signal(batches), phase, review)
         if review:
-            found = Review.merged(self._ranks.gather(review)).to_json()
-            self._state.details["review"] = {"phase": phase, "step": model.step, **found}
+            findings = merged(self._ranks.gather(review.findings))
+            if self._hooks.logs_reviews:
+                metrics |= findings.metrics()
+            if is_reported:
+                self._state.details["review"] = {"phase": phase, "step": model.step, **findings.to_json()}
         self._record(phase, metrics)
 
     def _until_signal(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -171,10 +186,12 @@ class Loop:
         """Returns the contents of run.json. A resumed run keeps its checkpoint's until it has taken a step."""
         details = self._state.details
         if self._shapes or "stages" not in details:
+            outer = self._state.outer
+            shapes = {name: list(each.shape) for name, each in outer.net.inputs.items()} if outer else self._shapes
             details |= {
                 "device": str(self._model.device),
                 "ranks": self._ranks.size,
-                "batch": {name: [self._job.train.batch_size, *shape] for name, shape in self._shapes.items()},
+                "batch": {name: [self._job.train.batch_size, *shape] for name, shape in shapes.items()},
                 "stages": list(map(asdict, self._batches.statistics())),
                 "diagnosis": self._batches.diagnosis(),
             }

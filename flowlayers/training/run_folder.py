@@ -10,12 +10,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.extras import extra
 from flowlayers.files import remove_partial_writes, write_bytes
 from flowlayers.model.model_file import CHECKPOINTS, MODEL_FILE, checkpoints_in
+from flowlayers.training.command import COMMAND_FILE
 
 METRICS_FILE, DETAILS_FILE, REPORT_FILE = "metrics.jsonl", "run.json", "report.html"
+AUDIT_FILE, AUDIT_VERSION = "audit.json", 1
+_WRITTEN_WHOLE = (MODEL_FILE, DETAILS_FILE, REPORT_FILE, AUDIT_FILE, COMMAND_FILE)
 TENSORBOARD = "tensorboard"
 BEST = f"{CHECKPOINTS}/best.safetensors"
 DETAILS_VERSION = 1
@@ -55,17 +59,17 @@ def locked_folder(folder: Path, *, resume: bool = False, overwrite: bool = False
             time.sleep(0.05)
         if not (resume or overwrite) and holds_run(folder):
             raise SettingError(
-                f"{folder} already holds a run; choose another folder, continue it with --resume, or replace it with "
-                "--overwrite"
+                f"{folder} already holds a run; choose another folder, continue it with "
+                f"{spelled('resume=True', '--resume')}, or replace it with {spelled('overwrite=True', '--overwrite')}"
             )
-        for pattern in (METRICS_FILE, MODEL_FILE, DETAILS_FILE, f"{CHECKPOINTS}/*.safetensors"):
+        for pattern in (METRICS_FILE, *_WRITTEN_WHOLE, f"{CHECKPOINTS}/*.safetensors"):
             remove_partial_writes(folder / pattern)
         yield
 
 
 def clear(folder: Path) -> None:
     """Removes an earlier run's files, and no others."""
-    for path in (*(folder / name for name in (MODEL_FILE, DETAILS_FILE, REPORT_FILE)), *_all_checkpoints(folder)):
+    for path in (*(folder / name for name in _WRITTEN_WHOLE), *_all_checkpoints(folder)):
         path.unlink(missing_ok=True)
     _clear_events(folder)
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from flowlayers.errors import SettingError
 from flowlayers.model.model import Model
 from flowlayers.model.training_model import TrainingModel
-from flowlayers.optim.policies import Polyak, direction, rate_multiplier, should_stop
+from flowlayers.optim.policies import direction, rate_multiplier, should_stop
+from flowlayers.training.averaging import Weights, average_for
 from flowlayers.training.job_settings import JobSettings, evaluation_streams
 from flowlayers.training.run_folder import Line
 
@@ -21,10 +18,14 @@ from flowlayers.training.run_folder import Line
 class RunState:
     """Everything that a checkpoint saves: the model, the metrics so far, and the place in the training stream."""
 
-    def __init__(self, job: JobSettings, model: TrainingModel) -> None:
+    def __init__(self, job: JobSettings, model: TrainingModel, outer: Model | None = None) -> None:
         self.job, self.model = job, model
+        self.outer = outer
+        """If `model` is only the head of a net whose other layers are frozen: that whole net, which is saved."""
         self.history = History(job, [])
-        self.average = WeightAverage(model, job.average) if job.average else None
+        self.average = average_for(model, job.average)
+        self.best_weights: Weights | None = None
+        """The changing weights of the best evaluation, in a run that ends with those."""
         self.position: dict[str, Any] | None = None
         self.seconds = self.rate = 0.0
         self.concluded = False
@@ -32,9 +33,9 @@ class RunState:
         self.details: dict[str, Any] = {}
         """The contents of run.json."""
 
-    def weights(self) -> dict[str, np.ndarray]:
+    def weights(self) -> Weights:
         """Returns the weights that an evaluation of this step uses: their average if there is one, or the live ones."""
-        return (self.average and self.average.mean()) or dict(self.model.parameters)
+        return {**self.model.parameters, **((self.average and self.average.mean()) or {})}
 
 
 class History:
@@ -78,37 +79,3 @@ class History:
             metric = "loss"
         scored = [line for line in watched if metric in line]
         self.best = max(scored, key=lambda line: direction(metric) * line[metric])["step"] if scored else None
-
-
-class WeightAverage:
-    """Polyak averaging. It keeps only the snapshots of the weights that a coming evaluation will average."""
-
-    def __init__(self, model: Model, settings: Polyak) -> None:
-        self._model, self._settings = model, settings
-        self.snapshots: dict[int, dict[str, np.ndarray]] = {}
-
-    def snapshot_if_needed(self, is_due: Callable[[int], bool]) -> None:
-        """Drops old snapshots, and takes one now if the mean will need it at a step for which `is_due` is true."""
-        step, (size, every) = self._model.step, astuple(self._settings)
-        self.snapshots = {at: values for at, values in self.snapshots.items() if at > step - size * every}
-        if step not in self.snapshots and any(is_due(step + count * every) for count in range(size)):
-            self.snapshots[step] = dict(self._model.parameters)
-
-    def mean(self) -> dict[str, np.ndarray] | None:
-        """Returns the mean weights for the current step, or None if no snapshot was taken at this step."""
-        step, every = self._model.step, self._settings.every
-        if step not in self.snapshots:
-            return None
-        chosen = [values for at, values in sorted(self.snapshots.items()) if (step - at) % every == 0]
-        totals = {name: sum(each[name].astype(np.float64) for each in chosen) for name in chosen[0]}
-        return {name: np.asarray(total / len(chosen), np.float32) for name, total in totals.items()}
-
-    @contextlib.contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        """Gives the model the mean weights inside the `with` block, and its live weights again afterwards."""
-        live = dict(self._model.parameters)
-        self._model.load_weights(self.mean() or live)
-        try:
-            yield
-        finally:
-            self._model.load_weights(live)

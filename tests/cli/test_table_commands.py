@@ -9,8 +9,9 @@ import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.data.detect import open_source
 from flowlayers.errors import DataError
-from flowlayers.tools import finetune
 from flowlayers.tools.evaluate import open_test_data
+from flowlayers.tools.finetune.splits import open_splits
+from flowlayers.tools.tasks.layout import Layout
 from tests.data.tables import class_label, write_table
 from tests.stream.sources import photo_folder, plain
 
@@ -58,6 +59,11 @@ def test_columns_that_are_not_clear_are_named(tmp_path, caplog):
     assert "without labels, as it is not clear which of 'fine', 'coarse'" in caplog.text
 
 
+def finetune_parts(path, folds):
+    splits = open_splits(str(path), Layout(), None, folds, 0, None)
+    return splits.train, splits.test
+
+
 def test_the_parts_of_a_hugging_face_data_set_stay_apart(photos, tmp_path):
     folder, records = tmp_path / "set [1]", list(photos)
     hugging_face(folder / "data/train-00000-of-00002.parquet", records[:2])
@@ -66,7 +72,7 @@ def test_the_parts_of_a_hugging_face_data_set_stay_apart(photos, tmp_path):
     write_table(
         folder / "data/test-00000-of-00001.parquet", {"img": [b"a"], "label": [-1]}, {"label": class_label("a")}
     )
-    for train, test in (fl.data.train_test(folder), finetune._sources(str(folder), 5, 0)):
+    for train, test in (fl.data.train_test(folder), finetune_parts(folder, 5)):
         assert (plain(train), plain(test)) == (plain(photos)[:4], plain(photos)[4:])
     assert open_test_data(str(folder)).classes == ["dog", "cat"]
     with pytest.raises(DataError, match=r"parts of a data set; give one, such as .*train-0\*.parquet"):
@@ -80,7 +86,7 @@ def test_a_part_with_labels_of_any_kind_is_preferred(photos, tmp_path):
 
 
 def test_finetune_takes_folds_of_one_table(photos, tmp_path):
-    train, test = finetune._sources(str(hugging_face(tmp_path / "all.parquet", list(photos))), 3, 0)
+    train, test = finetune_parts(hugging_face(tmp_path / "all.parquet", list(photos)), 3)
     assert (len(train), test.labels().tolist(), train.classes) == (4, [0, 1], ["cat", "dog"])
 
 

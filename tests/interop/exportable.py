@@ -2,7 +2,7 @@
 
 import flowlayers as fl
 from flowlayers import layers as L
-from flowlayers.layers import detection, from_caffe
+from flowlayers.layers import detection, for_tasks, from_caffe
 
 
 def both(layer):
@@ -93,6 +93,7 @@ ONLY_FOR_ONNX = {
     "GroupNorm": [L.GroupNorm(1), L.GroupNorm(2), L.GroupNorm(4, bias=False)],
     "HardSigmoid": [lambda x: L.HardSigmoid()(L.Power(scale=3)(x))],
     "HardSwish": [lambda x: L.HardSwish()(L.Power(scale=3)(x))],
+    "Mirror": [for_tasks.Mirror()],
     "Interp": [from_caffe.Interp(zoom=2, trim=(1, 0))],
     "LayerNorm": [
         L.LayerNorm(),

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from flowlayers import layers as L
+from flowlayers.layers import for_tasks
 from flowlayers.testing import arrays, labels, shapes
 
 either = st.sampled_from
@@ -269,6 +270,10 @@ CASES = {
     },
     "AdaptivePooling": simple(L.AdaptivePooling, IMAGES, kind=either(["max", "average"]), size=pairs(1, 5)),
     "ArgMax": argmax(),
+    "Mirror": simple(for_tasks.Mirror, IMAGES),
+    "StandardisedLoss": st.tuples(
+        st.just(for_tasks.StandardisedLoss((0.5, 3.0, 1.0))), st.tuples(arrays((2, 3)), arrays((2, 3))), st.just({})
+    ),
     "Attention": attention(),
     "BatchNorm": batch_norm(),
     "Binarize": simple(L.Binarize, threshold=either([0.0, 0.5]), low=either([0.0, -1.0])),

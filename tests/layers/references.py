@@ -270,6 +270,11 @@ def dice_loss(layer, scores, labels):
     )
 
 
+def standardised_loss(layer, a, b):
+    distance = np.abs(a - b) / layer.deviations
+    return np.mean(np.minimum(distance, 1) ** 2 / 2 + np.maximum(distance - 1, 0))
+
+
 def huber_loss(layer, a, b):
     distance = abs(a - b.reshape(a.shape))
     near = np.minimum(distance, layer.delta)
@@ -344,6 +349,8 @@ REFERENCES = {
     "LocallyConnected": locally_connected,
     "MatMul": lambda layer, a, b: a @ b,
     "Maximum": lambda layer, *xs: np.max(np.broadcast_arrays(*xs), 0),
+    "Mirror": lambda layer, x: x[..., ::-1],
+    "StandardisedLoss": standardised_loss,
     "Multiply": lambda layer, *xs: np.prod(np.broadcast_arrays(*xs), 0),
     "PReLU": lambda layer, x, weight: np.maximum(x, 0) + by_channel(weight, x) * np.minimum(x, 0),
     "Pad": pad,

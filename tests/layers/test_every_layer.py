@@ -13,6 +13,7 @@ BUILT_IN = sorted(name for name, kind in REGISTRY.items() if kind.__module__.sta
 WITH_MANY_SETTINGS = {"Convolution", "Deconvolution", "InnerProduct", "Pooling", "SoftmaxLoss", "BatchNorm", "LRN"}
 WITHOUT_CURVATURE = {"Attention"}
 WITH_FEW_SETTINGS = {*caffe_cases.CASES, "DropPath", "Embedding", "HardSigmoid", "HardSwish", "Prepend", "SiLU"}
+WITH_FEW_SETTINGS |= {"Mirror", "StandardisedLoss"}
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

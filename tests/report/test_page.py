@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from flowlayers.model.review import Review
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
-from flowlayers.model.review import Review
 from flowlayers.report.curves import MOST_POINTS
 from flowlayers.training.run_folder import read_metrics
 

@@ -9,7 +9,7 @@ import pytest
 
 import flowlayers as fl
 from flowlayers.model.previews import as_pixels
-from flowlayers.model.review import MOST_MISTAKES, Review
+from flowlayers.model.reviews import merged, review_for
 
 
 def judged(layer=None, classes=3):
@@ -18,9 +18,9 @@ def judged(layer=None, classes=3):
 
 
 def review_of(model, scores, labels):
-    review = Review.of(model, "test")
+    review = review_for(model, "test")
     review.add({"label": np.array(labels)}, {"scores": np.array(scores, np.float32)})
-    return review
+    return review.findings
 
 
 def test_a_tie_counts_against_the_label_and_an_ignored_label_not_at_all():
@@ -35,23 +35,30 @@ def test_ranks_merge_to_what_one_process_finds_and_an_empty_share_adds_nothing()
     random, model = np.random.default_rng(0), judged(classes=1000)
     scores, labels = random.normal(size=(200, 1000)), random.integers(1000, size=200)
     shares = [review_of(model, scores[part], labels[part]) for part in np.split(np.arange(200), [0, 70])]
-    merged, whole = Review.merged(pickle.loads(pickle.dumps(shares))), review_of(model, scores, labels)
-    assert merged.confusion == whole.confusion
-    assert [each.loss for each in merged.mistakes] == [each.loss for each in whole.mistakes]
-    assert len(merged.mistakes) == MOST_MISTAKES
-    assert len(json.dumps(merged.to_json())) < 20_000
+    joined, whole = merged(pickle.loads(pickle.dumps(shares))), review_of(model, scores, labels)
+    assert joined.confusion == whole.confusion
+    assert [each["loss"] for each in joined.mistakes] == [each["loss"] for each in whole.mistakes]
+    assert len(joined.mistakes) == 24
+    assert len(json.dumps(joined.to_json())) < 20_000
 
 
 def test_probabilities_are_not_put_through_softmax_again():
     chances = fl.layers.Softmax(name="scores")(fl.Input("x", (2,)))
     model = fl.Model(fl.Net(fl.layers.Accuracy()(chances, fl.Input("label"))))
-    assert review_of(model, [[0.9, 0.1]], [1]).mistakes[0].probability == pytest.approx(0.9)
+    assert review_of(model, [[0.9, 0.1]], [1]).mistakes[0]["probability"] == pytest.approx(0.9)
 
 
-def test_regression_and_segmentation_have_no_review():
-    maps = fl.Input("image", (2, 4, 4))
-    for loss in fl.layers.EuclideanLoss()(maps, maps), fl.layers.SoftmaxLoss()(maps, fl.Input("mask", (4, 4))):
-        assert Review.of(fl.Model(fl.Net(loss)), "test") is None
+def test_the_losses_say_which_review_a_net_gets_and_an_autoencoder_gets_none():
+    maps, rows, L = fl.Input("image", (2, 4, 4)), fl.Input("x", (3,)), fl.layers
+    losses = {
+        None: L.EuclideanLoss()(L.InnerProduct(3)(rows), rows),
+        "regression": L.HuberLoss()(rows, fl.Input("y", (3,))),
+        "multilabel": L.FocalLoss()(rows, fl.Input("y", (3,))),
+        "classification": L.SoftmaxLoss()(rows, fl.Input("y", (3,))),
+        "segmentation": L.SoftmaxLoss()(maps, fl.Input("mask", (4, 4))),
+    }
+    reviews = (review_for(fl.Model(fl.Net(loss)), "test") for loss in losses.values())
+    assert [review and review.findings.task.kind for review in reviews] == list(losses)
 
 
 @pytest.mark.parametrize(
@@ -69,11 +76,11 @@ def test_a_mistake_shows_the_pixels_of_its_record(settings):
     scores = fl.layers.InnerProduct(2, name="scores")(fl.Input("image", batch["image"].shape[1:]))
     model = fl.Model(fl.Net(fl.layers.SoftmaxLoss()(scores, fl.Input("label"))))
     model.preprocessing = stream.preprocessing()
-    review = Review.of(model, "test")
+    review = review_for(model, "test")
     review.add(batch, {"scores": np.array([[0.0, 1.0]])})
-    (mistake,) = review.mistakes
-    assert mistake.record == batch.describe(0)
-    shown = np.asarray(PIL.Image.open(io.BytesIO(base64.b64decode(mistake.picture))))
+    (mistake,) = review.findings.mistakes
+    assert mistake["record"] == batch.describe(0)
+    shown = np.asarray(PIL.Image.open(io.BytesIO(base64.b64decode(mistake["picture"]))))
     np.testing.assert_array_equal(shown, pixels[1:7, 1:7] if "crop" in settings else pixels)
 
 

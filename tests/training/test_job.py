@@ -117,3 +117,22 @@ def test_jobs_that_cannot_work_fail_before_training(tmp_path):
         with pytest.raises(SettingError, match="Job"):
             job(**settings)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_moving_average_weighs_each_update_by_its_age_and_covers_running_statistics(ranks):
+    points = np.random.default_rng(0).normal(size=(40, 2))
+    stream = fl.data.Arrays({"x": points, "label": (points[:, 0] > 0).astype(int)}, batch_size=8) | fl.parsers.Array(
+        "x"
+    )
+    scores = fl.layers.InnerProduct(2)(fl.layers.BatchNorm()(fl.Input("x", (2,))))
+    net, seen = fl.Net(fl.layers.SoftmaxLoss()(scores, fl.Input("label"))), []
+    settings = {
+        "average": fl.optim.EMA(0.8),
+        "callbacks": [lambda progress: seen.append(dict(progress.model.parameters))],
+    }
+    model = fl.Job(net, train=stream, optimizer=fl.optim.SGD(0.5), steps=7, **settings).run(quiet=True, ranks=ranks)
+    for name, values in model.parameters.items():
+        wanted = np.average([each[name] for each in seen], 0, 0.8 ** np.arange(7)[::-1])
+        np.testing.assert_allclose(values, wanted, atol=1e-6)
+        assert np.abs(values - seen[-1][name]).max() > 1e-3

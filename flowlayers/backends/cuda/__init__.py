@@ -8,6 +8,7 @@ import logging
 from importlib import metadata
 from typing import TYPE_CHECKING
 
+from flowlayers.arguments import spelled
 from flowlayers.compiler.device import Device
 from flowlayers.errors import DeviceError
 from flowlayers.extras import install_command
@@ -73,7 +74,7 @@ def _open(number: int, turn: int, precision: str) -> Device:
 
 def _ask_driver() -> tuple[int, int]:
     """The number of GPUs, and the driver's major version of CUDA. This needs no package, and takes no time."""
-    absent = "cuda: found no GPU with a working NVIDIA driver; check `nvidia-smi`, or use --device cpu"
+    absent = f"cuda: found no GPU with a working NVIDIA driver; check `nvidia-smi`, or use {_cpu_argument()}"
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -101,7 +102,7 @@ def _check_number(number: int, count: int) -> None:
 
 
 def _check_packages(driver_version: int) -> None:
-    fix = f"use --device cpu, or {install_command('cuda')}"
+    fix = f"use {_cpu_argument()}, or {install_command('cuda')}"
     try:
         toolkit, numpy, bindings = map(_version, ("numba-cuda", "numpy", "cuda-bindings"))
     except metadata.PackageNotFoundError as error:
@@ -144,3 +145,7 @@ def _self_check(card: Card, precision: str) -> None:
 @functools.cache
 def _warn_once(text: str) -> None:
     logging.getLogger("flowlayers").warning(text)
+
+
+def _cpu_argument() -> str:
+    return spelled('device="cpu"', "--device cpu")

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import DeviceError
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -213,5 +214,6 @@ def allocating(card: Card, what: str) -> Iterator[None]:
         with card:
             yield
     except OutOfMemory as error:
-        advice = "use a smaller batch with Job's accumulate, or another GPU with --device cuda:N"
+        other = spelled('device="cuda:N"', "--device cuda:N")
+        advice = f"use a smaller batch with Job's accumulate, or another GPU with {other}"
         raise DeviceError(f"cuda:{card.number} has too little free memory for {what}; {advice}") from error

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import DataError, NetError
 from flowlayers.interop.caffe.data_layers import BLOCKS, crop_size, feed_of, image_parser
 from flowlayers.interop.caffe.forks import honour_fork_fields, may_change_result
@@ -105,5 +106,6 @@ def _mean_file(path: Path, layer: Any, notices: Notices) -> str | None:
     if beside.is_file():
         notices.warn(f"{layer.name}: {written} does not exist, so the mean is read from {beside}")
         return str(beside)
-    notices.warn(f"{layer.name}: {written} does not exist, so no mean is taken off images; give one with --mean")
+    advice = spelled("take it off before predict", "give one with --mean")
+    notices.warn(f"{layer.name}: {written} does not exist, so no mean is taken off images; {advice}")
     return None

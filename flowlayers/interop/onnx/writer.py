@@ -21,7 +21,9 @@ from flowlayers.interop.onnx.export.free_batch import FixedBatch, free_batch, re
 from flowlayers.interop.onnx.export.operations import write_graph
 from flowlayers.interop.onnx.export.ports import input_ports, output_types
 from flowlayers.interop.onnx.export.recording import record_layer
+from flowlayers.interop.onnx.raw_pixels import Normalisation, built_in
 from flowlayers.model.model import Model
+from flowlayers.model.task import TASK_KEY, kind_of
 from flowlayers.net.node import LayerNode
 from flowlayers.tensor.effects import Output
 from flowlayers.tensor.graph import Graph
@@ -46,32 +48,44 @@ class _Value(NamedTuple):
     dtype: np.dtype
 
 
-def write_onnx(model: Model, path: Path) -> None:
-    """Writes the file. Inputs and outputs keep their names. The preprocessing and classes are JSON metadata."""
+def write_onnx(model: Model, path: Path, uint8: bool = False) -> None:
+    """Writes the file. Inputs and outputs keep their names. The preprocessing and classes are JSON metadata.
+
+    With `uint8`, the file normalises its images itself, and its preprocessing has only the resizing and the crop.
+    """
+    normalisations, preprocessing = built_in(model) if uint8 else ({}, model.preprocessing)
     inference, parameters = InferenceGraph(model.net), masked_parameters(model)
     # Going through the net at its own batch size first finds every layer that cannot be exported at any.
-    export, note = _Export(inference, parameters), ""
+    export, note = _Export(inference, parameters, normalisations), ""
     inference.translate("ONNX", export.add_layer)
     if lengths := [port.shape[0] for port in input_ports(inference).values() if port.has_records]:
         try:
-            export = _for_any_batch(inference, parameters, lengths[0])
+            export = _for_any_batch(inference, parameters, normalisations, lengths[0])
         except FixedBatch as error:
             note = f"the batch size is fixed at {lengths[0]}, since {error}"
     exported = export.model_proto(path)
     exported.doc_string = note
-    notes = {"preprocessing": model.preprocessing, "classes": model.classes}
+    notes = {"preprocessing": preprocessing, "classes": model.classes}
     metadata = {key: json.dumps(each) for key, each in notes.items() if each is not None}
+    kind, scores = kind_of(model.net) or ("classification", "")
+    if kind != "classification" and inference.outputs[0] == scores:
+        metadata[TASK_KEY] = kind
     export.add.onnx.helper.set_model_props(exported, metadata)
     write_bytes(path, exported.SerializeToString())
     if note:
         _log.warning(f"{path}: {note}. That is the size at which the net's inputs were declared")
 
 
-def _for_any_batch(inference: InferenceGraph, parameters: Mapping[str, np.ndarray], declared: int) -> _Export:
+def _for_any_batch(
+    inference: InferenceGraph,
+    parameters: Mapping[str, np.ndarray],
+    normalisations: Mapping[str, Normalisation],
+    declared: int,
+) -> _Export:
     largest_value = max(map(math.prod, inference.shapes.values()))
     top = declared * max(min(MOST_VALUES // largest_value, _LARGEST_BATCH // declared), 5)
     batches = {*_BATCHES, *(declared * times for times in (1, 2, 3, 4, 5, 8, 15)), top}
-    export = _Export(inference, parameters, sorted(batch for batch in batches if batch <= top))
+    export = _Export(inference, parameters, normalisations, sorted(batch for batch in batches if batch <= top))
     for node in inference.nodes:
         try:
             export.add_layer(node)
@@ -85,17 +99,24 @@ class _Export:
     """The ONNX graph of a net: for any batch size if there are `batches` to record it at, or else for its own."""
 
     def __init__(
-        self, inference: InferenceGraph, parameters: Mapping[str, np.ndarray], batches: Sequence[int] = ()
+        self,
+        inference: InferenceGraph,
+        parameters: Mapping[str, np.ndarray],
+        normalisations: Mapping[str, Normalisation],
+        batches: Sequence[int] = (),
     ) -> None:
         self._inference, self._parameters, self._batches = inference, parameters, batches
         self._ports = input_ports(inference)
+        self._ports |= {name: self._ports[name]._replace(dtype=np.dtype(np.uint8)) for name in normalisations}
         self._batched = [name for name, port in self._ports.items() if port.has_records and batches]
         self._refused: set[int] = set()
         self.add = add = Builder(next(iter(self._batched), ""), taken={*inference.shapes, *parameters})
         self._values = {name: _Value(name, values.shape, FLOAT) for name, values in parameters.items()}
         for name, (shape, dtype, _) in self._ports.items():
-            add.scope, held = name, FLOAT if dtype == FLOAT else INT
+            add.scope, held = name, FLOAT if dtype == FLOAT or name in normalisations else INT
             x = name if dtype == held else add.cast(name, held)
+            if name in normalisations:
+                x = add("Mul", add("Sub", x, normalisations[name][0]), normalisations[name][1])
             sizes: tuple[Size, ...] = (BATCH, *shape[1:]) if name in self._batched else shape
             self._values[name] = _Value(x, sizes, held) if shape else _Value(add.reshape(x, [1]), (1,), held)
 

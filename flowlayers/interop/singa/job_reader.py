@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flowlayers.arguments import spelled
 from flowlayers.errors import ModelFileError, SettingError
 from flowlayers.interop.data_paths import DataPaths
 from flowlayers.interop.documents import Notices, error_prefix
@@ -99,7 +100,8 @@ def _checkpoints(path: Path, job: Any) -> list[Path]:
             others = ", ".join(sorted(other.name for other in file.parent.glob("step*")))
             hint = f"its folder has {others}" if others else "run the job that writes it"
             raise ModelFileError(
-                f"{path}: the checkpoint {file} does not exist; {hint}, or name another with --weights"
+                f"{path}: the checkpoint {file} does not exist; {hint}, or name another with "
+                f"{spelled('weights=', '--weights')}"
             )
     return files
 

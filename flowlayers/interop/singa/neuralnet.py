@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers import layers
+from flowlayers.arguments import spelled
 from flowlayers.errors import NetError
 from flowlayers.interop.documents import Notices, problems_by_type, raise_if_unsupported
 from flowlayers.interop.net_builder import NetBuilder, Step, Value, merge_phases
@@ -261,7 +262,8 @@ def check_supported(conf: Conf, notices: Notices) -> None:
     layers, known = conf.all_layers, (*TYPES, *SOURCES, *PARSERS, "kPrefetch")
     built_in = [(type_of(each), each.name) for each in layers if not each.user_type and type_of(each) not in known]
     users = [(each.user_type, each.name) for each in layers if each.user_type and not registered(each.user_type)]
-    advice = "is a user_type that is not registered; write it with @fl.layers.register, and give its file to --import"
+    then = spelled("import its module first", "give its file to --import")
+    advice = f"is a user_type that is not registered; write it with @fl.layers.register, and {then}"
     raise_if_unsupported(
         conf.document.path, problems_by_type(built_in, "is not supported") + problems_by_type(users, advice)
     )

@@ -1,0 +1,102 @@
+"""Chooses a table's columns of labels, and splits its rows by a column that says `train`, `val` or `test`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowlayers.arguments import spelled
+from flowlayers.data.combine import Zip
+from flowlayers.data.list_columns import is_image_column, plain_name, usual_label_column
+from flowlayers.data.names import part_named, some_of
+from flowlayers.data.source import Source
+from flowlayers.data.storage import LocalFile
+from flowlayers.data.table import Table, rows_of
+from flowlayers.data.table_rows import Guess, TableRows, WantedColumns
+from flowlayers.errors import DataError
+from flowlayers.tools.tasks.layout import Layout
+from flowlayers.tools.tasks.masks import is_mask_name
+
+_SPLIT_COLUMN = re.compile(r"split|set|subset|partition|phase|usage|isvalid")
+_NEVER_LABELS = re.compile(r"id|index|idx|no|row|fold|imageid")
+_IS_VALID = {"false": "train", "0": "train", "true": "val", "1": "val"}
+_HEAD_BYTES, _HEAD_LINES = 1 << 16, 10
+
+
+def has_split_column(path: str) -> bool:
+    """Returns whether a local CSV's header has such a column. A list file would read all of its rows as one part."""
+    lines = LocalFile(path).read(0, _HEAD_BYTES).decode(errors="replace").splitlines()[:_HEAD_LINES]
+    rows = (list(map(plain_name, re.split(r"[,;|\t]", line))) for line in lines)
+    return any(any(map(is_image_column, cells)) and any(map(_SPLIT_COLUMN.fullmatch, cells)) for cells in rows)
+
+
+class LabelledTable:
+    """The files `paths` as one table. If it is `held_out`, it may lack the columns of labels, as a contest's does."""
+
+    def __init__(self, paths: Sequence[str], layout: Layout, held_out: bool = False) -> None:
+        self._paths, self._layout = paths, layout
+        guess: Any = Guess.GUESS
+        self._image = layout.image or guess
+        self._rows = rows = rows_of(Table(paths, self._image, None, layout.root))
+        image = WantedColumns(self._image, None).image_in(rows)
+        self._split = next((name for name in rows.names if _is_split_column(rows, name)), None)
+        others = [name for name in rows.names if name not in (image, self._split)]
+        self._mask = layout.masks if layout.masks in others else None
+        if not (self._mask or layout.label or layout.has_masks is False):
+            self._mask = next((name for name in others if is_mask_name(name) or name in rows.holds_files), None)
+        self._labels = None if self._mask or layout.masks else layout.label or _guessed_labels(rows, others)
+        if held_out and set(map(plain_name, self._labels or ())).isdisjoint(map(plain_name, others)):
+            self._labels = None
+
+    def open(self, **settings: Any) -> Source:
+        root, classes = self._layout.root, self._layout.classes if self._labels else None
+        table = Table(self._paths, self._image, self._labels, root, classes=classes, **settings)
+        return Zip(table, {"mask": Table(self._paths, self._mask, None, root)}) if self._mask else table
+
+    def parts(self) -> dict[str, np.ndarray]:
+        """Returns the rows of each part, or nothing if no column names them."""
+        if self._split is None:
+            return {}
+        names = np.array([_part_in(self._split, cell) or "" for cell in self._rows.values(self._split)])
+        if (odd := np.flatnonzero(names == "")).size:
+            raise DataError(f"{self._rows.place(int(odd[0]))}: its {self._split!r} is not train, val or test")
+        parts = {part: np.flatnonzero(names == part) for part in ("train", "val", "test") if part in names}
+        return parts if len(parts) > 1 else {}
+
+
+def _part_in(column: str, cell: Any) -> str | None:
+    text = str(cell).strip().lower()
+    return _IS_VALID.get(text) if plain_name(column) == "isvalid" else part_named(text)
+
+
+def _is_split_column(rows: TableRows, name: str) -> bool:
+    """A column `set` or `phase` may as well hold labels, so its cells must name parts too."""
+    return bool(_SPLIT_COLUMN.fullmatch(plain_name(name))) and any(_part_in(name, cell) for cell in rows.values(name))
+
+
+def _guessed_labels(rows: TableRows, others: Sequence[str]) -> list[str]:
+    """Returns the column with a name like `label`, or else the only one, or else all if they hold numbers."""
+    named = [name for name in others if rows.stored_classes(name)]
+    is_point = {"x", "y"} <= set(map(plain_name, others))
+    usual = usual_label_column([name for name in others if not (is_point and plain_name(name) == "y")])
+    if found := named[0] if len(named) == 1 else usual:
+        return [found]
+    usable = [name for name in others if not _NEVER_LABELS.fullmatch(plain_name(name))]
+    if len(usable) > 1 and not all(
+        isinstance(cell, int | float | None) for name in usable for cell in _cells(rows, name)
+    ):
+        example = spelled(f"label={usable[0]!r}", f"--set label={usable[0]}")
+        raise DataError(
+            f"{rows.files[0].name}: it is not clear which of the columns {some_of(usable)} hold the labels; "
+            f"name one or several, as in {example}"
+        )
+    return usable
+
+
+def _cells(rows: TableRows, name: str) -> list[Any]:
+    """Returns some of a column's values, as a record has them."""
+    column = rows.read(np.array(rows.sample(0), np.int64), [name]).fields[name]
+    return [cell.item() if isinstance(cell, np.generic) else cell for cell in column]
