@@ -1,18 +1,39 @@
 """Small data sets for each task, in which a colour says all, and the means to run the commands on them."""
 
 import csv
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
 from click.testing import CliRunner
+from safetensors.numpy import load_file
 
 from flowlayers.cli import main
 from tests.backbones.inputs import RECORDED
+from tests.backbones.tiny import edited
 
-TINY = RECORDED / "resnet18"
 NAMES = ["blue", "green", "red"]
 PARTS = {"train": 48, "test": 16}
 PALETTE = [0, 0, 0, 10, 20, 30, 0, 200, 0, 200, 0, 0] + [7] * 756
+
+
+def _lively(folder):
+    """The recorded ResNet is mostly dead. With 16 channels and these weights, its features show an image's colours."""
+    random, tensors = np.random.default_rng(0), {}
+    for name, values in sorted(load_file(RECORDED / "resnet18/model.safetensors").items()):
+        values = np.zeros([16 if size in (4, 8) else size for size in values.shape], np.float32)
+        if values.ndim > 1:
+            tensors[name] = random.normal(0, values[0].size ** -0.5, values.shape).astype(np.float32)
+        elif values.ndim == 1:
+            tensors[name] = np.full_like(
+                values, {"weight": 1, "bias": 0.3, "running_var": 1}.get(name.rpartition(".")[2], 0)
+            )
+    return edited("resnet18", folder, tensors=tensors)
+
+
+_SCRATCH = tempfile.TemporaryDirectory()
+TINY = _lively(Path(_SCRATCH.name))
 
 
 def invoke(*arguments, status=0):

@@ -92,7 +92,7 @@ def test_each_stage_has_its_own_rate_and_frozen_ones_stay(as_onnx, exported, tmp
     settings = {"frozen_stages": 2, "layer_decay": 0.5, "ema": False, "warm_up": 0, "weight_decay": 0, "rate": 0.01}
     job = built(class_folders(tmp_path), exported if as_onnx else TINY, **settings)
     model, before = fl.Model(job.net), fl.pretrained(TINY).parameters
-    model.parameters["scores.weight"] = np.eye(3, 8)
+    model.parameters["scores.weight"] = np.eye(3, 16)
     model.learn(next(job.train.epoch(0)))
     model.update(dataclasses.replace(job.optimizer, schedule=None))
     names = [f"layer{stage}.0.conv2.weight" for stage in (1, 2, 3, 4)]

@@ -104,7 +104,8 @@ def test_messages_in_python_name_its_arguments_and_a_new_head_is_called_one(tmp_
 def test_a_run_that_overfits_stops_and_ends_with_its_best_weights(tmp_path):
     data = classification(tmp_path / "data")
     shutil.copytree(data / "test", data / "val")
-    for first, second in [("red", "other"), ("blue", "red"), ("other", "blue")]:  # The more it learns, the worse.
+    # With every label wrong, the more it learns, the worse.
+    for first, second in [("red", "other"), ("blue", "red"), ("green", "blue"), ("other", "green")]:
         (data / "val" / first).rename(data / "val" / second)
     job = build(str(data), backbone=str(TINY), size=32, frozen_stages=5, epochs=10, patience=2, rate=0.003, audit=False)
     model = job.run(tmp_path / "run", quiet=True)

@@ -106,7 +106,7 @@ def test_threads_predict_paths_and_bytes_alike(trained):
     np.testing.assert_allclose(
         np.concatenate([each["scores"] for each in found]), wanted["scores"][:12], rtol=1e-5, atol=1e-4
     )
-    assert model.predict_files(files[0], outputs=["features"])["features"].shape == (1, 8)
+    assert model.predict_files(files[0], outputs=["features"])["features"].shape == (1, 16)
     with pytest.raises(DataError, match="image 70: is not a JPEG"):
         model.predict_files([files[0]] * 70 + [b"text"])
     with pytest.raises(DataError, match=r"absent.png: cannot be read"):
@@ -120,7 +120,7 @@ def test_predict_says_what_the_task_asks_and_gives_embeddings(trained, tmp_path)
     lines = [line.split("\t") for line in invoke("predict", run, *files).stdout.splitlines()]
     invoke("predict", run, *files, "--embeddings", "--output", tmp_path / "out.csv")
     head, *rows = csv.reader((tmp_path / "out.csv").read_text().splitlines())
-    np.testing.assert_allclose(np.array(rows)[:, -8:].astype(float), found["features"], rtol=1e-5)
+    np.testing.assert_allclose(np.array(rows)[:, -16:].astype(float), found["features"], rtol=1e-5)
     if task == "classification":
         assert [line[1] for line in lines] == found["classes"] == [row[1] for row in rows]
     elif task == "multilabel":

@@ -1,7 +1,7 @@
 """Finds held-out images that are copies of training images: resized, saved again, brightened, mirrored or trimmed.
 
-The model's features propose a few candidates for each image, and the pixels decide. Features alone would not do, since
-a trained net gives nearly the same ones to different images of one class.
+The nearest features and the nearest pixels propose a few candidates, and their detail decides. Features alone would not
+do, since a trained net gives nearly the same ones to different images of one class.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 
 SKETCH_SIDE = 32
 LEAST_LIKENESS = 0.9
-_CANDIDATES, _ROWS_AT_ONCE = 3, 512
+_CANDIDATES, _ROWS_AT_ONCE = 2, 512
 _LEAST_UNALIGNED = 0.5
 """A candidate whose sketch correlates less than this, before the two are lined up, is not looked at further."""
 
@@ -23,17 +23,30 @@ Images = tuple[np.ndarray, np.ndarray]
 
 def near_duplicates(train: Images, held_out: Images) -> list[tuple[int, int, float]]:
     """Returns (held-out image, training image, likeness) for each held-out image that has a twin, the closest first."""
+    known, others = ([_grey(sketch) for sketch in sketches] for _, sketches in (train, held_out))
+    by_pixels = (_nearest(_coarse(known), _coarse(views), 1) for views in (others, [x[:, ::-1] for x in others]))
     pairs = []
-    for own, candidates in enumerate(_nearest(train[0], held_out[0])):
-        likeness, twin = max((likeness_of(held_out[1][own], train[1][each]), each) for each in candidates.tolist())
+    for own, found in enumerate(zip(_nearest(train[0], held_out[0], _CANDIDATES), *by_pixels, strict=True)):
+        likeness, twin = max(
+            (_likeness(others[own], known[each]), each) for each in set(np.concatenate(found).tolist())
+        )
         if likeness >= LEAST_LIKENESS:
             pairs.append((own, twin, likeness))
     return sorted(pairs, key=lambda pair: -pair[2])
 
 
-def likeness_of(first: np.ndarray, second: np.ndarray) -> float:
+def _grey(sketch: np.ndarray) -> np.ndarray:
+    return sketch.astype(np.float32).reshape(SKETCH_SIDE, SKETCH_SIDE, -1).mean(2)
+
+
+def _coarse(sketches: list[np.ndarray]) -> np.ndarray:
+    """Returns the detail of each sketch at half its size, as a row."""
+    halves = (cv2.resize(each, (SKETCH_SIDE // 2,) * 2, interpolation=cv2.INTER_AREA) for each in sketches)
+    return np.stack([_detail(half).ravel() for half in halves])
+
+
+def _likeness(first: np.ndarray, second: np.ndarray) -> float:
     """Returns the correlation of two sketches' fine detail, with the second mirrored or not, and lined up."""
-    first, second = (each.astype(np.float32).reshape(SKETCH_SIDE, SKETCH_SIDE, -1).mean(2) for each in (first, second))
     best = 0.0
     for view in (second, np.ascontiguousarray(second[:, ::-1])):
         if _correlation(first, view) >= _LEAST_UNALIGNED:
@@ -41,11 +54,11 @@ def likeness_of(first: np.ndarray, second: np.ndarray) -> float:
     return best
 
 
-def _nearest(train: np.ndarray, held_out: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields for each held-out image the training images whose centred features are nearest by cosine."""
+def _nearest(train: np.ndarray, held_out: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """Yields for each held-out image the `count` training images whose centred rows are nearest by cosine."""
     centred = (each - train.mean(0) for each in (train, held_out))
     train, held_out = (each / (np.linalg.norm(each, axis=1, keepdims=True) + 1e-30) for each in centred)
-    count = min(_CANDIDATES, len(train))
+    count = min(count, len(train))
     for start in range(0, len(held_out), _ROWS_AT_ONCE):
         yield from np.argpartition(-held_out[start : start + _ROWS_AT_ONCE] @ train.T, count - 1, axis=1)[:, :count]
 

@@ -148,9 +148,11 @@ def _nodes_for(nodes: Sequence[Node], wanted: Iterable[str]) -> list[Node]:
 
 def _stages(nodes: Sequence[Node], shapes: Mapping[str, Shape]) -> list[str]:
     """Returns the last feature map of each size. A transformer has one size at most, and so gets no stages."""
-    maps = {shapes.get(node.outputs[0]) for node in nodes if node.operator == "Conv"}
+    # A convolution of one pixel is a dense layer, as in a squeeze-and-excitation gate.
+    convolutions = (node for node in nodes if node.operator == "Conv" and shapes.get(node.inputs[0], ())[2:] != (1, 1))
+    maps = {shapes.get(node.outputs[0]) for node in convolutions}
     values = (name for node in nodes for name in node.outputs if name in shapes and shapes[name] in maps)
-    last = {shapes[name][2:]: name for name in values if len(shapes[name]) == 4 and max(shapes[name][2:]) > 1}
+    last = {shapes[name][2:]: name for name in values if len(shapes[name]) == 4}
     return [last[size] for size in sorted(last, reverse=True)][-STAGES:] if len(last) > 1 else []
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from flowlayers.model.task import Kind
 
-_PENALTIES = (0.003, 0.03, 0.3, 3.0)
+_PENALTIES = (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0)
 """The ridge penalties that are tried, as shares of the mean eigenvalue of the features' scatter matrix."""
 
 
@@ -25,6 +25,7 @@ def suspect_labels(kind: Kind, features: np.ndarray, targets: np.ndarray) -> tup
     targets = np.where(known, targets, (targets * known).sum(0) / np.maximum(known.sum(0), 1))
     scale = targets.std(0) + 1e-30 if kind == "regression" else 1
     guesses = left_out_guesses(features, targets / scale) * scale
+    guesses = guesses.clip(targets.min(0), targets.max(0))  # An odd image is otherwise guessed to be far out.
     if kind == "classification":
         doubt = guesses.max(1) - (guesses * targets).sum(1)
     elif kind == "multilabel":
