@@ -134,7 +134,10 @@ class IndexedSource(BulkSource):
         return len(self._index)
 
     def __reader__(self) -> Reader:
-        return dataclasses.replace(super().__reader__(), preload=self._preload if self._is_remote else None)
+        reader = super().__reader__()
+        if not self._is_remote:
+            return reader
+        return dataclasses.replace(reader, preload=self._preload, preload_in_order=self._preload_in_order)
 
     def _open(self, stated: Metadata, key_filter: Callable[[bytes], bool] | None) -> None:
         """Finds or builds the index."""
@@ -305,6 +308,9 @@ class IndexedSource(BulkSource):
     def _preload(self, indices: np.ndarray) -> Release:
         entries, size = self._entries(indices), self.settings.block_size
         return self._requests.get().preload(entries, size, lambda some: self._locate(some)[:2])
+
+    def _preload_in_order(self, indices: np.ndarray) -> Release:
+        return self._requests.get().preload_in_order(self._entries(indices), lambda some: self._locate(some)[:2])
 
     def _load_blocks(self, entries: np.ndarray) -> None:
         """Preloads, in one long read of the disk each, the shuffle blocks that `entries` are the first to touch."""

@@ -145,9 +145,6 @@ class RemoteFile(File):
                 start, length = starts[span], lengths[span]
                 out[start : start + length] = np.frombuffer(data, np.uint8, length, offsets[span] - first)
 
-    def read(self, offset: int, length: int) -> bytes:
-        return bytes(self.view(offset, length))
-
     def view(self, offset: int, length: int) -> memoryview:
         if (stop := min(offset + length, self.size)) <= offset:
             return memoryview(b"")

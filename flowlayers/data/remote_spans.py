@@ -1,4 +1,4 @@
-"""Fetches records from many remote files at once, and whole blocks of them before a block shuffle reads them."""
+"""Fetches records from many remote files at once, and whole windows of them before a run reads them."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from flowlayers.stream.read_ahead import Release
 
 _BLOCK_GAP = 1 << 18  # Within a block, other ranks' records are fetched too if that saves a request for so little.
 _WINDOW_BYTES = 1 << 30
+_REQUEST_BYTES = 4 << 20
 Fetched = dict[tuple[int, int, int], memoryview]
 """The bytes of spans, by their file, offset and length."""
 Locate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -42,6 +43,20 @@ class RemoteSpans:
             fitting = np.cumsum([block[:, LENGTH].sum() for block in blocks]) <= _WINDOW_BYTES
             return self._fetch([block for block, fits in zip(blocks, fitting, strict=True) if fits], _BLOCK_GAP)
 
+        return self._start(records, load)
+
+    def preload_in_order(self, records: np.ndarray, locate: Locate) -> Release:
+        """Starts to fetch `records`, in requests of a few MiB, since one connection may be slower than the network."""
+
+        def load() -> Fetched:
+            spans, _ = locate(np.unique(records))
+            spans = spans[np.cumsum(spans[:, LENGTH]) <= _WINDOW_BYTES]
+            requests = max(round(spans[:, LENGTH].sum() / _REQUEST_BYTES), 1)
+            return self._fetch(np.array_split(spans, requests), GAP)
+
+        return self._start(records, load)
+
+    def _start(self, records: np.ndarray, load: Callable[[], Fetched]) -> Release:
         token = object()
         self._windows[token] = _Window(frozenset(records.tolist()), Background(load))
         return lambda: self._windows.pop(token).loading.cancel()

@@ -22,6 +22,7 @@ T = TypeVar("T")
 STALL_SECONDS = 30.0
 """A request fails once the server has been silent for this long. One that makes progress has no time limit."""
 _PIECE = 1 << 20
+_SOCKET_READ = 4 << 20
 _CONNECTIONS = 100  # as many as aiohttp allows; botocore's own limit is 10
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.IGNORECASE)
 _VERSION_FIELDS = (
@@ -204,12 +205,12 @@ class HttpServer(Server):
                 return Reply(size, version, offered=stated or "a range that it did not name")
             if _is_encoded(response):
                 return Reply(size, version, offered=f"{stated}, compressed")
-            data = await _receive(response.content, length)
-            if await response.content.read(1):
+            _widen_socket_reads(response, length)
+            if (data := await _receive_all(response.content, length)) is None:
                 return Reply(size, version, offered=f"more than the {stated} that it named")
             return Reply(size, version, data)
 
-        return self._request("GET", path, {"Range": f"bytes={start}-{stop - 1}"}, receive)
+        return self._request("GET", path, {"Range": f"bytes={start}-{stop - 1}"}, receive, read_bufsize=_SOCKET_READ)
 
     def download(self, path: str, out: IO[bytes]) -> Reply:
         async def receive(response: Any) -> Reply:
@@ -230,16 +231,18 @@ class HttpServer(Server):
         finally:
             loop.call_soon_threadsafe(response.close)
 
-    def _request(self, method: str, url: str, headers: dict[str, str], receive: Callable[[Any], Awaitable[T]]) -> T:
+    def _request(
+        self, method: str, url: str, headers: dict[str, str], receive: Callable[[Any], Awaitable[T]], **defaults: Any
+    ) -> T:
         async def request() -> T:
-            async with await self._send(method, url, headers) as response:
+            async with await self._send(method, url, headers, **defaults) as response:
                 return await receive(response)
 
         return _run(request(), self.system.loop)
 
-    async def _send(self, method: str, url: str, headers: dict[str, str]) -> Any:
+    async def _send(self, method: str, url: str, headers: dict[str, str], **defaults: Any) -> Any:
         """Returns the response as soon as its headers have come."""
-        options = dict(self.system.kwargs)
+        options = defaults | self.system.kwargs
         options["headers"] = {**(options.get("headers") or {}), "Accept-Encoding": "identity", **headers}
         session = await self.system.set_session()
         return await session.request(method, self.system.encode_url(url), **options)
@@ -252,6 +255,24 @@ async def _receive(body: Any, length: int) -> memoryview:
         data[done : done + len(piece)] = piece
         done += len(piece)
     return data[:done]
+
+
+async def _receive_all(content: Any, length: int) -> memoryview | None:
+    """Reads an HTTP body in the pieces in which it came, and returns None if it has more than `length` bytes."""
+    data, done = np.empty(length, np.uint8), 0
+    async for piece, _ in content.iter_chunks():
+        if done + len(piece) > length:
+            return None
+        data[done : done + len(piece)] = np.frombuffer(piece, np.uint8)  # NumPy copies without the GIL.
+        done += len(piece)
+    return data.data[:done]
+
+
+def _widen_socket_reads(response: Any, length: int) -> None:
+    """Lets asyncio take more than its 256 KiB from the socket at a time, as each turn of its loop needs the GIL."""
+    transport = response.connection.transport if response.connection else None
+    if transport is not None and hasattr(transport, "max_size"):
+        transport.max_size = max(transport.max_size, min(length, _SOCKET_READ))
 
 
 def _run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:

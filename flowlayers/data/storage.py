@@ -51,13 +51,13 @@ class File(ABC):
 
     def read(self, offset: int, length: int) -> bytes:
         """Returns up to `length` bytes from `offset`."""
-        out = np.empty(max(min(length, self.size - offset), 0), np.uint8)
-        self.read_into(out, np.zeros(1, np.int64), np.array([offset]), np.array([len(out)]))
-        return out.tobytes()
+        return bytes(self.view(offset, length))
 
     def view(self, offset: int, length: int) -> memoryview:
         """Returns what `read` does, without a copy where that can be spared."""
-        return memoryview(self.read(offset, length))
+        out = np.empty(max(min(length, self.size - offset), 0), np.uint8)
+        self.read_into(out, np.zeros(1, np.int64), np.array([offset]), np.array([len(out)]))
+        return out.data
 
     @abstractmethod
     def read_beside(self, name: str) -> bytes | None:

@@ -123,7 +123,7 @@ class Tar(IndexedSource):
         if (stream := self._stream) is not None:
             _refuse_random_access(self.settings)
             sequential = Sequential(len(self._locations), stream.scan, stream.decode)
-            return dataclasses.replace(super().__reader__(), preload=None, sequential=sequential)
+            return dataclasses.replace(super().__reader__(), preload=None, preload_in_order=None, sequential=sequential)
         order = None if self._folder_labels is None else self._packing_order
         return dataclasses.replace(super().__reader__(), packing_order=order)
 

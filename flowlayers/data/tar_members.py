@@ -62,6 +62,8 @@ class TarListing:
 
 def is_data(name: str) -> bool:
     """Returns whether a member is neither hidden nor, by WebDataset's rule, another program's metadata."""
+    if "/" not in name and not name.startswith((".", "__")):
+        return not is_hidden(name)
     parts = [part for part in name.split("/") if part != ".."]
     is_metadata = len(parts) > 0 and parts[0].startswith("__") and parts[0].endswith("__")
     return name == METADATA_MEMBER or not (is_metadata or any(map(is_hidden, parts)))

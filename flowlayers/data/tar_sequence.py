@@ -7,8 +7,11 @@ GNU and POSIX headers, and after damage goes on from the next block that is a he
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import IO, NamedTuple
+
+from flowlayers.data.pieces import PieceReader
+from flowlayers.data.tar_headers import plain_headers
 
 _BLOCK, _RECORD = tarfile.BLOCKSIZE, tarfile.RECORDSIZE
 _ZEROS = bytes(_BLOCK)
@@ -43,11 +46,13 @@ class Joint(NamedTuple):
     offset: int
 
 
-def members(stream: IO[bytes], offset: int, limit: int) -> Iterator[Member | Damage | Joint]:
+def members(stream: IO[bytes] | PieceReader, offset: int, limit: int) -> Iterator[Member | Damage | Joint]:
     """Yields what a tar holds from `offset`, where `stream` stands, without its folders."""
     start, extended = offset, dict[bytes, bytes]()
-    block = stream.read(_BLOCK)
     while True:
+        if start == offset and isinstance(stream, PieceReader):
+            start = offset = yield from _plain_members(stream, offset, limit)
+        block = stream.read(_BLOCK)
         if (header := _parse(block, extended)) is None:
             end, has_only_zeros = offset, not extended
             while block and header is None:
@@ -77,7 +82,17 @@ def members(stream: IO[bytes], offset: int, limit: int) -> Iterator[Member | Dam
             if kind != tarfile.DIRTYPE:
                 yield Member(name, start, size, is_file, data)
             start, extended = offset, {}
-        block = stream.read(_BLOCK)
+
+
+def _plain_members(stream: PieceReader, offset: int, limit: int) -> Generator[Member, None, int]:
+    """Yields the usual members that come next in the present piece, and returns the offset after them."""
+    while headers := plain_headers(piece := stream.unread, limit):
+        for at, name_length, size, _ in headers:
+            name = posixpath.normpath(str(piece[at : at + name_length], "utf-8", "surrogateescape"))
+            yield Member(name, offset + at, size, True, piece[at + _BLOCK : at + _BLOCK + size].tobytes())
+        stream.skip(end := headers[-1][-1])
+        offset += end
+    return offset
 
 
 def _parse(block: bytes, extended: dict[bytes, bytes]) -> tuple[str, bytes, int] | None:
@@ -131,7 +146,7 @@ def _ends_an_archive(end: int, following: int) -> bool:
     return zeros == 2 * _BLOCK or (following % _RECORD == 0 and 2 * _BLOCK <= zeros < 2 * _BLOCK + _RECORD)
 
 
-def _skip(stream: IO[bytes], count: int) -> int:
+def _skip(stream: IO[bytes] | PieceReader, count: int) -> int:
     done = 0
     while done < count and (piece := stream.read(min(count - done, _LONGEST_EXTENSION))):
         done += len(piece)

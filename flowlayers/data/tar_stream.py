@@ -10,13 +10,14 @@ import os
 import tarfile
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 
-from flowlayers.data.in_sequence import FileSequence, head_of, open_for_ranges
+from flowlayers.data.in_sequence import FileSequence, OpenedFiles
 from flowlayers.data.indexed import Metadata, reverse_colors
 from flowlayers.data.locations import Location
+from flowlayers.data.pieces import PieceReader
 from flowlayers.data.source import evenly_spaced
-from flowlayers.data.storage import too_long
+from flowlayers.data.storage import File, too_long
 from flowlayers.data.tar_members import compression_of, is_data, is_header, starts_as_tar
 from flowlayers.data.tar_samples import MANY_MEMBERS, METADATA_MEMBER, decode_member, member_kinds
 from flowlayers.data.tar_sequence import Damage, Joint, Member, members
@@ -27,7 +28,7 @@ from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.worker import check_stopped
 
-_OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+_OPENERS: dict[str, Callable[[Any], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _SAMPLED_FILES, _SAMPLED_BYTES = 8, 4096
 _TAILS = (1 << 14, 1 << 22)
 _log = logging.getLogger("flowlayers")
@@ -45,7 +46,8 @@ class TarStream:
         stated: Metadata,
     ) -> None:
         self._locations, self._key_ends, self._key_filter, self._limit = locations, key_ends, key_filter, limit
-        self._stated, stored = stated, _metadata_at_end(locations[0])
+        self._files = OpenedFiles()
+        self._stated, stored = stated, _metadata_at_end(self._files.open(locations[0]))
         self.metadata = Metadata(stated.classes or stored.classes, stated.color_order or stored.color_order)
 
     def describe(self, number: int) -> str:
@@ -55,7 +57,7 @@ class TarStream:
     def fingerprint(self) -> str:
         """Hashes the number of files, and the start of a few."""
         sampled = [self._locations[number] for number in evenly_spaced(len(self._locations), _SAMPLED_FILES)]
-        heads = concurrently(lambda location: zlib.crc32(head_of(location, _SAMPLED_BYTES)), sampled)
+        heads = concurrently(lambda location: zlib.crc32(self._files.head(location, _SAMPLED_BYTES)), sampled)
         return digest(len(self._locations), heads, self._key_ends)
 
     def records(self) -> Iterator[Record]:
@@ -72,9 +74,9 @@ class TarStream:
         """Implements `Sequential.scan`. A mark's offset is 0 in a compressed file, which is read from its start."""
         offset, first = (start.offset, start.ordinal) if start else (0, 0)
         classes = list(self.metadata.classes or ())
-        with FileSequence([self._locations[number] for number in files], offset) as sequence:
+        with FileSequence([self._locations[number] for number in files], offset, self._files) as sequence:
             for number in files:
-                with sequence.next_file() as stream:
+                with contextlib.closing(sequence.next_file()) as stream:
                     for each in self._samples(number, stream, offset, first if offset else 0, classes):
                         if first == 0 or (isinstance(each, Sample) and each.mark.ordinal >= first):
                             first = 0
@@ -89,7 +91,7 @@ class TarStream:
         return rows
 
     def _samples(
-        self, number: int, stream: io.BufferedReader, offset: int, ordinal: int, classes: list[str]
+        self, number: int, stream: PieceReader, offset: int, ordinal: int, classes: list[str]
     ) -> Iterator[Sample | str]:
         name = self._locations[number].name
         is_compressed, found = _members_of(stream, name, offset, self._limit)
@@ -184,12 +186,12 @@ def _decoded(contents: Mapping[str, bytes] | str) -> Record | str:
 
 
 def _members_of(
-    stream: io.BufferedReader, name: str, offset: int, limit: int
+    stream: PieceReader, name: str, offset: int, limit: int
 ) -> tuple[bool, Iterator[Member | Damage | Joint]]:
     """Returns whether a file is compressed, and what it holds."""
     if offset:
         return False, members(stream, offset, limit)
-    head = stream.peek(tarfile.BLOCKSIZE)[: tarfile.BLOCKSIZE]
+    head = stream.peek(tarfile.BLOCKSIZE)
     if is_header(head) or (kind := compression_of(head)) is None:
         _require_tar(head, name)
         return False, members(stream, 0, limit)
@@ -213,9 +215,9 @@ def _require_tar(head: bytes, name: str) -> None:
         raise DataError(f"{name} is not a tar file: it starts with {head[:12]!r}")
 
 
-def _metadata_at_end(location: Location) -> Metadata:
+def _metadata_at_end(file: File | None) -> Metadata:
     """Reads the last member of a tar that flowlayers wrote. It is out of reach if the file is not read in ranges."""
-    if (file := open_for_ranges(location)) is None:
+    if file is None:
         return Metadata()
     for length in _TAILS:
         tail = file.read(max(file.size - length, 0), length)

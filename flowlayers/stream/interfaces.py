@@ -81,6 +81,8 @@ class Reader:
     """Returns the indices in the order in which to pack them, if that differs from the stored order."""
     preload: Preload | None = None
     """For records on a server: starts to fetch some, which a block shuffle is about to read."""
+    preload_in_order: Preload | None = None
+    """For records on a server: starts to fetch some that an unshuffled run is about to read."""
     sequential: Sequential | None = None
     """If set, records come through this, and the source has no length and no indices."""
 

@@ -13,7 +13,7 @@ from flowlayers.errors import SettingError
 from flowlayers.stream.batch import Batch
 from flowlayers.stream.batch_builder import BatchBuilder, PendingBatch, catch_errors
 from flowlayers.stream.buffers import BufferPool
-from flowlayers.stream.interfaces import DataLayer, Parser, reader_of, transform_of
+from flowlayers.stream.interfaces import DataLayer, Parser, Reader, reader_of, transform_of
 from flowlayers.stream.order import Order
 from flowlayers.stream.position import Cursor
 from flowlayers.stream.read_ahead import WindowReadAhead
@@ -26,6 +26,8 @@ Packet = list[PendingBatch]
 """The unit that moves between stages. Small batches move in groups, since switching threads is their main cost."""
 _PACKET_BATCHES = 8
 _PACKET_BYTES = 8 << 20
+_WINDOW_BATCHES = 8
+_MOST_EARLY_BATCHES, _EARLY_SHARE = 6, 1 / 64
 
 _READ_ADVICE = "raise the source's readers=, try shuffle='block', or pack the data on a faster disk"
 _CPU_ADVICE = (
@@ -82,12 +84,13 @@ class Pipeline:
         self._builder = BatchBuilder(self._readable(), parsers, order, buffers)
         self._is_remote = reader.threads > 1
         self._has_delivered = trio.Event()
-        self._read_ahead = None
-        if reader.preload is not None and source.settings.shuffle == "block":
-            self._read_ahead = WindowReadAhead(reader.preload, order, first + 1, stop)
+        readers = source.settings.readers or reader.threads
+        self._read_ahead = self._plan_read_ahead(reader, readers)
+        early = 0 if source.settings.shuffle else min(int(order.steps * _EARLY_SHARE), _MOST_EARLY_BATCHES)
+        self._last_early = first + early
+        """The batches up to this one are read at once, so that the parsers have work while the next are requested."""
 
         self._stages: list[Stage[Packet]] = []
-        readers = source.settings.readers or reader.threads
         self._add_stage(type(source).__name__, readers, _READ_ADVICE, self._read_packet)
         self._add_parser_stages(parsers, workers)
         if self._upload is not None:
@@ -130,6 +133,16 @@ class Pipeline:
         """Returns what the stages read records from, by their indices."""
         return self.source
 
+    def _plan_read_ahead(self, reader: Reader, readers: int) -> WindowReadAhead | None:
+        """Unshuffled, each reader's first batch has its own request, which is answered sooner than a window's."""
+        settings = self.order.settings
+        if reader.preload is not None and settings.shuffle == "block":
+            return WindowReadAhead(reader.preload, self.order, self._first + 1, self._stop)
+        steps = min(settings.block_size // settings.batch_size, _WINDOW_BATCHES)
+        if reader.preload_in_order is not None and not (settings.shuffle or settings.balanced) and steps > 1:
+            return WindowReadAhead(reader.preload_in_order, self.order, self._first + readers, self._stop, steps)
+        return None
+
     async def _next_packet(self) -> Packet:
         if not (numbers := list(itertools.islice(self._numbers, self._packet_size))):
             raise trio.EndOfChannel
@@ -149,8 +162,8 @@ class Pipeline:
             self._read_ahead.close()
 
     async def _read_packet(self, packet: Packet, worker: Worker) -> None:
-        """Reads a packet. From a server the first batch comes alone, so that no read-ahead competes with it."""
-        if self._is_remote and self._number(packet[0]) != self._first:
+        """Reads a packet. From a server the first few come alone, so that no read-ahead competes with them."""
+        if self._is_remote and self._number(packet[0]) > self._last_early:
             await self._has_delivered.wait()
             if self._read_ahead is not None:
                 self._read_ahead.advance(self._number(packet[0]))
