@@ -68,6 +68,7 @@ def rates_with_latency(folder: Path, order: str, peers: str, rounds: int) -> dic
     with serving(folder, LATENCY) as url:
         commands = {
             "flowlayers, local disk": [*ours, pattern(folder), order, "index"],
+            "flowlayers, local disk, index=False": [*ours, pattern(folder), order, "none"],
             "flowlayers, server": [*ours, pattern(url), order, "index"],
             "flowlayers, server, index=False": [*ours, pattern(url), order, "none"],
             "webdataset, server": [peers, str(HERE / "shard_peers.py"), "webdataset", pattern(url), order],
@@ -155,7 +156,7 @@ def main() -> None:
         return
     rates = rates_with_latency(folder, arguments.table, arguments.peers, arguments.rounds)
     local = statistics.median(rates["flowlayers, local disk"])
-    print("| loader | images/s, median | range | against the local disk |\n| --- | --- | --- | --- |")
+    print("| loader | images/s, median | range | against the local disk with an index |\n| --- | --- | --- | --- |")
     for name, each in rates.items():
         median = statistics.median(each)
         print(f"| {name} | {median:,.0f} | {min(each):,.0f} to {max(each):,.0f} | {median / local:.0%} |")

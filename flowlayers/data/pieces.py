@@ -15,23 +15,21 @@ class PieceReader:
 
     def read(self, count: int) -> bytes:
         """Returns the next `count` bytes, or fewer at the end of the file."""
-        parts = [self.unread[:count]]
-        self.skip(len(parts[0]))
-        while (count := count - len(parts[-1])) and (piece := next(self._pieces, b"")):
-            piece = memoryview(piece).toreadonly()
-            parts.append(piece[:count])
-            self.unread = piece[count:]
+        parts = []
+        while count and (self.unread or self.peek(1)):
+            parts.append(self.unread[:count])
+            self.skip(count)
+            count -= len(parts[-1])
         return b"".join(parts)
 
     def peek(self, count: int) -> bytes:
         """Returns what `read` would, and leaves it to be read."""
-        if len(self.unread) < count:
-            head = self.read(count)
-            self.unread = memoryview(head + self.unread)
+        while len(self.unread) < count and (piece := next(self._pieces, b"")):
+            self.unread = memoryview(bytes(self.unread) + piece if self.unread else piece).toreadonly()
         return bytes(self.unread[:count])
 
     def skip(self, count: int) -> None:
-        """Passes over `count` bytes of `unread`."""
+        """Passes over up to `count` bytes of `unread`."""
         self.unread = self.unread[count:]
 
     def close(self) -> None:

@@ -103,8 +103,7 @@ class TarStream:
             encoded = os.fsencode(key)
             if self._key_filter is None or self._key_filter(encoded):
                 mark = Mark(number, ordinal, 0 if is_compressed else sample[0].offset, zlib.crc32(encoded))
-                size = sum(len(member.data or b"") for member in sample)
-                yield Sample(mark, f"{name}, key {key!r}", size, self._contents(key, sample))
+                yield Sample(mark, f"{name}, key {key!r}", *self._contents(key, sample))
             ordinal += 1
 
     def _groups(
@@ -150,12 +149,15 @@ class TarStream:
         dot = name.rfind(".", base) if self._key_ends == "last_dot" else name.find(".", base)
         return name if dot < 0 else name[:dot]
 
-    def _contents(self, key: str, sample: list[Member]) -> Mapping[str, bytes] | str:
-        """Returns the members' bytes by their endings, or what is wrong with the sample."""
-        if (size := sum(member.size for member in sample)) > self._limit:
-            return too_long(size, self._limit)
-        contents = {member.name[len(key) + 1 :]: member.data or b"" for member in sample}
-        return contents if len(contents) == len(sample) else "has two members of one name"
+    def _contents(self, key: str, sample: list[Member]) -> tuple[int, Mapping[str, bytes] | str]:
+        """Returns how many bytes were read, and the members' bytes by their endings or what is wrong with them."""
+        contents, read, size = {}, 0, 0
+        for member in sample:
+            contents[member.name[len(key) + 1 :]] = data = member.data or b""
+            read, size = read + len(data), size + member.size
+        if size > self._limit:
+            return read, too_long(size, self._limit)
+        return read, contents if len(contents) == len(sample) else "has two members of one name"
 
     def _check_metadata(self, found: Metadata, place: str, classes: list[str]) -> None:
         """Raises if a file proves to have been packed otherwise than its samples have been read.

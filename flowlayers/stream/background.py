@@ -48,8 +48,8 @@ class Background(Generic[R]):
         self._done.set()
 
 
-def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Returns `function(item)` for each item, with up to `CALLS_AT_ONCE` calls at once.
+def concurrently(function: Callable[[T], R], items: Sequence[T], at_once: int = CALLS_AT_ONCE) -> list[R]:
+    """Returns `function(item)` for each item, with up to `at_once` calls at once.
 
     If several calls fail, the earliest item's exception is raised, so that timing does not decide the message.
     """
@@ -70,7 +70,7 @@ def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
     calls: list[Background[None]] = []
     try:
-        calls.extend(Background(work) for _ in range(min(len(items), CALLS_AT_ONCE)))
+        calls.extend(Background(work) for _ in range(min(len(items), at_once)))
         for call in calls:
             call.result()
     finally:

@@ -62,14 +62,15 @@ class _DrawnRecords(DataLayer):
 
     def add(self, draw: Draw) -> None:
         for sample in (*draw.samples, *draw.spares):
-            self._samples[sample.number] = sample
-            self._uses[sample.number] = self._uses.get(sample.number, 0) + 1
+            self._samples[number := sample.number] = sample
+            self._uses[number] = self._uses.get(number, 0) + 1
 
     def remove(self, draw: Draw) -> None:
         for sample in (*draw.samples, *draw.spares):
-            self._uses[sample.number] -= 1
-            if self._uses[sample.number] == 0:
-                del self._samples[sample.number], self._uses[sample.number]
+            number = sample.number
+            self._uses[number] -= 1
+            if self._uses[number] == 0:
+                del self._samples[number], self._uses[number]
 
     def __len__(self) -> int:
         return len(self._samples)

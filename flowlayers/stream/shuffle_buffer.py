@@ -42,13 +42,13 @@ class Draw:
     damage: list[str] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Read:
     """A sample, the pass over the files that gave it, and the damage that was found beside it."""
 
     sample: Sample
     turn: int
-    damage: list[str]
+    damage: tuple[str, ...]
 
 
 class ShuffleBuffer:
@@ -114,15 +114,16 @@ class ShuffleBuffer:
                 if mark.file not in files:
                     raise self._other_data()
                 files = files[files.index(mark.file) :]
-            last, damage = None, list[str]()
+            last = None
+            damage: tuple[str, ...] = ()
             with contextlib.closing(self._source.scan(files, mark)) as found:
                 for each in found:
                     if isinstance(each, str):
-                        damage.append(each)
+                        damage += (each,)
                         continue
                     if last is not None:
                         yield last
-                    last, damage = _Read(each, turn, damage), []
+                    last, damage = _Read(each, turn, damage), ()
             if last is None and mark is not None:
                 raise self._other_data()
             if last is None:
