@@ -22,7 +22,6 @@ T = TypeVar("T")
 STALL_SECONDS = 30.0
 """A request fails once the server has been silent for this long. One that makes progress has no time limit."""
 _PIECE = 1 << 20
-_SOCKET_READ = 4 << 20
 _CONNECTIONS = 100  # as many as aiohttp allows; botocore's own limit is 10
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.IGNORECASE)
 _VERSION_FIELDS = (
@@ -205,12 +204,12 @@ class HttpServer(Server):
                 return Reply(size, version, offered=stated or "a range that it did not name")
             if _is_encoded(response):
                 return Reply(size, version, offered=f"{stated}, compressed")
-            _widen_socket_reads(response, length)
             if (data := await _receive_all(response.content, length)) is None:
                 return Reply(size, version, offered=f"more than the {stated} that it named")
             return Reply(size, version, data)
 
-        return self._request("GET", path, {"Range": f"bytes={start}-{stop - 1}"}, receive, read_bufsize=_SOCKET_READ)
+        # With aiohttp's smaller buffer, the socket would be paused and resumed for each piece.
+        return self._request("GET", path, {"Range": f"bytes={start}-{stop - 1}"}, receive, read_bufsize=_PIECE)
 
     def download(self, path: str, out: IO[bytes]) -> Reply:
         async def receive(response: Any) -> Reply:
@@ -266,13 +265,6 @@ async def _receive_all(content: Any, length: int) -> memoryview | None:
         data[done : done + len(piece)] = np.frombuffer(piece, np.uint8)  # NumPy copies without the GIL.
         done += len(piece)
     return data.data[:done]
-
-
-def _widen_socket_reads(response: Any, length: int) -> None:
-    """Lets asyncio take more than its 256 KiB from the socket at a time, as each turn of its loop needs the GIL."""
-    transport = response.connection.transport if response.connection else None
-    if transport is not None and hasattr(transport, "max_size"):
-        transport.max_size = max(transport.max_size, min(length, _SOCKET_READ))
 
 
 def _run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:

@@ -21,16 +21,20 @@ _PAX = (tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE)
 _EXTENSIONS = (*_PAX, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 _LONGEST_EXTENSION = 1 << 20
 _LONGEST_NAME = 4096
+_LEAST_VIEW = 4096
 
 
 class Member(NamedTuple):
-    """A member whose first header is at `offset`. `data` is None if it is no plain file, or is over the limit."""
+    """A member whose first header is at `offset`. `data` is None if it is no plain file, or is over the limit.
+
+    `data` may be a view, which keeps the whole piece that it lies in from being freed.
+    """
 
     name: str
     offset: int
     size: int
     is_file: bool
-    data: bytes | None
+    data: bytes | memoryview | None
 
 
 class Damage(NamedTuple):
@@ -89,7 +93,8 @@ def _plain_members(stream: PieceReader, offset: int, limit: int) -> Generator[Me
     while headers := plain_headers(piece := stream.unread, limit):
         for at, name_length, size, _ in headers:
             name = posixpath.normpath(str(piece[at : at + name_length], "utf-8", "surrogateescape"))
-            yield Member(name, offset + at, size, True, piece[at + _BLOCK : at + _BLOCK + size].tobytes())
+            data = piece[at + _BLOCK : at + _BLOCK + size]
+            yield Member(name, offset + at, size, True, data if size >= _LEAST_VIEW else data.tobytes())
         stream.skip(end := headers[-1][-1])
         offset += end
     return offset

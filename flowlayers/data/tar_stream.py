@@ -32,6 +32,8 @@ _OPENERS: dict[str, Callable[[Any], Any]] = {"gzip": gzip.open, "bzip2": bz2.ope
 _SAMPLED_FILES, _SAMPLED_BYTES = 8, 4096
 _TAILS = (1 << 14, 1 << 22)
 _log = logging.getLogger("flowlayers")
+_Contents = Mapping[str, bytes | memoryview] | str
+"""The members of a sample by their endings, or what is wrong with it."""
 
 
 class TarStream:
@@ -95,6 +97,7 @@ class TarStream:
     ) -> Iterator[Sample | str]:
         name = self._locations[number].name
         is_compressed, found = _members_of(stream, name, offset, self._limit)
+        kept = 0
         for group in self._groups(found, name, classes):
             if isinstance(group, str):
                 yield f"{name}: {group}"
@@ -103,7 +106,11 @@ class TarStream:
             encoded = os.fsencode(key)
             if self._key_filter is None or self._key_filter(encoded):
                 mark = Mark(number, ordinal, 0 if is_compressed else sample[0].offset, zlib.crc32(encoded))
-                yield Sample(mark, f"{name}, key {key!r}", *self._contents(key, sample))
+                # Where much is passed over, views would hold far more memory than the samples' size.
+                copies = self._key_filter is not None or sample[0].offset - offset > 2 * kept
+                size, contents = self._contents(key, sample, copies)
+                kept += size
+                yield Sample(mark, f"{name}, key {key!r}", size, contents)
             ordinal += 1
 
     def _groups(
@@ -118,7 +125,7 @@ class TarStream:
             own = self._key(name) if name and is_sample else None
             if isinstance(each, Member) and not is_sample:
                 if name == METADATA_MEMBER and each.data is not None:
-                    self._check_metadata(Metadata.from_bytes(each.data, place), place, classes)
+                    self._check_metadata(Metadata.from_bytes(bytes(each.data), place), place, classes)
                 continue
             if own != key and sample and (name is not None or isinstance(each, Joint)):
                 yield f"{damage}; the sample {key!r} after it is left out" if damage else (key, sample)
@@ -149,11 +156,12 @@ class TarStream:
         dot = name.rfind(".", base) if self._key_ends == "last_dot" else name.find(".", base)
         return name if dot < 0 else name[:dot]
 
-    def _contents(self, key: str, sample: list[Member]) -> tuple[int, Mapping[str, bytes] | str]:
-        """Returns how many bytes were read, and the members' bytes by their endings or what is wrong with them."""
+    def _contents(self, key: str, sample: list[Member], copies: bool) -> tuple[int, _Contents]:
+        """Returns how many bytes of a sample were read, and its contents."""
         contents, read, size = {}, 0, 0
         for member in sample:
-            contents[member.name[len(key) + 1 :]] = data = member.data or b""
+            data = member.data or b""
+            contents[member.name[len(key) + 1 :]] = bytes(data) if copies else data
             read, size = read + len(data), size + member.size
         if size > self._limit:
             return read, too_long(size, self._limit)
@@ -175,13 +183,14 @@ class TarStream:
                 raise DataError(f"{place} was packed with other classes than the first file; say which with classes=")
 
 
-def _decoded(contents: Mapping[str, bytes] | str) -> Record | str:
+def _decoded(contents: _Contents) -> Record | str:
     if isinstance(contents, str):
         return contents
     try:
         kinds = member_kinds(tuple(contents))
         return {
-            name: decode_member(suffix, data) for (name, suffix), data in zip(kinds, contents.values(), strict=True)
+            name: decode_member(suffix, bytes(data))
+            for (name, suffix), data in zip(kinds, contents.values(), strict=True)
         }
     except DataError as error:
         return str(error)
@@ -226,7 +235,7 @@ def _metadata_at_end(file: File | None) -> Metadata:
         if (at := tail.rfind(METADATA_MEMBER.encode() + b"\0")) >= 0:
             member = next(members(io.BytesIO(tail[at:]), 0, length), None)
             if isinstance(member, Member) and member.data is not None:
-                return Metadata.from_bytes(member.data, file.name)
+                return Metadata.from_bytes(bytes(member.data), file.name)
         if b'"color_order": ' not in tail:
             break
     return Metadata()

@@ -1,6 +1,7 @@
-"""Requests in flight, the read-ahead of a block shuffle, the local cache, and a real S3 server on this machine."""
+"""Requests in flight, the read-ahead, the local cache, and a real S3 server on this machine."""
 
 import gzip
+import itertools
 import pickle
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.data.range_cache import PIECE
+from flowlayers.data.remote_spans import Fetched, _Range
 from flowlayers.errors import DataError
 from flowlayers.stream.order import Order
 from flowlayers.stream.read_ahead import WindowReadAhead
@@ -74,7 +76,44 @@ def test_a_block_shuffle_fetches_blocks_and_at_most_two_windows_ahead(tmp_path, 
         assert len(server.sent) <= copies * 16
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_unshuffled_run_asks_for_several_batches_at_once_and_only_for_its_own(tmp_path, ranks):
+    large(tmp_path, 200)
+    order = {"batch_size": 2, "readers": 2, "world_size": ranks}
+    with serving(tmp_path) as server:
+        source = fl.data.Tar(f"{server.url}/a.tar", **order)
+        source[0]
+        server.sent.clear()
+        for step, batch in enumerate((source | fl.Prefetch(1)).epoch(0, workers=1)):
+            assert batch["label"].tolist() == [2 * step, 2 * step + 1][: 2 // ranks]
+            assert sum(size for _, size in server.sent) < (step + 32) * 2 * 31_744 / ranks
+        assert ranks > 1 or len(server.sent) <= 16
+        assert sent(server) < 200 * 31_744 / ranks
+
+
+def test_a_window_of_many_blocks_is_requested_at_once_and_before_the_next(tmp_path):
+    large(tmp_path, 97)
+    with serving(tmp_path) as server:
+        source = fl.data.Tar(f"{server.url}/a.tar", retries=0, shuffle="block", block_size=1, block_window=48)
+        source[0]
+        server.requests, in_flight = 0, []
+        together = threading.Barrier(47, lambda: in_flight.append(server.requests - 1), timeout=20)
+        arrivals = iter(range(10**6))
+        server.before_reply = lambda method, name: 1 <= next(arrivals) <= 47 and together.wait()
+        assert sorted(gather(source, "label")) == list(range(97)) and in_flight == [47]
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 12), st.integers(1, 8)), max_size=6))
+def test_a_span_is_found_in_any_fetched_range_that_holds_it(ranges):
+    files = [bytes(range(20)), bytes(range(20, 40))]
+    fetched = Fetched((_Range(file, at, at + size), memoryview(files[file])[at:][:size]) for file, at, size in ranges)
+    for file, offset, length in itertools.product(range(2), range(20), range(1, 5)):
+        is_held = any(own == file and at <= offset <= at + size - length for own, at, size in ranges)
+        assert fetched.get(file, offset, length) == (files[file][offset:][:length] if is_held else None)
+
+
 @given(
+    steps=st.none() | st.integers(2, 4),
     count=st.integers(9, 90),
     first=st.integers(0, 20),
     settings=st.fixed_dictionaries(
@@ -89,20 +128,21 @@ def test_a_block_shuffle_fetches_blocks_and_at_most_two_windows_ahead(tmp_path, 
         }
     ),
 )
-def test_the_read_ahead_holds_each_batch_and_little_else(count, first, settings):
-    order, held = Order(count, Settings(shuffle="block", **settings)), {}
+def test_the_read_ahead_holds_each_batch_and_little_else(steps, count, first, settings):
+    order, held = Order(count, Settings(shuffle=False if steps else "block", **settings)), {}
+    window = steps * settings["batch_size"] if steps else settings["block_size"] * settings["block_window"]
 
     def preload(records):
         held[token := object()] = records.tolist()
         return lambda: held.pop(token)
 
-    ahead = WindowReadAhead(preload, order, first, first + 40)
+    ahead = WindowReadAhead(preload, order, first, first + 40, steps)
     for number in range(first, first + 40):
         ahead.advance(number)
         epoch, step = divmod(number, order.steps)
         loaded = [record for records in held.values() for record in records]
         assert set(order.records(epoch, order.places(step)).tolist()) <= set(loaded)
-        assert len(loaded) <= 3 * (settings["block_size"] * settings["block_window"] + settings["batch_size"])
+        assert len(loaded) <= 3 * (window + settings["batch_size"])
         ahead.release_before(number + 1)
     ahead.close()
     assert not held

@@ -3,12 +3,14 @@
 import ast
 import bz2
 import gzip
+import io
 import itertools
 import json
 import lzma
 import pickle
 import tarfile
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,8 +18,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowlayers as fl
+from flowlayers.data.pieces import PieceReader
 from flowlayers.data.relabelling import relabelled
+from flowlayers.data.tar_headers import plain_headers
+from flowlayers.data.tar_sequence import members
 from flowlayers.errors import DataError, SettingError
+from flowlayers.stream.interfaces import reader_of
 from tests.data.archives import numbered, overwritten, saved, tar_bytes
 from tests.data.server import serving
 from tests.stream.sources import digits, gather, plain
@@ -58,6 +64,44 @@ def test_the_records_are_those_that_an_index_gives(tmp_path, format):
         members |= {f"{key}.jpg": key.encode() * 99, f"{key}.cls": b"3", f"{key}.seg.png": b"", f"{key}.json": b"[1]"}
     path = saved(tmp_path / "a.tar", tar_bytes(members, format, mtime=0.5) + tar_bytes(numbered([4]), format))
     assert plain(fl.data.Tar(path, index=False)) == plain(fl.data.Tar(path)) and len(fl.data.Tar(path)) == 4
+
+
+@given(
+    format=st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
+    piece=st.integers(100, 20_000),
+    limit=st.sampled_from([600, 1 << 70]),
+    edits=st.lists(st.tuples(st.integers(0, 24), st.integers(0, 350), st.sampled_from(b"\0 /0178x\x80")), max_size=3),
+    repairs_checksums=st.booleans(),
+    length=st.integers(0, 30_000),
+)
+def test_compiled_code_finds_the_members_that_python_does(format, piece, limit, edits, repairs_checksums, length):
+    names = ["./a//1.cls", "n" * 100, "d" * 90 + "/" + "n" * 30, "é.txt", "empty", "z"]
+    data = bytearray(tar_bytes(dict(zip(names, map(bytes, [1, 512, 9, 5000, 0, 601]), strict=True)), format))
+    assert len(plain_headers(memoryview(bytes(data)), limit)) == 2
+    for block, at, byte in edits:
+        header = memoryview(data)[512 * block :][:512]
+        header[at] = byte
+        if repairs_checksums:
+            header[148:156] = b"%06o\0 " % tarfile.calc_chksums(header)[0]
+    data = bytes(data[:length])
+    pieces = PieceReader(data[at : at + piece] for at in range(0, len(data), piece))
+    assert pieces.peek(512) == data[:512]
+    assert list(members(pieces, 0, limit)) == list(members(io.BytesIO(data), 0, limit))
+
+
+@pytest.mark.parametrize("prefix", ["", "."])
+def test_samples_do_not_keep_what_was_passed_over_in_memory(tmp_path, prefix):
+    contents = {f"{prefix * bool(number % 20)}{number}.txt": b"x" * 5000 for number in range(2000)}
+    path = saved(tmp_path / "a.tar", tar_bytes(contents))
+    source = fl.data.Tar(path, index=False, key_filter=None if prefix else lambda key: int(key) % 20 == 0)
+    scan = reader_of(source).sequential.scan
+    assert [record["txt"] for record in source] == ["x" * 5000] * 100
+    tracemalloc.start()
+    try:
+        samples = list(scan([0], None))
+        assert len(samples) == 100 and tracemalloc.get_traced_memory()[0] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_unshuffled_shards_come_in_order_and_name_their_records(shards):
@@ -223,6 +267,20 @@ def test_urls_give_the_same_batches_despite_faults_and_keep_nothing(shards, cach
             server.faults += ["cut", "busy", "cut"]
             assert taken(stream, start=start and local[start - 1][3]) == local[start:]
     assert not list(cache.iterdir())
+
+
+def test_a_remote_shard_is_opened_once_and_must_then_stay_the_same(tmp_path):
+    for number in range(3):
+        saved(tmp_path / f"{number}.tar", tar_bytes(numbered(range(10 * number, 10 * number + 10))))
+    with serving(tmp_path) as server:
+        stream = streamed(f"{server.url}/{{0..2}}.tar", batch_size=8)
+        first = gather(stream, "label")
+        server.requests = 0
+        assert gather(stream, "label").tolist() == first.tolist() and server.requests == 3
+        assert gather(pickle.loads(pickle.dumps(stream.source)), "label").tolist() == first.tolist()
+        saved(tmp_path / "2.tar", tar_bytes(numbered(range(10))))
+        with pytest.raises(DataError, match=r"2\.tar has changed or been replaced"):
+            gather(stream, "label")
 
 
 def test_a_missing_shard_is_an_error_after_the_batches_before_it(shards):
