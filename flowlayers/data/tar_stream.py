@@ -10,13 +10,14 @@ import os
 import tarfile
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 
-from flowlayers.data.in_sequence import FileSequence, head_of, open_for_ranges
+from flowlayers.data.in_sequence import FileSequence, OpenedFiles
 from flowlayers.data.indexed import Metadata, reverse_colors
 from flowlayers.data.locations import Location
+from flowlayers.data.pieces import PieceReader
 from flowlayers.data.source import evenly_spaced
-from flowlayers.data.storage import too_long
+from flowlayers.data.storage import File, too_long
 from flowlayers.data.tar_members import compression_of, is_data, is_header, starts_as_tar
 from flowlayers.data.tar_samples import MANY_MEMBERS, METADATA_MEMBER, decode_member, member_kinds
 from flowlayers.data.tar_sequence import Damage, Joint, Member, members
@@ -27,10 +28,12 @@ from flowlayers.stream.position import digest
 from flowlayers.stream.rows import Record, Rows
 from flowlayers.stream.worker import check_stopped
 
-_OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+_OPENERS: dict[str, Callable[[Any], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _SAMPLED_FILES, _SAMPLED_BYTES = 8, 4096
 _TAILS = (1 << 14, 1 << 22)
 _log = logging.getLogger("flowlayers")
+_Contents = Mapping[str, bytes | memoryview] | str
+"""The members of a sample by their endings, or what is wrong with it."""
 
 
 class TarStream:
@@ -45,7 +48,8 @@ class TarStream:
         stated: Metadata,
     ) -> None:
         self._locations, self._key_ends, self._key_filter, self._limit = locations, key_ends, key_filter, limit
-        self._stated, stored = stated, _metadata_at_end(locations[0])
+        self._files = OpenedFiles()
+        self._stated, stored = stated, _metadata_at_end(self._files.open(locations[0]))
         self.metadata = Metadata(stated.classes or stored.classes, stated.color_order or stored.color_order)
 
     def describe(self, number: int) -> str:
@@ -55,7 +59,7 @@ class TarStream:
     def fingerprint(self) -> str:
         """Hashes the number of files, and the start of a few."""
         sampled = [self._locations[number] for number in evenly_spaced(len(self._locations), _SAMPLED_FILES)]
-        heads = concurrently(lambda location: zlib.crc32(head_of(location, _SAMPLED_BYTES)), sampled)
+        heads = concurrently(lambda location: zlib.crc32(self._files.head(location, _SAMPLED_BYTES)), sampled)
         return digest(len(self._locations), heads, self._key_ends)
 
     def records(self) -> Iterator[Record]:
@@ -72,9 +76,9 @@ class TarStream:
         """Implements `Sequential.scan`. A mark's offset is 0 in a compressed file, which is read from its start."""
         offset, first = (start.offset, start.ordinal) if start else (0, 0)
         classes = list(self.metadata.classes or ())
-        with FileSequence([self._locations[number] for number in files], offset) as sequence:
+        with FileSequence([self._locations[number] for number in files], offset, self._files) as sequence:
             for number in files:
-                with sequence.next_file() as stream:
+                with contextlib.closing(sequence.next_file()) as stream:
                     for each in self._samples(number, stream, offset, first if offset else 0, classes):
                         if first == 0 or (isinstance(each, Sample) and each.mark.ordinal >= first):
                             first = 0
@@ -89,10 +93,11 @@ class TarStream:
         return rows
 
     def _samples(
-        self, number: int, stream: io.BufferedReader, offset: int, ordinal: int, classes: list[str]
+        self, number: int, stream: PieceReader, offset: int, ordinal: int, classes: list[str]
     ) -> Iterator[Sample | str]:
         name = self._locations[number].name
         is_compressed, found = _members_of(stream, name, offset, self._limit)
+        kept = 0
         for group in self._groups(found, name, classes):
             if isinstance(group, str):
                 yield f"{name}: {group}"
@@ -101,8 +106,11 @@ class TarStream:
             encoded = os.fsencode(key)
             if self._key_filter is None or self._key_filter(encoded):
                 mark = Mark(number, ordinal, 0 if is_compressed else sample[0].offset, zlib.crc32(encoded))
-                size = sum(len(member.data or b"") for member in sample)
-                yield Sample(mark, f"{name}, key {key!r}", size, self._contents(key, sample))
+                # Where much is passed over, views would hold far more memory than the samples' size.
+                copies = self._key_filter is not None or sample[0].offset - offset > 2 * kept
+                size, contents = self._contents(key, sample, copies)
+                kept += size
+                yield Sample(mark, f"{name}, key {key!r}", size, contents)
             ordinal += 1
 
     def _groups(
@@ -117,7 +125,7 @@ class TarStream:
             own = self._key(name) if name and is_sample else None
             if isinstance(each, Member) and not is_sample:
                 if name == METADATA_MEMBER and each.data is not None:
-                    self._check_metadata(Metadata.from_bytes(each.data, place), place, classes)
+                    self._check_metadata(Metadata.from_bytes(bytes(each.data), place), place, classes)
                 continue
             if own != key and sample and (name is not None or isinstance(each, Joint)):
                 yield f"{damage}; the sample {key!r} after it is left out" if damage else (key, sample)
@@ -148,12 +156,16 @@ class TarStream:
         dot = name.rfind(".", base) if self._key_ends == "last_dot" else name.find(".", base)
         return name if dot < 0 else name[:dot]
 
-    def _contents(self, key: str, sample: list[Member]) -> Mapping[str, bytes] | str:
-        """Returns the members' bytes by their endings, or what is wrong with the sample."""
-        if (size := sum(member.size for member in sample)) > self._limit:
-            return too_long(size, self._limit)
-        contents = {member.name[len(key) + 1 :]: member.data or b"" for member in sample}
-        return contents if len(contents) == len(sample) else "has two members of one name"
+    def _contents(self, key: str, sample: list[Member], copies: bool) -> tuple[int, _Contents]:
+        """Returns how many bytes of a sample were read, and its contents."""
+        contents, read, size = {}, 0, 0
+        for member in sample:
+            data = member.data or b""
+            contents[member.name[len(key) + 1 :]] = bytes(data) if copies else data
+            read, size = read + len(data), size + member.size
+        if size > self._limit:
+            return read, too_long(size, self._limit)
+        return read, contents if len(contents) == len(sample) else "has two members of one name"
 
     def _check_metadata(self, found: Metadata, place: str, classes: list[str]) -> None:
         """Raises if a file proves to have been packed otherwise than its samples have been read.
@@ -171,25 +183,26 @@ class TarStream:
                 raise DataError(f"{place} was packed with other classes than the first file; say which with classes=")
 
 
-def _decoded(contents: Mapping[str, bytes] | str) -> Record | str:
+def _decoded(contents: _Contents) -> Record | str:
     if isinstance(contents, str):
         return contents
     try:
         kinds = member_kinds(tuple(contents))
         return {
-            name: decode_member(suffix, data) for (name, suffix), data in zip(kinds, contents.values(), strict=True)
+            name: decode_member(suffix, bytes(data))
+            for (name, suffix), data in zip(kinds, contents.values(), strict=True)
         }
     except DataError as error:
         return str(error)
 
 
 def _members_of(
-    stream: io.BufferedReader, name: str, offset: int, limit: int
+    stream: PieceReader, name: str, offset: int, limit: int
 ) -> tuple[bool, Iterator[Member | Damage | Joint]]:
     """Returns whether a file is compressed, and what it holds."""
     if offset:
         return False, members(stream, offset, limit)
-    head = stream.peek(tarfile.BLOCKSIZE)[: tarfile.BLOCKSIZE]
+    head = stream.peek(tarfile.BLOCKSIZE)
     if is_header(head) or (kind := compression_of(head)) is None:
         _require_tar(head, name)
         return False, members(stream, 0, limit)
@@ -213,16 +226,16 @@ def _require_tar(head: bytes, name: str) -> None:
         raise DataError(f"{name} is not a tar file: it starts with {head[:12]!r}")
 
 
-def _metadata_at_end(location: Location) -> Metadata:
+def _metadata_at_end(file: File | None) -> Metadata:
     """Reads the last member of a tar that flowlayers wrote. It is out of reach if the file is not read in ranges."""
-    if (file := open_for_ranges(location)) is None:
+    if file is None:
         return Metadata()
     for length in _TAILS:
         tail = file.read(max(file.size - length, 0), length)
         if (at := tail.rfind(METADATA_MEMBER.encode() + b"\0")) >= 0:
             member = next(members(io.BytesIO(tail[at:]), 0, length), None)
             if isinstance(member, Member) and member.data is not None:
-                return Metadata.from_bytes(member.data, file.name)
+                return Metadata.from_bytes(bytes(member.data), file.name)
         if b'"color_order": ' not in tail:
             break
     return Metadata()
