@@ -12,7 +12,8 @@ import cv2
 import numpy as np
 
 SKETCH_SIDE = 32
-LEAST_LIKENESS = 0.9
+_LEAST_LIKENESS, _TIMES_CLOSER = (0.85, 0.98), 8
+"""A copy differs so many times less than the usual second-best candidate does, within these bounds on its likeness."""
 _CANDIDATES, _ROWS_AT_ONCE = 2, 512
 _LEAST_UNALIGNED = 0.5
 """A candidate whose sketch correlates less than this, before the two are lined up, is not looked at further."""
@@ -25,14 +26,15 @@ def near_duplicates(train: Images, held_out: Images) -> list[tuple[int, int, flo
     """Returns (held-out image, training image, likeness) for each held-out image that has a twin, the closest first."""
     known, others = ([_grey(sketch) for sketch in sketches] for _, sketches in (train, held_out))
     by_pixels = (_nearest(_coarse(known), _coarse(views), 1) for views in (others, [x[:, ::-1] for x in others]))
-    pairs = []
+    best, runners_up = [], []
     for own, found in enumerate(zip(_nearest(train[0], held_out[0], _CANDIDATES), *by_pixels, strict=True)):
-        likeness, twin = max(
-            (_likeness(others[own], known[each]), each) for each in set(np.concatenate(found).tolist())
-        )
-        if likeness >= LEAST_LIKENESS:
-            pairs.append((own, twin, likeness))
-    return sorted(pairs, key=lambda pair: -pair[2])
+        candidates = set(np.concatenate(found).tolist())
+        *rest, (likeness, twin) = sorted((_likeness(others[own], known[each]), each) for each in candidates)
+        best.append((own, twin, likeness))
+        runners_up.append(rest[-1][0] if rest else 0)
+    # Images that all look alike, as small or plain ones do, must agree more closely to count as copies.
+    least = np.clip(1 - (1 - np.median(runners_up)) / _TIMES_CLOSER, *_LEAST_LIKENESS)
+    return sorted((pair for pair in best if pair[2] >= least), key=lambda pair: -pair[2])
 
 
 def _grey(sketch: np.ndarray) -> np.ndarray:
