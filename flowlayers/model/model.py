@@ -36,7 +36,7 @@ from flowlayers.model.preprocessing import needs_preparing, prepare_pixels
 from flowlayers.model.profile import Profile, measure
 from flowlayers.model.runner import Runner, arrays_for
 from flowlayers.model.tally import Clock, Fault, Tally
-from flowlayers.model.weights import LoadReport, NamedArrays, load_by_name, mark_new_head, warn_of_unused
+from flowlayers.model.weights import LoadReport, NamedArrays, load_by_name, warn_of_unused
 from flowlayers.net.algorithms import Algorithm
 from flowlayers.net.plan import Plan, Request
 from flowlayers.net.store import Store
@@ -308,8 +308,7 @@ class Model:
 
     @_locked
     def _load_weights(self, tensors: Fields, origin: object, partial: bool = False, trim: bool = False) -> LoadReport:
-        report = load_by_name(self.parameters, tensors, partial, trim)
-        mark_new_head(report, self.net)
+        report = load_by_name(self.parameters, tensors, partial, trim, self.net)
         if self._store.ranks.leads:
             warn_of_unused(origin, report.unused)
         return report

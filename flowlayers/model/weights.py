@@ -12,6 +12,7 @@ import numpy as np
 from flowlayers.compiler.views import View
 from flowlayers.errors import NetError
 from flowlayers.model.model_file import CHECKPOINT_PREFIX
+from flowlayers.net.node import LayerNode
 from flowlayers.net.store import Store
 from flowlayers.net.topology import Topology
 
@@ -57,13 +58,14 @@ class LoadReport:
     trimmed: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
-    head: dict[str, list[str]] = field(default_factory=dict, repr=False, compare=False)
-    """The net's last layer with its parameters, if all of those are among the `skipped`."""
+    _head: LayerNode | None = field(default=None, repr=False, compare=False)
+    """The net's last layer with parameters. If none of those was loaded, it is a new head."""
 
     def __str__(self) -> str:
-        new = {name for names in self.head.values() for name in names}
+        new = set(self._head.parameters.values()) if self._head else set()
+        new = new if new <= self.skipped.keys() else set()
         parts = {
-            "a new head": list(self.head),
+            "a new head": [self._head.name] if self._head and new else [],
             "loaded in part": self.trimmed,
             "not loaded": [f"{name} ({reason})" for name, reason in self.skipped.items() if name not in new],
             "not used": self.unused if len(self.unused) <= 6 else [*self.unused[:5], f"{len(self.unused) - 5} more"],
@@ -73,10 +75,15 @@ class LoadReport:
 
 
 def load_by_name(
-    parameters: NamedArrays, source: Mapping[str, Any], partial: bool = False, trim: bool = False
+    parameters: NamedArrays,
+    source: Mapping[str, Any],
+    partial: bool = False,
+    trim: bool = False,
+    net: Topology | None = None,
 ) -> LoadReport:
     """Copies arrays from `source` to the parameters of the same name. If it raises, nothing has changed."""
-    report, staged = LoadReport(unused=[name for name in source if name not in parameters]), {}
+    head = next((node for node in reversed(net.nodes) if node.parameters), None) if net else None
+    report, staged = LoadReport(unused=[name for name in source if name not in parameters], _head=head), {}
     for name, current in parameters.items():
         given = _as_floats(name, source[name]) if name in source else None
         if given is None:
@@ -98,13 +105,6 @@ def load_by_name(
     for name, values in staged.items():
         parameters[name] = values
     return report
-
-
-def mark_new_head(report: LoadReport, net: Topology) -> None:
-    """Notes the last layer with parameters if none of them was loaded, since that is what a new head looks like."""
-    last = next((node for node in reversed(net.nodes) if node.parameters), None)
-    if last and all(name in report.skipped for name in last.parameters.values()):
-        report.head[last.name] = list(last.parameters.values())
 
 
 def warn_of_unused(origin: object, unused: Sequence[str]) -> None:

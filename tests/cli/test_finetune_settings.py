@@ -3,6 +3,7 @@ import safetensors.numpy
 
 import flowlayers as fl
 from flowlayers.errors import Error
+from flowlayers.stream.position import digest
 from flowlayers.tools.finetune import build, resnet18
 from tests.stream.sources import photo_folder
 
@@ -51,3 +52,14 @@ def test_a_test_part_with_no_labels_leaves_the_folds(tmp_path, weights, caplog):
     (photo_folder(tmp_path / "other") / "cat").rename(tmp_path / "test")
     job = build(str(tmp_path), folds=3, size=32, weights=weights)
     assert (len(job.train.source), len(job.test.source)) == (4, 2) and "as it has no labels" in caplog.text
+
+
+def test_with_no_backbone_the_job_is_that_of_the_first_release_so_its_runs_resume(tmp_path, weights):
+    """The digests were recorded from release 966269c."""
+    job = build(str(photo_folder(tmp_path)), weights=weights)
+    layers = [(n.name, type(n.layer).__name__, n.inputs, n.parameters, n.layer.frozen) for n in job.net.nodes]
+    with job.train.run() as batches:
+        position = [batches.position[key] for key in ("parsers", "batch_size", "shuffle")]
+    assert (digest(layers), position) == ("da3bd4c209ce0724", ["b88983d71a2754d7", 16, True])
+    optimizer = fl.optim.AdamW(5e-4, weight_decay=0.05, schedule=fl.optim.WarmUp(10, fl.optim.Cosine()))
+    assert (job.optimizer, job.epochs, job.average, job.validation) == (optimizer, 8, None, None)
