@@ -65,13 +65,17 @@ def row_command(function: str, *arguments: object) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("gpu_row.py")), function, *map(str, arguments)]
 
 
-def test_commands(paths: tuple[str, ...], when_emulated: str) -> Commands:
+def skip_if_module_is_missing(process: subprocess.CompletedProcess[str]) -> None:
+    if missing := re.search(r"No module named '?(\w+)", process.stdout + process.stderr):
+        raise Unavailable(f"needs the module {missing[1]}")
+
+
+def pytest_commands(paths: tuple[str, ...], when_emulated: str) -> Commands:
     """Shares the tests out among the CPUs, since compiling takes most of the time. The emulator runs only a sample."""
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     listed = subprocess.run([*pytest, "--collect-only", *paths], cwd=ROOT, capture_output=True, text=True)
     if listed.returncode:
-        if missing := re.search(r"No module named '?(\w+)", listed.stdout + listed.stderr):
-            raise Unavailable(f"needs the module {missing[1]}")
+        skip_if_module_is_missing(listed)
         return [[*pytest, *paths]]  # Run as it is, it shows why.
     tests = [line for line in listed.stdout.splitlines() if line.startswith(paths) and "::" in line]
     if EMULATED:
@@ -83,10 +87,13 @@ def test_commands(paths: tuple[str, ...], when_emulated: str) -> Commands:
 def sanitizer_commands() -> Commands:
     if EMULATED or not shutil.which("compute-sanitizer"):
         raise Unavailable("needs a real GPU, and compute-sanitizer on PATH")
-    return [
-        ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *row_command("gpu_checks.short_run")]
-        for tool in ("memcheck", "racecheck", "synccheck")
-    ]
+    # The sanitizer has the last line of its output, so the row inside could not name a missing module.
+    imported = subprocess.run([sys.executable, "-c", "import flowlayers.data"], capture_output=True, text=True)
+    skip_if_module_is_missing(imported)
+    # The bindings probe the driver with calls that may fail. Our own calls raise their errors anyway.
+    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
+    short_run = row_command("gpu_checks.short_run")
+    return [[*sanitizer, "--tool", tool, *short_run] for tool in ("memcheck", "racecheck", "synccheck")]
 
 
 def parts(caffe: Path) -> dict[str, Part]:
@@ -100,7 +107,7 @@ def parts(caffe: Path) -> dict[str, Part]:
     return {
         "device": row("its self-check passes", 90, "gpu_checks.versions"),
         "short-run": row("the CPU's losses", 240, "gpu_checks.short_run"),
-        "properties": Part("pass", lambda: test_commands(LAYER_TESTS, "[ReLU]"), 540),
+        "properties": Part("pass", lambda: pytest_commands(LAYER_TESTS, "[ReLU]"), 540),
         "caffe": row("within 1e-4", 420, "gpu_checks.recorded", caffe.resolve()),
         "lenet": row(small, 180, "gpu_speed.step", "lenet"),
         "cifar": row(small, 240, "gpu_speed.step", "cifar"),
@@ -111,7 +118,7 @@ def parts(caffe: Path) -> dict[str, Part]:
         "streaming": row("from an LMDB, 90% of resident data", 240, "gpu_loading.streaming"),
         "jpeg": row("on 16 cores, 12 times one", 180, "gpu_loading.jpeg"),
         "sanitizer": Part("no finding", sanitizer_commands, 540),
-        "kernels": Part("pass", lambda: test_commands(KERNEL_TESTS, "test_uploading"), 540),
+        "kernels": Part("pass", lambda: pytest_commands(KERNEL_TESTS, "test_uploading"), 540),
         "handover": row("PyTorch and CuPy take a batch with no copy", 120, "gpu_checks.handover"),
         **{f"profile-{net}": row("the slowest layers", 420, "gpu_speed.profile", net) for net in nets},
     }
