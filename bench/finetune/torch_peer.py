@@ -37,16 +37,20 @@ class Decoder(nn.Module):
         self.context = nn.Linear(channels[-1], widths[0], bias=False)
         self.lateral = nn.ModuleList(normed(*each, 1) for each in zip(channels[::-1], widths, strict=False))
         self.levels = nn.ModuleList(normed(widths[k], widths[k + 1], 3) for k in range(5))
-        self.classes = nn.Conv2d(widths[-1], classes, 1)
-        for parameter in (self.context.weight, *self.classes.parameters()):
-            nn.init.zeros_(parameter)
+        self.scores = nn.ModuleList(nn.Conv2d(width, classes, 1) for width in widths[1:])
+        nn.init.zeros_(self.context.weight)
+        for convolution in self.scores:
+            nn.init.normal_(convolution.weight, std=0.1)
+            nn.init.zeros_(convolution.bias)
 
     def forward(self, stages: list[torch.Tensor], size: torch.Size) -> torch.Tensor:
-        x = self.context(stages[-1].mean((2, 3)))[..., None, None]
-        for number, (stage, lateral, level) in enumerate(zip(stages[::-1], self.lateral, self.levels, strict=True)):
-            x = functional.interpolate(x, stage.shape[2:], mode="bilinear") if number else x
-            x = level((lateral(stage) + x).relu()).relu()
-        return functional.interpolate(self.classes(x), size, mode="bilinear")
+        x, scores = self.context(stages[-1].mean((2, 3)))[..., None, None], 0
+        for number, stage in enumerate(stages[::-1]):
+            if number:
+                x, scores = (functional.interpolate(each, stage.shape[2:], mode="bilinear") for each in (x, scores))
+            x = self.levels[number]((self.lateral[number](stage) + x).relu()).relu()
+            scores = scores + self.scores[number](x)
+        return functional.interpolate(scores, size, mode="bilinear")
 
 
 class Net(nn.Module):

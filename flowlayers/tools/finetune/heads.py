@@ -11,7 +11,7 @@ import numpy as np
 from flowlayers import layers
 from flowlayers.errors import SettingError
 from flowlayers.layers.for_tasks import Mirror, StandardisedLoss
-from flowlayers.layers.parameter import Constant, Initializer, Msra, Parameter
+from flowlayers.layers.parameter import Constant, Gaussian, Initializer, Msra, Parameter
 from flowlayers.layers.wiring import Input, Output
 from flowlayers.model.net import Net
 from flowlayers.net.stored import Stored
@@ -120,6 +120,9 @@ class Decoder:
 
     At each size, it adds a projection of each stage of that size to what it has so far, and convolves the sum. Where
     no stage is as fine as half the image, as in a transformer, a strided convolution of the image supplies the edges.
+
+    Every size adds its own scores to those of the coarser ones. Without that short path from the deep stages, training
+    stalls for long on telling objects from the background.
     """
 
     def __init__(self, classes: int, shapes: Mapping[str, Shape]) -> None:
@@ -134,17 +137,20 @@ class Decoder:
 
     def __call__(self, values: Values, name: str | None) -> Output:
         x: Any = None
+        scores: Any = None
         for number, (size, names) in enumerate(self._levels):
             # Each level's output has the width of the next one's sum. The finest level is narrow, as it costs most.
             width, following = (_FINE_WIDTH if number + k >= len(self._levels) - 1 else _WIDTH for k in (0, 1))
             terms = [self._projected(values[each], each, width) for each in names]
-            terms.append(
-                self._context(values["features"], width) if x is None else layers.Resize((size[0], size[1]))(x)
-            )
+            terms.append(self._context(values["features"], width) if x is None else _resized(x, size))
             x = layers.ReLU()(self._convolved(layers.ReLU()(layers.Add()(*terms)), f"level{number}", following, 3))
-        learned = {"weight": _new("scores.weight", Constant(0)), "bias": _new("scores.bias", Constant(0), decay=0)}
-        x = self._layer(layers.Convolution, "classes", self._classes, 1, **learned)(x)
-        return layers.Resize((self._size[0], self._size[1]))(x, name=name)
+            own = self._scored(x, f"level{number}.scores")
+            scores = own if scores is None else layers.Add()(own, _resized(scores, size))
+        return _resized(scores, self._size, name)
+
+    def _scored(self, x: Output, name: str) -> Output:
+        learned = {"weight": _new(None, Gaussian(0, 0.1)), "bias": _new(None, None, decay=0)}
+        return self._layer(layers.Convolution, name, self._classes, 1, **learned)(x)
 
     def _layer(self, kind: type[layers.Layer], name: str, *settings: Any, **named: Any) -> layers.Layer:
         return self._layers.setdefault(name, kind(*settings, name=f"decoder.{name}", **named))
@@ -161,6 +167,10 @@ class Decoder:
         x = self._layer(layers.Convolution, name, width, kernel, stride, kernel // 2, weight=weight, bias=False)(x)
         learned = {"weight": _new(None, None, decay=0), "bias": _new(None, None, decay=0)}
         return self._layer(layers.BatchNorm, f"{name}.norm", debiased=True, **learned)(x)
+
+
+def _resized(x: Output, size: Shape, name: str | None = None) -> Output:
+    return layers.Resize((size[0], size[1]))(x, name=name)
 
 
 def _new(name: str | None, initializer: Initializer | None, decay: float = 1) -> Parameter:

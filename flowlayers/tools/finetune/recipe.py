@@ -104,7 +104,7 @@ class Recipe:
         is_probe = recipe.keeps_features and kind != "segmentation"
         return recipe.filled(
             batch_size=32 if is_probe else 16,
-            rate=3e-4 if is_probe else 5e-4,
+            rate=(1e-4 if kind == "classification" else 3e-4) if is_probe else 1.5e-3,
             weight_decay=0.05,
             layer_decay=0.7,
             patience=3,
