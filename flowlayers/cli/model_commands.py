@@ -185,8 +185,7 @@ def evaluate(
     from flowlayers.tools import evaluate as tool
     from flowlayers.tools.predict import open_model
 
-    layout = _layout_for(model_path, data, root, settings)
-    source = tool.open_test_data(data, layout)
+    source, layout = _test_data(model_path, data, root, settings)
     model = open_model(model_path, example=tool.example_of(source), **options)
     click.echo(click.format_filename(f"evaluating {source!r} on {model.device}"), err=True)
     with progress_bar(len(source)) as bar:
@@ -205,18 +204,19 @@ def evaluate(
     click.echo(json.dumps(found.to_json()) if as_json else click.format_filename("\n".join(lines)))
 
 
-def _layout_for(model_path: str, data: str, root: str | None, settings: dict[str, Any]) -> Any:
-    """For a table, the columns that a run was trained on are the default."""
-    from flowlayers.tools.tasks.layout import Layout
-    from flowlayers.tools.tasks.parts import holds_table
+def _test_data(model_path: str, data: str, root: str | None, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """Returns the source and its layout. The settings with which a run was fine-tuned are the default."""
+    from flowlayers.model.model_file import MODEL_FILE
+    from flowlayers.tools.tasks.held_out import SETTINGS, TrainedOn, open_for_run
     from flowlayers.training.command import Command
 
-    if unknown := sorted(settings.keys() - {"image", "label", "masks", "classes"}):
+    if unknown := sorted(settings.keys() - set(SETTINGS)):
         raise SettingError(f"eval has no setting {unknown[0]!r}; it has image, label, masks and classes")
-    command = Command.read(Path(model_path))
-    trained = parsed_settings(command.options.get("--set", ())) if command and command.job == "finetune" else {}
-    columns = {name: trained[name] for name in ("image", "label") if name in trained and holds_table(data)}
-    return Layout(root=root, **columns | settings)
+    path, trained = Path(model_path), None
+    command = Command.read(path.parent if path.name == MODEL_FILE else path)
+    if command and command.job == "finetune" and (own := command.options.get("--data")):
+        trained = TrainedOn(own[0], parsed_settings(command.options.get("--set", ())), command.directory)
+    return open_for_run(data, settings | ({"root": root} if root else {}), trained)
 
 
 @click.command()

@@ -144,12 +144,20 @@ class Folder(BulkSource):
 
 
 class Images(Folder):
-    """All the images under a folder, at any depth and with no labels, as the images or the masks of a segmenter are."""
+    """All the images under a folder, at any depth and with no labels, as the images or the masks of a segmenter are.
+
+    Those in the folder `without` are left out.
+    """
+
+    def __init__(self, path: PathLike, without: Path | None = None, **settings: Any) -> None:
+        self._without = f"/{os.path.relpath(without, path)}/" if without else ()
+        super().__init__(path, **settings)
 
     def _scan(self, path: Path, classes: list[str] | None) -> Listing:
         walker, names = _Walker(), PackedNames()
         for name in walker.images(path, ""):
-            names.append(os.fsencode(name.removeprefix("/")))
+            if not name.startswith(self._without):
+                names.append(os.fsencode(name.removeprefix("/")))
         if walker.passed_over:
             _warn_of_passed_over(path, walker.passed_over)
         return Listing({"image": names}, np.zeros(0, np.int64), None, walker.passed_over)

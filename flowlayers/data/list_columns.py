@@ -19,7 +19,7 @@ _LABEL_NAMES = [
     for ending in ("", "names?", "(?:id|index|idx)s?")
 ]
 """In order of preference."""
-_PLURALS = ("labels", "classes", "categories", "tags")
+PLURALS = ("labels", "classes", "categories", "tags")
 _COUNTER_NAME = re.compile(r"|index|idx|no|row|unnamed0")
 _SPLIT_NAME = re.compile(r"split|set|subset|dataset|fold|phase|usage|isvalid")
 
@@ -38,7 +38,7 @@ def is_number(cell: str) -> bool:
 
 def is_image_column(name: str) -> bool:
     """Returns whether it is a usual name for the column of images, such as `filename` or `image_path`."""
-    return bool(plain_name(name) and _IMAGE_NAME.fullmatch(plain_name(name)))
+    return bool(plain_name(name).removesuffix("s") and _IMAGE_NAME.fullmatch(plain_name(name)))
 
 
 def usual_label_column(names: Sequence[str]) -> str | None:
@@ -80,7 +80,7 @@ class Columns:
         if len(files) < len(paths):
             raise DataError(f"{place}: its columns of paths need different names, but the header is {some_of(header)}")
         others = [column for column in range(len(header)) if column not in paths]
-        if others == [len(header) - 1] and (spaced or plain_name(header[-1]) in _PLURALS):
+        if others == [len(header) - 1] and (spaced or plain_name(header[-1]) in PLURALS):
             return cls(place, files, None, header[-1:])
         labels = _label_columns(place, header, rows, others)
         return cls(place, files, labels, [header[column] for column in labels], len(header))

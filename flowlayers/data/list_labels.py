@@ -41,6 +41,7 @@ def read_labels(
             return numbers, classes
         return (numbers, list(columns)) if classes is None else (_in_order(numbers, columns, classes), classes)
     if len(columns) > 1 or (any(numeric) and classes is None):
+        _refuse_gaps(labels, places, columns)
         counts = [len(row) if ok else 0 for row, ok in zip(rows, numeric, strict=True)]
         usual = statistics.mode(counts) if any(labels[0]) else 0
         raise _mixed(labels, places, separator, counts, len(columns) if len(columns) > 1 else usual)
@@ -87,6 +88,18 @@ def _numbers(labels: Sequence[Cells], rows: Sequence[Sequence[str]], places: Seq
             raise DataError(f"{places[int(too_large.argmax())]}: the label is too large a number") from None
         numbers = numbers.astype(np.int64 if (numbers == np.rint(numbers)).all() else np.float32)
     return numbers[:, 0] if numbers.shape[1] == 1 else numbers
+
+
+def _refuse_gaps(labels: Sequence[Cells], places: Sequence[str], columns: Sequence[str]) -> None:
+    """Raises if several columns hold numbers, but for cells that have no value."""
+    gaps = {"", *_NO_VALUE}
+    if len(columns) > 1 and all(is_number(cell) or cell.lower() in gaps for cells in labels for cell in cells):
+        for cells, place in zip(labels, places, strict=True):
+            if empty := [name for name, cell in zip(columns, cells, strict=False) if cell.lower() in gaps]:
+                raise DataError(
+                    f"{place}: expected {len(columns)} numbers, but {empty[0]!r} has none; write one there, such as 0 "
+                    "for a class that the image lacks, or remove the line"
+                )
 
 
 def _mixed(

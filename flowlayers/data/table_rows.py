@@ -175,7 +175,7 @@ def _guess_image(table: TableRows) -> str:
             break
     raise DataError(
         f"{table.files[0].name}: it is not clear which of the columns {some_of(found or table.names)} holds the "
-        "images; name that one `image`, or open the table in Python with fl.data.Table(path, image=...)"
+        "images; name that one `image`, give finetune and eval --set image=NAME, or use fl.data.Table(path, image=...)"
     )
 
 

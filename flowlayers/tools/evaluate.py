@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from flowlayers.data import Folder, Source
-from flowlayers.data.image_folder import without_order_warning
 from flowlayers.data.names import some_of
 from flowlayers.data.relabelling import relabelled
 from flowlayers.errors import DataError, NetError
@@ -49,7 +48,7 @@ from flowlayers.stream.stream import PREPROCESSING_VERSION
 from flowlayers.tools.inspect import has_unknown_colors
 from flowlayers.tools.tasks.layout import Layout
 from flowlayers.tools.tasks.masks import mask_field
-from flowlayers.tools.tasks.parts import find_parts, is_labelled, label_field
+from flowlayers.tools.tasks.parts import label_field
 from flowlayers.tools.tasks.targets import UNKNOWN, Targets, label_parsers
 
 _LOSSES: dict[Kind, tuple[type[Loss], dict[str, Any]]] = {
@@ -144,15 +143,6 @@ def _logits_of(net: Net) -> str:
     if not (logits := logits or list(class_scores(net).values())[:1]):
         raise NetError("the net has no loss, no accuracy and no final Softmax over classes to measure; use predict")
     return logits[-1]
-
-
-def open_test_data(path: str, layout: Layout | None = None) -> Source:
-    """Opens the data at `path`, or if it has parts the first of "test" and "val" that has labels."""
-    layout = layout or Layout()
-    with without_order_warning():
-        parts = find_parts(path, layout)
-        held_out = [parts[name]() for name in ("test", "val", "all") if name in parts] or [parts["train"]()]
-    return next((part for part in held_out[:-1] if is_labelled(part, layout)), None) or held_out[-1]
 
 
 def example_of(source: Source) -> tuple[int, ...] | None:

@@ -9,12 +9,14 @@ from typing import TypeVar
 from flowlayers.compiler.device import Device
 from flowlayers.model.model import Model
 from flowlayers.model.reviews import Review, review_for
+from flowlayers.model.task import task_of
 from flowlayers.net.ranks import Ranks
 from flowlayers.training.job_settings import JobSettings
 from flowlayers.training.progress import Callback
 from flowlayers.training.run_state import RunState
 
 AnyJob = TypeVar("AnyJob", bound=JobSettings)
+_MOST_KEPT_SCORES = 1000
 
 
 class Hooks:
@@ -35,6 +37,10 @@ class Hooks:
         return job, None
 
     def review(self, model: Model, phase: str) -> Review | None:
+        """A review of labels or numbers keeps every record's scores, so a net with very many gets none."""
+        task = task_of(model.net, phase)
+        if task and task.kind in ("multilabel", "regression") and task.count > _MOST_KEPT_SCORES:
+            return None
         return review_for(model, phase)
 
     def callbacks(self, folder: Path | None) -> Sequence[Callback]:

@@ -9,8 +9,8 @@ import flowlayers as fl
 from flowlayers.cli import main
 from flowlayers.data.detect import open_source
 from flowlayers.errors import DataError
-from flowlayers.tools.evaluate import open_test_data
 from flowlayers.tools.finetune.splits import open_splits
+from flowlayers.tools.tasks.held_out import open_test_data
 from flowlayers.tools.tasks.layout import Layout
 from tests.data.tables import class_label, write_table
 from tests.stream.sources import photo_folder, plain

@@ -9,8 +9,8 @@ import pytest
 import flowlayers as fl
 from flowlayers.data.relabelling import relabelled
 from flowlayers.errors import DataError
-from flowlayers.tools.evaluate import open_test_data
 from flowlayers.tools.inspect import inspect
+from flowlayers.tools.tasks.held_out import open_test_data
 from tests.data.test_sources import touch
 from tests.stream.sources import encoded, gather, scene
 

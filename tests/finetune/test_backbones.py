@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import onnx
 import pytest
 
 import flowlayers as fl
@@ -135,3 +136,29 @@ def test_an_onnx_backbone_may_name_its_features(exported, tmp_path):
     assert built(tmp_path, exported, features="scores").net.shapes()["features"] == (1, 5)
     with pytest.raises(Error, match="cannot take the size"):
         built(tmp_path, exported, size=64)
+
+
+def _onnx_file(path, outputs, nodes):
+    graph = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["" : 17]> net (float[1, 3, 32, 32] x) => ({outputs}) {{
+            fine = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+            coarse = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (fine)
+            {nodes}
+        }}"""
+    )
+    onnx.save(graph, path)
+    return path
+
+
+def test_of_several_maps_in_an_onnx_file_the_head_reads_the_coarsest(tmp_path, caplog):
+    path = _onnx_file(tmp_path / "maps.onnx", "float[1, 3, 16, 16] fine, float[1, 3, 8, 8] coarse", "")
+    with caplog.at_level("INFO", "flowlayers"):
+        built(class_folders(tmp_path / "data"), path)
+    assert "the new head reads 'coarse'" in caplog.text
+
+
+def test_an_onnx_file_that_needs_its_own_batch_size_is_refused(tmp_path):
+    nodes = "shape = Constant <value_ints = [1, 3, 64]> ()\n tokens = Reshape (coarse, shape)\n y = Relu (tokens)"
+    path = _onnx_file(tmp_path / "fixed.onnx", "float[1, 3, 64] y", nodes)
+    with pytest.raises(Error, match="works only on batches of 1; export it with a free batch axis"):
+        built(class_folders(tmp_path / "data"), path)

@@ -8,7 +8,19 @@ import pytest
 import flowlayers as fl
 from flowlayers.errors import Error
 from flowlayers.tools.finetune import build
-from tests.finetune.sets import NAMES, TINY, class_folders, invoke, listed, mask_pairs, picture, save, scene, write_rows
+from tests.finetune.sets import (
+    NAMES,
+    PALETTE,
+    TINY,
+    class_folders,
+    invoke,
+    listed,
+    mask_pairs,
+    picture,
+    save,
+    scene,
+    write_rows,
+)
 
 
 def built(data, **settings):
@@ -36,6 +48,12 @@ def sizes(job):
         (["tags"], [["b;a"], [""]], {}, "multilabel", ["a", "b"], [1, 1]),
         (["tags"], [["b a"], ["b"]], {"classes": "a,b"}, "multilabel", ["a", "b"], [1, 1]),
         (["label"], [["b"], ["a"]], {"task": "multilabel"}, "multilabel", ["a", "b"], [0, 1]),
+        (["label"], [[1], [-1]], {"classes": "-1,1"}, "classification", ["-1", "1"], 1),
+        (["label"], [[20], [10]], {"classes": (10, 20, 30)}, "classification", ["10", "20", "30"], 1),
+        (["cat", "dog"], [[False, True], [True, True]], {}, "multilabel", ["cat", "dog"], [0, 1]),
+        (["Unnamed: 0", "patient_id", "age"], [[0, 7, 31.5], [1, 9, 57]], {}, "regression", ["age"], [31.5]),
+        (["name"], [["q"], ["p"]], {}, "classification", ["p", "q"], 1),
+        (["person_id"], [["q"], ["p"]], {}, "classification", ["p", "q"], 1),
         (["age"], [[31], [57]], {}, "regression", ["age"], [31]),
         (["count"], [[0], [1]], {"task": "regression"}, "regression", ["count"], [0]),
         (["x", "y"], [[0.5, 2], [1, 3]], {}, "regression", ["x", "y"], [0.5, 2]),
@@ -56,6 +74,26 @@ def test_the_task_follows_from_the_labels(header, labels, settings, kind, names,
     assert targets_of(job.train.with_settings(shuffle=False))[0].tolist() == first
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffMasses\r\n\r\nfile;mass\r\na.png;0,5\r\na.png;1,25\r\n",
+        "id,where,mass\n1,a.png,0.5\n2,a.png,1.25",
+        "image_id,mass\na,0.5\na,1.25\n",
+        "a.png,0.5\na.png,1.25\n",
+    ],
+)
+def test_a_csv_may_be_saved_in_any_usual_way(text, tmp_path):
+    save(tmp_path / "a.png", picture(0))
+    (tmp_path / "set.csv").write_text(text, newline="")
+    assert built(tmp_path / "set.csv", fold=None).setup.splits.labels.tolist() == [[0.5], [1.25]]
+
+
+def test_labels_that_are_numbers_with_units_get_a_warning(tmp_path, caplog):
+    built(listed(tmp_path, ["price"], [[f"${k}.98"] for k in range(25)]))
+    assert "nearly every record has a class of its own, such as '$0.98'" in caplog.text
+
+
 def test_folders_named_by_numbers_can_be_a_regression(tmp_path):
     for part, ages in {"train": (9, 10, 41), "test": (41, 50)}.items():
         for age in ages:
@@ -63,11 +101,16 @@ def test_folders_named_by_numbers_can_be_a_regression(tmp_path):
     assert targets_of(built(tmp_path, task="regression").test).tolist() == [[41], [50]]
 
 
-def test_a_test_table_may_order_its_columns_in_another_way(tmp_path):
+def test_a_test_table_may_order_its_columns_in_another_way(tmp_path, caplog):
     save(tmp_path / "a.png", picture(0))
     write_rows(tmp_path / "train.csv", [["file", "p", "q"], ["a.png", 0.5, 7], ["a.png", 1.5, 9]])
-    write_rows(tmp_path / "test.csv", [["q", "file", "p"], [8, "a.png", 2.5]])
-    assert targets_of(built(tmp_path).test).tolist() == [[2.5, 8]]
+    write_rows(tmp_path / "test.csv", [["Q", "file", "p "], [8, "a.png", 2.5]])
+    assert targets_of(built(tmp_path).test).tolist() == [[2.5, 8]] and not caplog.text
+    write_rows(tmp_path / "test.csv", [["file", "r", "s"], ["a.png", 2.5, 8]])
+    assert targets_of(built(tmp_path).test).tolist() == [[2.5, 8]] and "the same, in this order" in caplog.text
+    write_rows(tmp_path / "test.csv", [["file", "q", "r"], ["a.png", 8, 2.5]])
+    with pytest.raises(Error, match="has the numbers 'q', 'r', but the model's are 'p', 'q'"):
+        built(tmp_path)
 
 
 @pytest.mark.parametrize("pack", ["{}.lmdb", "{}.tar", "{}-000.tar", "folders"])
@@ -114,6 +157,9 @@ def test_a_share_of_each_class_is_held_out_for_early_stopping_and_no_record_serv
         ("JPEGImages", "SegmentationClass", {}, [""]),
         ("{}/img", "{}/gt", {}, ["train", "val"]),
         ("images/{}", "annotations/{}", {}, ["training", "validation"]),
+        ("train", "train_masks", {}, [""]),
+        ("day", "day-truth", {"masks": "day-truth"}, [""]),
+        ("", "truth", {"masks": "truth"}, [""]),
         ("", "../elsewhere", {"masks": "elsewhere"}, [""]),
     ],
 )
@@ -156,11 +202,41 @@ def test_the_values_of_masks_become_labels(options, settings, names, labels, tmp
     np.testing.assert_array_equal(targets_of(job.train, "mask")[0], np.vectorize(table.get)(scene(0)[1]))
 
 
-def test_classes_may_be_named_like_images_and_masks(tmp_path):
-    for name in ("photos", "labels"):
+@pytest.mark.parametrize(
+    ("names", "change"),
+    [
+        (["labels", "photos"], lambda pixels: pixels),
+        (["labels", "photos"], lambda pixels: pixels.sum(2, np.uint8)),
+        (["invoices", "labels", "photos"], lambda pixels: pixels[..., 0]),
+    ],
+)
+def test_classes_may_be_named_like_images_and_masks(names, change, tmp_path):
+    for name in names:
         for number in range(3):
-            save(tmp_path / name / f"{number}.png", picture(number))
-    assert built(tmp_path).train.classes == ["labels", "photos"]
+            save(tmp_path / name / f"{number}.png", change(picture(number)))
+    assert built(tmp_path).train.classes == names
+
+
+def test_further_folders_may_lie_beside_images_and_masks(tmp_path):
+    mask_pairs(tmp_path / "images", tmp_path / "masks", 5)
+    save(tmp_path / "previews/0.png", picture(0))
+    assert built(tmp_path).train.classes == ["0", "2", "3"]
+
+
+def test_masks_of_several_classes_in_jpeg_get_a_warning(tmp_path, caplog):
+    mask_pairs(tmp_path / "images", tmp_path / "masks", 5, change=lambda mask: mask % 5, suffix="jpg")
+    built(tmp_path)
+    assert "its masks are JPEG files" in caplog.text
+
+
+def _own_palettes(folder):
+    mask_pairs(folder / "images", folder / "masks", 3, palette=PALETTE)
+    save(folder / "masks/2.png", scene(2)[1], PALETTE[:6] + PALETTE[9:12] + PALETTE[6:9] + PALETTE[12:])
+
+
+def _numbers_as_names(folder):
+    save(folder / "a.png", picture(0))
+    write_rows(folder / "set.csv", [["a.png", -1], ["a.png", 1]])
 
 
 def _unpaired(folder):
@@ -182,6 +258,13 @@ def _new_class(folder):
     [
         (_unpaired, {}, "nothing goes with .*3.png"),
         (_colored, {}, "has colours"),
+        (_own_palettes, {}, r"2.png.* has the colour \(200, 0, 0\) as the value 2, but the first mask has it as 3"),
+        (_numbers_as_names, {"classes": "-1,1"}, "2 classes are numbered from 0, but a label is -1"),
+        (
+            lambda folder: listed(folder, ["a", "b"], [[1, 1], [1, ""]]),
+            {},
+            "line 3: expected 2 numbers, but 'b' has none",
+        ),
         (_new_class, {}, "classes that the training set lacks: 'red'"),
         (class_folders, {"task": "segmentation"}, "found no masks"),
         (class_folders, {"task": "regression"}, "needs numbers, but the labels are names"),

@@ -76,7 +76,7 @@ class _Audit:
         self._model, self._task, self._streams = model, task, streams
         self._classes = list(model.classes or ())
 
-    def look_at(self, phase: str, is_frozen: bool, workers: int) -> Iterator[_Seen]:
+    def look_at(self, phase: str, is_frozen: bool, workers: int | None) -> Iterator[_Seen]:
         indices = np.array(evenly_spaced(len(self._streams[phase].source), MOST_RECORDS))
         with self._stream_of(phase, indices).epoch(0, workers=workers) as batches:
             if is_frozen and self._task.kind != "segmentation":  # The features are in the cache.

@@ -58,7 +58,7 @@ class KeptFeatures:
         factor = 1 / (math.sqrt(sample.var(0).mean()) or 1)
         return np.full(sample.shape[1], factor), -factor * sample.mean(0)
 
-    def _images(self, workers: int) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
+    def _images(self, workers: int | None) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
         with self._stream.for_evaluation().epoch(0, workers=workers) as batches:
             for batch in batches:
                 self.targets[batch.records], self.is_good[batch.records] = batch[self.target], True

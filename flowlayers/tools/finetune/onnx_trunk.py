@@ -70,6 +70,7 @@ def onnx_trunk(path: Path, features: str | None, weights: Weights) -> Trunk:
             for name, stage in _stage_of_weights(graph, nodes, stages).items()
         }
         wanted = {"features": chosen} | {f"stage{STAGES - len(stages) + k}": each for k, each in enumerate(stages)}
+        _check_any_batch(path, _cut(graph, nodes, wanted, "trial"), shape)
         names = {key: layers.Identity(name=key) for key in wanted}
         uses = itertools.count(1)
 
@@ -103,6 +104,17 @@ def _shapes_of_data(graph: Graph, shape: Shape) -> dict[str, Shape]:
     return {name: found for name, (found, dtype) in results if dtype.kind == "f" and found[:1] == shape[:1]}
 
 
+def _check_any_batch(path: Path, graph: Graph, shape: Shape) -> None:
+    """A file that declares a batch size may still take others, unless its exporter wrote that into the nodes too."""
+    try:
+        OnnxGraph(graph).results([(shape[0] + 1, *shape[1:])])
+    except NetError as error:
+        raise ModelFileError(
+            f"{path}: works only on batches of {shape[0]}; export it with a free batch axis, as `dynamic_axes` or "
+            f"`dynamic_shapes` give in torch.onnx.export ({error})"
+        ) from error
+
+
 def _chosen_features(path: Path, graph: Graph, shapes: Mapping[str, Shape], named: str | None) -> str:
     usable = [name for name, shape in shapes.items() if 2 <= len(shape) <= 4]
     outputs = [name for name in graph.outputs if name in usable]
@@ -122,7 +134,9 @@ def _chosen_features(path: Path, graph: Graph, shapes: Mapping[str, Shape], name
     def is_flat(name: str) -> bool:
         return math.prod(shapes[name][2:]) == 1
 
-    chosen = named or ("features" if "features" in outputs else next(filter(is_flat, outputs), outputs[0]))
+    # Of several feature maps, the coarsest is the deepest.
+    coarsest = min(outputs, key=lambda name: math.prod(shapes[name][2:]), default="")
+    chosen = named or ("features" if "features" in outputs else coarsest)
     last = behind(chosen, _AFTER_DENSE)
     if chosen not in (named, "features") and producers[last].operator in _DENSE and is_flat(last):
         chosen = next((name for name in producers[last].inputs if name in usable), chosen)

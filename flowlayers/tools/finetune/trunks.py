@@ -132,7 +132,7 @@ def with_weights(backbone: Model, weights: Weights) -> dict[str, np.ndarray]:
     if weights is not None:
         tensors = weights if isinstance(weights, Mapping) else model_file.read(Path(weights))[0]
         # Only an old head may go unused without a warning.
-        heads = ("fc.", "scores.", "classifier.", "head.", "standardise.", "decoder.")
+        heads = ("fc.", "scores.", "classifier.", "head.", "standardise.", "units.", "decoder.")
         own = backbone.parameters
         backbone.load_weights({name: x for name, x in tensors.items() if name in own or not name.startswith(heads)})
     return dict(backbone.parameters)

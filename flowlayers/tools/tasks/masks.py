@@ -1,34 +1,27 @@
-"""Finds the folders of images and of their masks, and works out from the masks which values are classes."""
+"""Finds the field that holds a source's masks, and works out from them which values are classes."""
 
 from __future__ import annotations
 
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
 
 from flowlayers.arguments import spelled
-from flowlayers.data.image_folder import Images, holds_images
 from flowlayers.data.list_columns import plain_name
-from flowlayers.data.names import is_hidden, split_parts
 from flowlayers.data.source import PLAIN_ORDER, Source
 from flowlayers.errors import DataError
-from flowlayers.parsers import Image, Map
+from flowlayers.parsers import Map
 from flowlayers.parsers.mask_labels import MOST_VALUE, MaskValues, read_mask
 from flowlayers.stream.interfaces import first_record
 from flowlayers.wire.images import image_format
 
 AUTO = "auto"
-_IMAGES = re.compile(r"(jpeg|rgb|train(ing)?)?(image|img|photo|picture|frame|input)s?(train(ing)?)?")
-_MASKS = re.compile(
-    r"(train(ing)?)?(mask|seg|segmentation(class|mask|map)?|annotation|ann|label|gt|groundtruth|trimap|target)s?"
-    r"(train(ing)?|path|file|png)?"
-)
 _USUAL_IGNORE, _MIDDLE = 255, 128
 _MOST_CLASSES = 1000
 
@@ -36,46 +29,6 @@ _MOST_CLASSES = 1000
 def is_mask_name(name: str) -> bool:
     """Returns whether a column's name says that it holds masks. `label` alone does not."""
     return bool(re.match(r"mask|seg(mentation)?($|mask|map|path)|trimap", plain_name(name)))
-
-
-def mask_folders(folder: Path, masks: Path | None) -> dict[str, tuple[Path, Path]]:
-    """Returns the folders of the images and the masks of each part, or of "all". It is empty if there are none.
-
-    The parts may lie outside those folders, as in `train/images`, or inside them, as in `images/train`.
-    """
-    if pair := (_named(folder, _IMAGES) or folder, masks) if masks else _pair_in(folder):
-        inner = [split_parts(_subfolders(each)) for each in pair]
-        shared = [part for part in inner[0] if part in inner[1] or "train" in inner[1]]
-        found = {part: (pair[0] / inner[0][part], pair[1] / inner[1][part]) for part in shared if part in inner[1]}
-        if not found and masks and "train" in inner[0]:
-            raise DataError(f"{pair[0]} has parts such as {inner[0]['train']!r}, but {masks} does not")
-        return found or {"all": pair}
-    outer = {part: _pair_in(folder / name) for part, name in split_parts(_subfolders(folder)).items()}
-    return {part: pair for part, pair in outer.items() if pair}
-
-
-def _pair_in(folder: Path) -> tuple[Path, Path] | None:
-    images, masks = _named(folder, _IMAGES), _named(folder, _MASKS)
-    return (images, masks) if images and masks and not _holds_photos(masks) else None
-
-
-def _holds_photos(folder: Path) -> bool:
-    """A class may be named `mask` or `label` too. Its photos are in colour, and have more colours than a mask has."""
-    try:
-        pixels = Image(64, color="rgb", dtype="uint8").apply(Images(folder)[0]["image"]).reshape(3, -1)
-    except DataError:  # It may be a mask of 32 bits.
-        return False
-    colored = np.ptp(pixels, axis=0) > 8
-    return bool(colored.any()) and np.unique(pixels, axis=1).shape[1] > pixels.shape[1] / 3
-
-
-def _named(folder: Path, pattern: re.Pattern[str]) -> Path | None:
-    found = (folder / name for name in _subfolders(folder) if pattern.fullmatch(plain_name(name)))
-    return next(filter(holds_images, found), None)
-
-
-def _subfolders(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.glob("*") if path.is_dir() and not is_hidden(path.name))
 
 
 def mask_field(source: Source, named: str | None) -> str | None:
@@ -94,9 +47,9 @@ def scan_masks(
     sources: Sequence[Source], field: str, ignore: int | str | None, progress: Any
 ) -> tuple[MaskValues, np.ndarray]:
     """Reads every mask. Returns what their values mean, and how many pixels each class has in the first source."""
-    counts = [_pixel_counts(source, field, progress) for source in sources]
-    total = sum(counts, Counter[int]())
     first = first_record(sources[0])[field]
+    counts = [_pixel_counts(source, field, _palette_of(first), progress) for source in sources]
+    total = sum(counts, Counter[int]())
     if _are_blurred(total) and not _palette_of(first):
         values = MaskValues((0, 255), None if ignore == AUTO else int(ignore) if ignore else None, _MIDDLE)
     else:
@@ -104,17 +57,24 @@ def scan_masks(
             ignore = _USUAL_IGNORE if len(total.keys() - {_USUAL_IGNORE}) > 1 else None
         found = tuple(sorted(total.keys() - {ignore}))
         _check_classes(sources[0], found, total)
+        if isinstance(first, bytes) and image_format(first) == "jpg":
+            logging.getLogger("flowlayers").warning(
+                f"{sources[0]!r}: its masks are JPEG files, in which values change at every edge; each of the "
+                f"{len(found)} that they hold is taken for a class. Save them again from their source, as PNG"
+            )
         values = MaskValues(found, None if ignore is None else int(ignore), None, _palette_of(first))
     labels = values.labels(np.array(list(counts[0])))
     return values, np.bincount(labels[labels >= 0], np.array(list(counts[0].values()))[labels >= 0], len(values.values))
 
 
-def _pixel_counts(source: Source, field: str, progress: Any) -> Counter[int]:
+def _pixel_counts(source: Source, field: str, palette: Sequence[int] | None, progress: Any) -> Counter[int]:
     def count(record: dict[str, Any]) -> dict[str, Any]:
         try:
             if field not in record:
                 raise DataError("is missing")
             values, pixels = np.unique(read_mask(record[field]), return_counts=True)
+            if palette and (own := _palette_of(record[field])) and own != palette:
+                _check_colors(values.tolist(), own, palette)
         except DataError as error:
             raise DataError(f"its {field!r} {error}") from error
         return {"counts": dict(zip(map(int, values), pixels.tolist(), strict=True))}
@@ -126,6 +86,17 @@ def _pixel_counts(source: Source, field: str, progress: Any) -> Counter[int]:
                 total.update(counts)
             progress(len(batch.records))
     return total
+
+
+def _check_colors(values: Sequence[int], palette: Sequence[int], first: Sequence[int]) -> None:
+    """A program that shrinks PNG files gives each its own palette, and then only the colours still mean classes."""
+    own, usual = ([tuple(each[at : at + 3]) for at in range(0, len(each), 3)] for each in (palette, first))
+    for value in (value for value in values if value < len(own)):
+        if own[value] in usual and usual[value : value + 1] != [own[value]]:
+            raise DataError(
+                f"has the colour {own[value]} as the value {value}, but the first mask has it as "
+                f"{usual.index(own[value])}; the values are the classes, so give all masks one palette"
+            )
 
 
 def _are_blurred(pixels: Counter[int]) -> bool:

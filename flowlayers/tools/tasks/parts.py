@@ -26,8 +26,9 @@ from flowlayers.data.unpacking import Archive
 from flowlayers.errors import DataError
 from flowlayers.stream.interfaces import reader_of
 from flowlayers.tools.tasks.layout import Layout
-from flowlayers.tools.tasks.masks import mask_field, mask_folders
-from flowlayers.tools.tasks.tables import LabelledTable, has_split_column
+from flowlayers.tools.tasks.mask_folders import mask_folders
+from flowlayers.tools.tasks.masks import mask_field
+from flowlayers.tools.tasks.tables import LabelledTable, has_named_columns
 
 Opener = Callable[..., Source]
 """Opens one part. It takes the settings of a source, such as `batch_size`."""
@@ -66,7 +67,7 @@ def holds_table(path: str) -> bool:
     folder = Path(path).expanduser()
     path = next(map(str, _paths_of_parts(folder).values()), path) if folder.is_dir() else path
     first = expand([_table_in(Path(path).expanduser()) or path])[0]
-    return suffix_of(first) in _SHEETS or kind_of(first) is Table
+    return _is_table([first], Layout())
 
 
 def is_labelled(source: Source, layout: Layout) -> bool:
@@ -88,7 +89,7 @@ def _subset(whole: Opener, rows: Any, **settings: Any) -> Source:
 
 
 def _with_masks(images: Path, masks: Path, **settings: Any) -> Source:
-    return Zip(Images(images, **settings), {"mask": Images(masks)})
+    return Zip(Images(images, masks, **settings), {"mask": Images(masks)})
 
 
 def _paths_of_parts(folder: Path) -> dict[str, Path]:
@@ -115,12 +116,12 @@ def _table_in(folder: Path) -> str | None:
 
 
 def _is_table(found: list[str], layout: Layout) -> bool:
-    """One local CSV is read as a list file, which needs no header, unless its columns have to be known by name."""
+    """One local CSV is read as a list file, unless it has a header that names its columns."""
     if (kind := kind_of(found[0])) is not Folder or os.path.isdir(found[0]):
         return kind is Table
     if layout.image or layout.label or layout.masks:
         return True
-    return suffix_of(found[0]) in _SHEETS and (len(found) > 1 or has_split_column(found[0]))
+    return suffix_of(found[0]) in _SHEETS and (len(found) > 1 or has_named_columns(found[0]))
 
 
 def _open(path: str, layout: Layout, held_out: bool, **settings: Any) -> Source:

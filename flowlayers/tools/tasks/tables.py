@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +12,8 @@ import numpy as np
 
 from flowlayers.arguments import spelled
 from flowlayers.data.combine import Zip
-from flowlayers.data.list_columns import is_image_column, plain_name, usual_label_column
-from flowlayers.data.names import part_named, some_of
+from flowlayers.data.list_columns import PLURALS, is_image_column, plain_name, usual_label_column
+from flowlayers.data.names import is_image_name, part_named, some_of
 from flowlayers.data.source import Source
 from flowlayers.data.storage import LocalFile
 from flowlayers.data.table import Table, rows_of
@@ -21,16 +23,30 @@ from flowlayers.tools.tasks.layout import Layout
 from flowlayers.tools.tasks.masks import is_mask_name
 
 _SPLIT_COLUMN = re.compile(r"split|set|subset|partition|phase|usage|isvalid")
-_NEVER_LABELS = re.compile(r"id|index|idx|no|row|fold|imageid")
+_NEVER_LABELS = re.compile(r"index|idx|no|row|fold|imageid|unnamed[0-9]*")
+_IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id)|.*[a-z](Id|ID)")
 _IS_VALID = {"false": "train", "0": "train", "true": "val", "1": "val"}
-_HEAD_BYTES, _HEAD_LINES = 1 << 16, 10
+_HEAD_BYTES, _HEAD_LINES, _MOST_TITLES = 1 << 16, 20, 10
 
 
-def has_split_column(path: str) -> bool:
-    """Returns whether a local CSV's header has such a column. A list file would read all of its rows as one part."""
+def has_named_columns(path: str) -> bool:
+    """Returns whether a local CSV has a header that a table can go by.
+
+    A list file also finds its images under other names, takes any further path for a mask, and has lines of any length.
+    """
     lines = LocalFile(path).read(0, _HEAD_BYTES).decode(errors="replace").splitlines()[:_HEAD_LINES]
-    rows = (list(map(plain_name, re.split(r"[,;|\t]", line))) for line in lines)
-    return any(any(map(is_image_column, cells)) and any(map(_SPLIT_COLUMN.fullmatch, cells)) for cells in rows)
+    for separator in ",\t;|":
+        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator) if len(row) > 1]
+        above = itertools.takewhile(lambda row: not any(map(is_image_name, row)), rows[:_MOST_TITLES])
+        if header := next((row for row in above if any(map(is_image_column, row))), None):
+            records = rows[rows.index(header) + 1 :]
+            if any(_SPLIT_COLUMN.fullmatch(plain_name(name)) for name in header):
+                return True
+            paths = {name for row in records for name, cell in zip(header, row, strict=False) if is_image_name(cell)}
+            usual = {name for name in header if is_image_column(name) and not (paths and _IDENTIFIER.fullmatch(name))}
+            is_ragged = plain_name(header[-1]) in PLURALS and len(header) == 2
+            return len(usual) == 1 and paths <= usual and not is_ragged
+    return False
 
 
 class LabelledTable:
@@ -85,6 +101,8 @@ def _guessed_labels(rows: TableRows, others: Sequence[str]) -> list[str]:
     if found := named[0] if len(named) == 1 else usual:
         return [found]
     usable = [name for name in others if not _NEVER_LABELS.fullmatch(plain_name(name))]
+    # An identifier is the label only where there is no other, as a person's may be.
+    usable = [name for name in usable if not _IDENTIFIER.fullmatch(name)] or usable
     if len(usable) > 1 and not all(
         isinstance(cell, int | float | None) for name in usable for cell in _cells(rows, name)
     ):

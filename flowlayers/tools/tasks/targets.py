@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flowlayers.arguments import spelled
-from flowlayers.data.list_columns import is_number
+from flowlayers.data.list_columns import is_number, plain_name
 from flowlayers.data.names import some_of
 from flowlayers.data.source import NO_LABEL, PLAIN_ORDER, Source
 from flowlayers.errors import DataError
@@ -21,6 +22,8 @@ from flowlayers.stream.interfaces import Parser, first_record, reader_of
 from flowlayers.stream.rows import class_number
 
 MOST_CLASSES = 100_000
+_MOST_UNREMARKED = 20
+_log = logging.getLogger("flowlayers")
 UNKNOWN = -1
 """Among several labels of 0 and 1, this one does not count."""
 
@@ -66,6 +69,7 @@ def read_targets(source: Source, field: str, kind: Kind | None) -> tuple[Targets
         return Targets(kind, columns, field), values
     if values.shape[1] == 1:
         names = names or _names_of_numbers(source, good)
+        _check_labels(source, good, names)
         labels = np.where(np.isfinite(values[:, 0]), np.nan_to_num(values[:, 0]).astype(np.int64), NO_LABEL)
         values = (
             values if kind == "classification" else np.where(np.isfinite(values), values == range(len(names)), np.nan)
@@ -89,11 +93,38 @@ def label_parsers(targets: Targets, source: Source, one_hot: bool = False) -> li
         return [Map(functools.partial(_multi_hot, count, targets.has_unknowns), field=field, to="label")]
     if targets.kind == "regression":
         named = _numbers_named(source, source.classes) if source.classes and not _has_rows(source, field) else None
-        columns = list(reader_of(source).label_columns)
-        order = [columns.index(name) for name in targets.names] if sorted(columns) == sorted(targets.names) else None
+        order = _column_order(source, targets.names)
         return [Map(functools.partial(_numbers, count, named, order), field=field, to="label")]
     parser = Label(field, to=None if field == "label" else "label", one_hot=count if one_hot else None)
     return [Map(functools.partial(_hot_label, count), field=field), parser] if _has_rows(source, field) else [parser]
+
+
+def _column_order(source: Source, names: Sequence[str]) -> list[int] | None:
+    """Returns where the source has each of a regression's numbers, or None if they are to be taken as they come."""
+    columns = list(reader_of(source).label_columns)
+    own, wanted = (list(map(plain_name, each)) for each in (columns, names))
+    if len(own) != len(wanted) or own == wanted or names[0].partition("[")[0] == "label":
+        return None
+    if sorted(own) == sorted(wanted):
+        return [columns.index(name) if name in columns else own.index(plain_name(name)) for name in names]
+    problem = f"{source!r} has the numbers {some_of(columns)}, but the model's are {some_of(names)}"
+    if any(name in wanted and wanted.index(name) != place for place, name in enumerate(own)):
+        raise DataError(f"{problem}; give the columns those names")
+    _log.warning(f"{problem}; they are taken to be the same, in this order")
+    return None
+
+
+def _check_labels(source: Source, values: np.ndarray, names: Sequence[str]) -> None:
+    if (odd := values[(values != np.rint(values)) | (values < 0) | (values >= len(names))]).size:
+        raise DataError(
+            f"{source!r}: its {len(names)} classes are numbered from 0, but a label is {odd[0]:g}; if the labels are "
+            "the classes' names, put them in a table with a header such as `image,label`"
+        )
+    if len(np.unique(values)) > max(_MOST_UNREMARKED, 0.8 * len(values)):
+        _log.warning(
+            f"{source!r}: nearly every record has a class of its own, such as {names[int(values[0, 0])]!r}; if the "
+            "labels are meant as numbers, write them with no units"
+        )
 
 
 def _needs_labels(source: Source) -> str:
