@@ -23,7 +23,7 @@ from numba import cfunc, njit
 from numba.core import event
 from numba.extending import register_jitable
 
-from flowlayers.backends.cpu.vectors import CPU_NAME, FEATURES
+from flowlayers.backends.cpu.vectors import CPU_NAME, FEATURES, LANES, REGISTERS
 from flowlayers.files import atomic_write
 
 kernel = register_jitable(error_model="numpy", _nrt=False)
@@ -131,6 +131,7 @@ class _Announcer(event.Listener):
 
 @functools.cache
 def _source_digest() -> str:
+    """The sizes of tiles and of scratch memory are compiled in, so the vectors that they follow from count too."""
     folder = Path(__file__).parent
     files = [*sorted(folder.glob("*.py")), folder.parent / "llvm.py", folder.parents[1] / "compiler" / "formula.py"]
-    return digest("".join(file.read_text("utf-8") for file in files))
+    return digest(f"{LANES},{REGISTERS}" + "".join(file.read_text("utf-8") for file in files))
