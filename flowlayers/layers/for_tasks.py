@@ -10,7 +10,7 @@ from flowlayers.layers import validation
 from flowlayers.layers.call import Call
 from flowlayers.layers.layer import Layer, register
 from flowlayers.layers.loss import Loss, divisor
-from flowlayers.layers.losses import check_alike
+from flowlayers.layers.losses import check_alike, huber
 from flowlayers.tensor.shapes import FLOAT, Shape
 from flowlayers.tensor.tensor import as_tensor
 
@@ -45,6 +45,5 @@ class StandardisedLoss(Loss):
         return ()
 
     def value(self, call: Call, a: Any, b: Any) -> Any:
-        distance = abs(a - b.reshape(a.shape).astype(float)) / as_tensor(self.deviations, FLOAT)
-        terms = np.where(distance < 1, distance**2 / 2, distance - 0.5)
+        terms = huber((a - b.reshape(a.shape).astype(float)) / as_tensor(self.deviations, FLOAT), 1)
         return terms.sum() / divisor(call, "all", np.ones_like(terms))

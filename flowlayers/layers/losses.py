@@ -60,9 +60,13 @@ class HuberLoss(Loss):
         return ()
 
     def value(self, call: Call, a: Any, b: Any) -> Any:
-        distance = abs(a - b.reshape(a.shape).astype(float))
-        terms = np.where(distance < self.delta, distance**2 / 2, self.delta * (distance - self.delta / 2))
+        terms = huber(a - b.reshape(a.shape).astype(float), self.delta)
         return terms.sum() / divisor(call, self.normalization, np.ones_like(terms))
+
+
+def huber(difference: Any, delta: float) -> Any:
+    """The difference itself is squared, since its absolute value would have no curvature at 0."""
+    return np.where(abs(difference) < delta, difference**2 / 2, delta * (abs(difference) - delta / 2))
 
 
 def _check_binary(loss: SigmoidCrossEntropyLoss | FocalLoss, logits: Shape, targets: Shape) -> Shape:
