@@ -206,14 +206,15 @@ def evaluate(
 
 def _test_data(model_path: str, data: str, root: str | None, settings: dict[str, Any]) -> tuple[Any, Any]:
     """Returns the source and its layout. The settings with which a run was fine-tuned are the default."""
-    from flowlayers.model.model_file import MODEL_FILE
+    from flowlayers.model.model_file import CHECKPOINTS, MODEL_FILE
     from flowlayers.tools.tasks.held_out import SETTINGS, TrainedOn, open_for_run
     from flowlayers.training.command import Command
 
     if unknown := sorted(settings.keys() - set(SETTINGS)):
         raise SettingError(f"eval has no setting {unknown[0]!r}; it has image, label, masks and classes")
     path, trained = Path(model_path), None
-    command = Command.read(path.parent if path.name == MODEL_FILE else path)
+    run = path.parents[1] if path.parent.name == CHECKPOINTS else path.parent if path.name == MODEL_FILE else path
+    command = Command.read(run)
     if command and command.job == "finetune" and (own := command.options.get("--data")):
         trained = TrainedOn(own[0], parsed_settings(command.options.get("--set", ())), command.directory)
     return open_for_run(data, settings | ({"root": root} if root else {}), trained)

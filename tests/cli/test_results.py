@@ -71,8 +71,8 @@ def test_eval_prints_each_class(home):
     lines = invoke("eval", home / "run", "--data", home / "photos").stdout.splitlines()
     assert (lines[0], lines[2]) == ("records: 30", "accuracy: 96.7%")
     assert [line.split() for line in lines[-3::2]] == [
-        ["blue", "10", "100.0%", "90.9%"],
-        ["red", "10", "90.0%", "100.0%"],
+        ["blue", "10", "100.0%", "90.9%", "95.2%"],
+        ["red", "10", "90.0%", "100.0%", "94.7%"],
     ]
 
 

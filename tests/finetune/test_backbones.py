@@ -5,12 +5,14 @@ import dataclasses
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file
 
 import flowlayers as fl
 from flowlayers.errors import Error
 from flowlayers.tools.finetune import build
 from flowlayers.training.run_folder import read_metrics
 from tests.backbones.inputs import RECORDED
+from tests.backbones.tiny import edited
 from tests.finetune.sets import TINY, WRITERS, class_folders, picture, save
 
 QUIET = {"quiet": True, "threads": 2}
@@ -99,6 +101,14 @@ def test_each_stage_has_its_own_rate_and_frozen_ones_stay(as_onnx, exported, tmp
     names = [f"layer{stage}.0.conv2.weight" for stage in (1, 2, 3, 4)]
     moved = [np.abs(model.parameters[name] - before[name]).max() for name in names]
     assert moved == pytest.approx([0, 0.0025, 0.005, 0.01], rel=0.01)  # Adam's first step is its rate.
+
+
+def test_the_default_rate_follows_the_size_of_the_weights(tmp_path):
+    tensors = load_file(TINY / "model.safetensors")
+    (tmp_path / "small").mkdir()
+    small = edited("resnet18", tmp_path / "small", tensors={name: x / 4 if x.ndim > 1 else x for name, x in tensors.items()})
+    rates = [built(class_folders(tmp_path / "data"), each).optimizer.rate for each in (TINY, small)]
+    assert rates == pytest.approx([0.006 / 12, 0.006 / 48], rel=0.05)  # Most kernels have 144 inputs.
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_a_test_table_may_order_its_columns_in_another_way(tmp_path, caplog):
     save(tmp_path / "a.png", picture(0))
     write_rows(tmp_path / "train.csv", [["file", "p", "q"], ["a.png", 0.5, 7], ["a.png", 1.5, 9]])
     write_rows(tmp_path / "test.csv", [["Q", "file", "p "], [8, "a.png", 2.5]])
-    assert targets_of(built(tmp_path).test).tolist() == [[2.5, 8]] and not caplog.text
+    assert targets_of(built(tmp_path).test).tolist() == [[2.5, 8]] and "WARNING" not in caplog.text
     write_rows(tmp_path / "test.csv", [["file", "r", "s"], ["a.png", 2.5, 8]])
     assert targets_of(built(tmp_path).test).tolist() == [[2.5, 8]] and "the same, in this order" in caplog.text
     write_rows(tmp_path / "test.csv", [["file", "q", "r"], ["a.png", 8, 2.5]])
@@ -274,6 +274,7 @@ def _new_class(folder):
         (lambda folder: listed(folder, ["a", "b", "split"], [["x", 1, "train"]]), {}, "which of the columns 'a', 'b'"),
         (lambda folder: listed(folder, ["a", "split"], [[1, "train"], [2, "spare"]]), {}, "line 3: its 'split' is not"),
         (lambda folder: listed(folder, ["a"], [[0.5], [2]] * 3), {"mixup": 1}, "go with classes"),
+        (lambda folder: listed(folder, ["a"], [[0.5], [2]] * 3), {"smoothing": 0.1}, "and not with regression"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_cause(write, settings, message, tmp_path):

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flowlayers.model.review import Review
 
 import flowlayers as fl
 from flowlayers.errors import DataError, SettingError
+from flowlayers.model.reviews import review_for
 from flowlayers.report.curves import MOST_POINTS
 from flowlayers.training.run_folder import read_metrics
 
@@ -134,15 +134,15 @@ def test_any_curve_stays_inside_its_chart(tmp_path, page_of, values):
 
 def test_a_thousand_classes_make_a_small_page_that_names_the_trouble(run, page_of):
     net = fl.Net(fl.layers.SoftmaxLoss()(fl.Input("scores", (1000,)), fl.Input("label")))
-    review = Review.of(
+    review = review_for(
         SimpleNamespace(net=net, classes=[f"class {k}" for k in range(1000)], preprocessing=None), "test"
     )
     guesses = np.where(np.arange(1000) == 700, 3, np.arange(1000))
     review.add({"label": np.arange(1000)}, {"scores": np.eye(1000)[guesses]})
     facts = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(facts | {"review": facts["review"] | review.to_json()}))
+    (run / "run.json").write_text(json.dumps(facts | {"review": facts["review"] | review.findings.to_json()}))
     page = page_of(run)
-    assert page.rows("confusion")[0] == ["class 700", "1", "0.0%", "-"]
+    assert page.rows("confusion")[0] == ["class 700", "1", "0.0%", "-", "0.0%"]
     assert page.rows("confusion")[-1] == ["class 700", "class 3", "1"]
     assert page.rows("mistakes")[0][1:3] == ["class 700", "class 3"]
     (matrix,) = page.pictures("confusion")
@@ -164,8 +164,9 @@ def test_other_nets_omit_what_they_lack(kind, tmp_path, page_of):
     job = fl.Job(fl.Net(end), train=stream, test=stream, optimizer=fl.optim.SGD(0.1), steps=1, algorithm=algorithm)
     job.run(tmp_path, quiet=True)
     page = page_of(tmp_path)
-    assert page.omitted.keys() == {"confusion", "mistakes", *["filters"] * (kind == "regression")}
-    assert "one class" in page.omitted["confusion"]
+    lacking = {"regression": {"confusion", "mistakes", "filters"}, "rbm": {"confusion", "mistakes"}}
+    assert page.omitted.keys() == lacking.get(kind, set())
+    assert "IoU" in page.text("confusion") if kind == "segmentation" else "one class" in page.omitted["confusion"]
     assert len(page.pictures("filters")) == {"regression": 0, "segmentation": 4, "rbm": 10}[kind]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import flowlayers as fl
+from flowlayers.training.command import Command
 from flowlayers.training.run_folder import read_metrics
 from tests.training.comparing import CPU, timeless
 
@@ -57,3 +58,17 @@ def test_a_checkpoint_resumes_to_the_end_that_it_had(tmp_path, caplog):
 def test_a_run_can_be_reported(tmp_path):
     page = fl.report.write(STORED, tmp_path / "report.html").read_text("utf-8")
     assert f"{read_metrics(STORED)[-1]['loss']:.4g}" in page and "of 10 test records were right at step 12" in page
+
+
+def test_a_command_can_be_repeated():
+    command = Command.read(STORED / "finetune")
+    settings = "--set=backbone=tiny --set=size=32 --set=frozen_stages=5 --set=epochs=2"
+    assert str(command) == f"flowlayers train finetune --data=data {settings} --tensorboard"
+    assert command.directory == "/data/project"
+
+
+def test_an_audit_can_be_reported(tmp_path):
+    run = shutil.copytree(STORED, tmp_path / "run")
+    shutil.copy(STORED / "finetune/audit.json", run)
+    page = fl.report.write(run).read_text("utf-8")
+    assert "wrong.png" in page and "1 of the 4 held-out images nearly repeat" in page

@@ -91,7 +91,7 @@ def build(
     as_first_released = backbone is None and kind == "classification"
     trunk = _trunk(backbone, features, weights, as_first_released)
     recipe = recipe.as_first_released() if as_first_released else recipe
-    recipe = recipe.for_task(kind, trunk.frozen_stages, trunk.size_for(splits.train), len(splits.train))
+    recipe = recipe.for_task(kind, trunk.frozen_stages, trunk.rate, trunk.size_for(splits.train), len(splits.train))
     splits = splits.with_validation(recipe.validation)
     recipe = recipe.for_length(kind, steps_per_epoch := -(-len(splits.train) // recipe.batch_size))
     _log.info(f"records: {splits}")

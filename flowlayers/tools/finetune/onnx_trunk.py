@@ -25,7 +25,7 @@ from flowlayers.net.stored import Stored
 from flowlayers.onnx_import.graph import Graph, Node, all_nodes
 from flowlayers.onnx_import.layer import OnnxGraph, onnx_layer
 from flowlayers.tensor.shapes import Shape
-from flowlayers.tools.finetune.trunks import Trunk, Values, Weights, check_channels, pixels_of, with_weights
+from flowlayers.tools.finetune.trunks import Trunk, Values, Weights, check_channels, pixels_of, rate_for, with_weights
 
 _DENSE = ("Gemm", "MatMul", "Conv")
 _RESHAPING = ("Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Dropout")
@@ -87,7 +87,9 @@ def onnx_trunk(path: Path, features: str | None, weights: Weights) -> Trunk:
 
     is_free = any(isinstance(size, str) for size in port.sizes[1:])
     pixels = pixels_of(path, field_settings(model.preprocessing, name), channels)
-    return Trunk(str(path), wiring, pixels, STAGES, (own_size[0], own_size[1]), 32 if is_free else None)
+    return Trunk(
+        str(path), wiring, pixels, STAGES, rate_for(arrays), (own_size[0], own_size[1]), 32 if is_free else None
+    )
 
 
 def _shapes_of_data(graph: Graph, shape: Shape) -> dict[str, Shape]:

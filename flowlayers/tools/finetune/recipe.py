@@ -26,6 +26,10 @@ _FIRST_RELEASE = {
 }
 """The defaults for classes with no `backbone`. They never change, so that a run of any release can be resumed."""
 
+_ONLY_FOR = {
+    "smoothing": ("classification", "segmentation"),
+    "class_weights": ("classification", "multilabel", "segmentation"),
+}
 _FEWEST_STEPS, _FEWEST_HEAD_STEPS = 100, 600
 _FEWEST_FOR_VALIDATION = 1000
 
@@ -93,18 +97,25 @@ class Recipe:
     def as_first_released(self) -> Recipe:
         return self.filled(**_FIRST_RELEASE)
 
-    def for_task(self, kind: Kind, frozen_stages: int, size: Any, records: int) -> Recipe:
-        """Fills in the defaults that do not depend on the length of the run. `frozen_stages` and `size` are two."""
+    def for_task(self, kind: Kind, frozen_stages: int, rate: float, size: Any, records: int) -> Recipe:
+        """Fills in the defaults that do not depend on the length of the run. Three are the backbone's own."""
         if self.mixes and kind not in ("classification", "multilabel"):
             raise SettingError(f"mixup and cutmix go with classes, and not with {kind}")
+        for name, kinds in _ONLY_FOR.items():
+            if kind not in kinds and getattr(self, name) and not _is_auto(getattr(self, name)):
+                raise SettingError(f"{name} goes with the tasks {', '.join(kinds)}, and not with {kind}")
         # A crop or a mirror changes a number such as an angle, and a crop may lose one of several labels.
         recipe = self.filled(frozen_stages=frozen_stages, mirror=kind != "regression")
         crops = recipe.frozen_stages < STAGES and kind in ("classification", "segmentation")
         recipe = recipe.filled(augment="crop" if crops else None, tta=recipe.mirror, size=size)
         is_probe = recipe.keeps_features and kind != "segmentation"
+        if is_probe:
+            rate = 1e-4 if kind == "classification" else 3e-4
+        elif recipe.frozen_stages == STAGES:
+            rate = 1.5e-3 if kind == "segmentation" else 5e-4
         return recipe.filled(
             batch_size=32 if is_probe else 16,
-            rate=(1e-4 if kind == "classification" else 3e-4) if is_probe else 1.5e-3,
+            rate=rate,
             weight_decay=0.05,
             layer_decay=0.7,
             patience=3,

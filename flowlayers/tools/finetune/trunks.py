@@ -35,6 +35,7 @@ IMAGENET: dict[str, Any] = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 5
 TUNED_FROM = 2
 """The first stage of a convolutional backbone that is trained by default."""
 _LEAST_SIDE, _MOST_SIDE, _STRIDE = 64, 256, 32
+_RATE_PER_DEVIATION, _LEAST_RATE, _MOST_RATE = 0.006, 1e-5, 2e-3
 
 Values = dict[str, Input | Output]
 """What a backbone makes of an image: "features" (N, C), and the maps "stage0" to "stage4" that it has."""
@@ -46,13 +47,15 @@ class Trunk:
     """`wiring(size, frozen_stages, rates)` gives a function that wires the backbone to an image.
 
     All calls of that function share their parameters. `pixels` has the Image parser's mean, std and color. By default
-    `frozen_stages` stay fixed, and images get at most the publisher's `size`, in a multiple of `stride`.
+    `frozen_stages` stay fixed, the others learn at `rate`, and images get at most the publisher's `size`, in a multiple
+    of `stride`.
     """
 
     name: str
     wiring: Callable[[Size, int, Sequence[float] | None], Callable[[Input | Output], Values]]
     pixels: dict[str, Any]
     frozen_stages: int
+    rate: float
     size: Size = (224, 224)
     stride: int | None = _STRIDE
     """None if the backbone takes no size but its own."""
@@ -93,24 +96,25 @@ def published_trunk(name: str, weights: Weights) -> Trunk:
         )
         return _wiring(family, origin_of(sized)[1], with_weights(sized, weights), frozen_stages, rates)
 
+    pixels, rate = pixels_of(name, stated, channels), rate_for(backbone.parameters)
     if not family.convert:
-        return Trunk(name, wiring, pixels_of(name, stated, channels), TUNED_FROM, config.size)
+        return Trunk(name, wiring, pixels, TUNED_FROM, rate, config.size)
     patch = backbone.parameters[f"{family.first[0]}.weight"].shape[2]
-    return Trunk(name, wiring, pixels_of(name, stated, channels), STAGES, config.size, patch)
+    return Trunk(name, wiring, pixels, STAGES, rate, config.size, patch)
 
 
 def default_trunk(weights: Weights, as_first_released: bool) -> Trunk:
     """Returns ResNet-18, which needs no file but its weights. The first release named its layers in another way."""
+    backbone = Model(Net(resnet18(Input("image", (3, 224, 224)))), device="cpu", threads=1)
+    arrays = with_weights(backbone, weights or _pretrained_weights())
 
     def wiring(size: Size, frozen_stages: int, rates: Sequence[float] | None) -> Callable[[Input | Output], Values]:
-        backbone = Model(Net(resnet18(Input("image", (3, *size)))), device="cpu", threads=1)
-        arrays = with_weights(backbone, weights or _pretrained_weights())
         if not as_first_released:
             return _wiring(RESNET, Config("timm", "resnet18"), arrays, frozen_stages, rates)
         builder = _builder(Config("timm", "resnet18"), arrays, frozen_stages, rates)
         return lambda image: {"features": _pooled(builder, image)}
 
-    return Trunk(PRETRAINED, wiring, IMAGENET, TUNED_FROM)
+    return Trunk(PRETRAINED, wiring, IMAGENET, TUNED_FROM, rate_for(arrays))
 
 
 def resnet18(image: Any, frozen_stages: int = 0, running: bool | None = None) -> Any:
@@ -136,6 +140,17 @@ def with_weights(backbone: Model, weights: Weights) -> dict[str, np.ndarray]:
         own = backbone.parameters
         backbone.load_weights({name: x for name, x in tensors.items() if name in own or not name.startswith(heads)})
     return dict(backbone.parameters)
+
+
+def rate_for(parameters: Mapping[str, np.ndarray]) -> float:
+    """Returns a rate in proportion to the typical size of the weights, to two digits.
+
+    Adam moves a weight by about its rate, whatever its size, and published weights differ tenfold in size even within
+    one architecture. A rate that suits one ResNet-18 wipes out what another has learnt.
+    """
+    deviations = [float(values.std()) for values in parameters.values() if values.ndim > 1]
+    rate = _RATE_PER_DEVIATION * statistics.median(deviations or [math.inf])
+    return float(f"{np.clip(rate, _LEAST_RATE, _MOST_RATE):.2g}")
 
 
 def check_channels(name: object, channels: int) -> None:

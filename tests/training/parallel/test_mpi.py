@@ -42,7 +42,7 @@ def test_ranks_follow_one_process_for_20_steps_and_one_of_them_speaks(alone, tmp
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("error", "the disk is on fire"), ("kill", "signal 9"), ("terminate", "--resume goes on from")],
+    [("error", "the disk is on fire"), ("kill", "signal 9"), ("terminate", "/run goes on from")],
 )
 def test_a_fault_on_one_rank_ends_all_and_the_run_resumes_on_another_number(tmp_path, fault, message):
     settings = {"way": "hybrid", "steps": 100, "test_every": 50, "log_every": 10}

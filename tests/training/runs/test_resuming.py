@@ -186,7 +186,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(whole, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(files, "flush", full)
-        with pytest.raises(ModelFileError, match=r"No space left on device; --resume goes on from .*step-00000003"):
+        with pytest.raises(ModelFileError, match=r"No space left on device; resume=True goes on from .*step-00000003"):
             build(checkpoint_every=3, keep_checkpoints=1).run(tmp_path, **CPU)
     assert names(tmp_path) == ["step-00000003.safetensors"]
     build().run(tmp_path, resume=True, **CPU)
