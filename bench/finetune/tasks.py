@@ -85,7 +85,7 @@ def write_spec(job: fl.Job, path: Path) -> None:
     """Gives the peer our recipe, and the very records of each of our parts."""
     targets, recipe, parts = job.setup.splits.targets, job.setup.recipe, {}
     for phase, source in job.setup.parts().items():
-        files = [source.describe(index).split(" with ") for index in range(len(source))]
+        files = [source.describe(index).partition(" (")[0].split(" with ") for index in range(len(source))]
         labels = [each[1] if targets.masks else source[index]["label"].tolist() for index, each in enumerate(files)]
         parts[phase] = {"images": [each[0] for each in files], "targets": labels}
     stated = job.train.preprocessing()["fields"]["image"]

@@ -166,7 +166,7 @@ def test_other_nets_omit_what_they_lack(kind, tmp_path, page_of):
     page = page_of(tmp_path)
     lacking = {"regression": {"confusion", "mistakes", "filters"}, "rbm": {"confusion", "mistakes"}}
     assert page.omitted.keys() == lacking.get(kind, set())
-    assert "IoU" in page.text("confusion") if kind == "segmentation" else "one class" in page.omitted["confusion"]
+    assert "IoU" in page.text("metrics") if kind == "segmentation" else "one class" in page.omitted["confusion"]
     assert len(page.pictures("filters")) == {"regression": 0, "segmentation": 4, "rbm": 10}[kind]
 
 
