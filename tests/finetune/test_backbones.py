@@ -106,7 +106,9 @@ def test_each_stage_has_its_own_rate_and_frozen_ones_stay(as_onnx, exported, tmp
 def test_the_default_rate_follows_the_size_of_the_weights(tmp_path):
     tensors = load_file(TINY / "model.safetensors")
     (tmp_path / "small").mkdir()
-    small = edited("resnet18", tmp_path / "small", tensors={name: x / 4 if x.ndim > 1 else x for name, x in tensors.items()})
+    small = edited(
+        "resnet18", tmp_path / "small", tensors={name: x / 4 if x.ndim > 1 else x for name, x in tensors.items()}
+    )
     rates = [built(class_folders(tmp_path / "data"), each).optimizer.rate for each in (TINY, small)]
     assert rates == pytest.approx([0.006 / 12, 0.006 / 48], rel=0.05)  # Most kernels have 144 inputs.
 

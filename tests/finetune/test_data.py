@@ -52,6 +52,9 @@ def sizes(job):
         (["label"], [[20], [10]], {"classes": (10, 20, 30)}, "classification", ["10", "20", "30"], 1),
         (["cat", "dog"], [[False, True], [True, True]], {}, "multilabel", ["cat", "dog"], [0, 1]),
         (["Unnamed: 0", "patient_id", "age"], [[0, 7, 31.5], [1, 9, 57]], {}, "regression", ["age"], [31.5]),
+        (["masked"], [["yes"], ["no"]], {}, "classification", ["no", "yes"], 1),
+        (["mask", "hat"], [[0, 1], [1, 1]], {}, "multilabel", ["mask", "hat"], [0, 1]),
+        (["row", "col"], [[0.5, 2], [1, 3]], {}, "regression", ["row", "col"], [0.5, 2]),
         (["name"], [["q"], ["p"]], {}, "classification", ["p", "q"], 1),
         (["person_id"], [["q"], ["p"]], {}, "classification", ["p", "q"], 1),
         (["age"], [[31], [57]], {}, "regression", ["age"], [31]),
@@ -207,20 +210,28 @@ def test_the_values_of_masks_become_labels(options, settings, names, labels, tmp
     [
         (["labels", "photos"], lambda pixels: pixels),
         (["labels", "photos"], lambda pixels: pixels.sum(2, np.uint8)),
-        (["invoices", "labels", "photos"], lambda pixels: pixels[..., 0]),
+        (["invoices", "labels", "photos"], lambda pixels: pixels[..., 0] > 25),
     ],
 )
 def test_classes_may_be_named_like_images_and_masks(names, change, tmp_path):
     for name in names:
         for number in range(3):
-            save(tmp_path / name / f"{number}.png", change(picture(number)))
+            save(tmp_path / name / f"{name if len(names) > 2 else ''}{number}.png", change(picture(number)))
     assert built(tmp_path).train.classes == names
 
 
-def test_further_folders_may_lie_beside_images_and_masks(tmp_path):
+def test_further_folders_may_lie_beside_images_and_masks(tmp_path, caplog):
     mask_pairs(tmp_path / "images", tmp_path / "masks", 5)
     save(tmp_path / "previews/0.png", picture(0))
-    assert built(tmp_path).train.classes == ["0", "2", "3"]
+    assert built(tmp_path).train.classes == ["0", "2", "3"] and "'previews' is not read" in caplog.text
+
+
+def test_masks_that_look_like_photos_get_a_warning_and_are_read_on_request(tmp_path, caplog):
+    mask_pairs(
+        tmp_path / "images", tmp_path / "masks", 5, change=lambda mask: picture(0, size=mask.shape).sum(2, np.uint8)
+    )
+    assert built(tmp_path).train.classes == ["images", "masks"] and "give task='segmentation'" in caplog.text
+    assert built(tmp_path, task="segmentation").setup.splits.targets.kind == "segmentation"
 
 
 def test_masks_of_several_classes_in_jpeg_get_a_warning(tmp_path, caplog):
@@ -258,7 +269,7 @@ def _new_class(folder):
     [
         (_unpaired, {}, "nothing goes with .*3.png"),
         (_colored, {}, "has colours"),
-        (_own_palettes, {}, r"2.png.* has the colour \(200, 0, 0\) as the value 2, but the first mask has it as 3"),
+        (_own_palettes, {}, r"2.png.* has the colour \(200, 0, 0\) for the value 2, but the first mask does not"),
         (_numbers_as_names, {"classes": "-1,1"}, "2 classes are numbered from 0, but a label is -1"),
         (
             lambda folder: listed(folder, ["a", "b"], [[1, 1], [1, ""]]),

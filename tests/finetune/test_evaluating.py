@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import flowlayers as fl
-from tests.finetune.sets import TINY, classification, invoke, listed, mask_pairs, picture, save
+from tests.finetune.sets import TINY, classification, invoke, listed, mask_pairs, picture, save, write_rows
 
 
 def finetune(data, *settings):
@@ -24,6 +24,17 @@ def _tags(folder):
     return ["label=words", "classes=a,b"]
 
 
+def _unusual_columns(folder):
+    save(folder / "a.png", picture(0))
+    write_rows(folder / "set.csv", [["scan", "label", "grade"], *(["a.png", "other", "pq"[k % 2]] for k in range(6))])
+    return ["image=scan", "label=grade"]
+
+
+def _classes_like_masks(folder):
+    mask_pairs(folder / "photos", folder / "labels", 3)
+    return ["task=classification"]
+
+
 def _field(folder):
     records = [{"image": save(folder / "a.png", picture(k)).read_bytes(), "kind": k % 2} for k in range(6)]
     (folder / "a.png").unlink()
@@ -31,7 +42,7 @@ def _field(folder):
     return ["label=kind"]
 
 
-@pytest.mark.parametrize("write", [_masks, _tags, _field])
+@pytest.mark.parametrize("write", [_masks, _tags, _unusual_columns, _classes_like_masks, _field])
 def test_the_settings_of_a_run_hold_for_its_own_data_and_for_more_like_it(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     finetune("data", *write(tmp_path / "data"))

@@ -28,7 +28,8 @@ class TrainedOn:
     directory: str
 
     def layout(self) -> Layout:
-        layout = Layout(**{name: self.settings.get(name) for name in (*SETTINGS, "root")})
+        has_masks = task == "segmentation" if (task := self.settings.get("task")) else None
+        layout = Layout(**{name: self.settings.get(name) for name in (*SETTINGS, "root")}, has_masks=has_masks)
         masks = self._found(layout.masks) if layout.masks else None
         root = str(self._found(layout.root)) if layout.root else None
         return replace(layout, root=root, masks=str(masks) if masks and masks.is_dir() else layout.masks)
@@ -36,8 +37,11 @@ class TrainedOn:
     def is_same(self, path: str) -> bool:
         return _real(path) == self._found(self.data)
 
+    def is_part(self, path: str) -> bool:
+        return _real(path).parent == self._found(self.data)
+
     def is_training_part(self, path: str) -> bool:
-        return _real(path).parent == self._found(self.data) and part_named(_real(path).stem) == "train"
+        return self.is_part(path) and part_named(_real(path).stem) == "train"
 
     def _found(self, path: str) -> Path:
         return _real(os.path.join(self.directory, os.path.expanduser(path)))
@@ -48,7 +52,7 @@ def open_for_run(path: str, given: Mapping[str, Any], trained: TrainedOn | None)
     if trained is None:
         return open_test_data(path, layout := Layout(**given)), layout
     own = trained.layout()
-    layout = replace(own if trained.is_same(path) else _for_other_data(path, own), **given)
+    layout = replace(own if trained.is_same(path) else _for_other_data(path, own, trained.is_part(path)), **given)
     part, source = _held_out(path, layout)
     if (trained.is_same(path) and part in ("all", "train")) or trained.is_training_part(path):
         logging.getLogger("flowlayers").warning(
@@ -67,11 +71,13 @@ def open_test_data(path: str, layout: Layout | None = None) -> Source:
     return _held_out(path, layout or Layout())[1]
 
 
-def _for_other_data(path: str, own: Layout) -> Layout:
+def _for_other_data(path: str, own: Layout, is_part: bool) -> Layout:
     masks = Path(own.masks or "")
     if own.masks and (beside := Path(path).expanduser() / masks.name).is_dir():
         return Layout(masks=str(beside))
-    return replace(own, root=None, masks=None if masks.is_dir() else own.masks) if holds_table(path) else Layout()
+    if not holds_table(path):
+        return Layout(has_masks=own.has_masks)
+    return replace(own, root=own.root if is_part else None, masks=None if masks.is_dir() else own.masks)
 
 
 def _held_out(path: str, layout: Layout) -> tuple[str, Source]:

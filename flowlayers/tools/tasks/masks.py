@@ -92,10 +92,10 @@ def _check_colors(values: Sequence[int], palette: Sequence[int], first: Sequence
     """A program that shrinks PNG files gives each its own palette, and then only the colours still mean classes."""
     own, usual = ([tuple(each[at : at + 3]) for at in range(0, len(each), 3)] for each in (palette, first))
     for value in (value for value in values if value < len(own)):
-        if own[value] in usual and usual[value : value + 1] != [own[value]]:
+        if own[value] != usual[value] if value < len(usual) else own[value] in usual:
             raise DataError(
-                f"has the colour {own[value]} as the value {value}, but the first mask has it as "
-                f"{usual.index(own[value])}; the values are the classes, so give all masks one palette"
+                f"has the colour {own[value]} for the value {value}, but the first mask does not; the values are the "
+                "classes, so give all masks one palette"
             )
 
 

@@ -42,7 +42,11 @@ def find_parts(path: str, layout: Layout) -> dict[str, Opener]:
     folder = Path(path).expanduser()
     masks = Path(layout.masks).expanduser() if layout.masks and folder.is_dir() else None
     masks = next((each for each in (masks, folder / masks) if each.is_dir()), None) if masks else None
-    if folder.is_dir() and layout.has_masks is not False and (pairs := mask_folders(folder, masks)):
+    if (
+        folder.is_dir()
+        and layout.has_masks is not False
+        and (pairs := mask_folders(folder, masks, bool(layout.has_masks)))
+    ):
         return {part: functools.partial(_with_masks, *pair) for part, pair in pairs.items()}
     if folder.is_dir() and (paths := _paths_of_parts(folder)):
         return {part: functools.partial(_open, str(each), layout, part != "train") for part, each in paths.items()}
@@ -67,7 +71,7 @@ def holds_table(path: str) -> bool:
     folder = Path(path).expanduser()
     path = next(map(str, _paths_of_parts(folder).values()), path) if folder.is_dir() else path
     first = expand([_table_in(Path(path).expanduser()) or path])[0]
-    return _is_table([first], Layout())
+    return suffix_of(first) in _SHEETS or kind_of(first) is Table
 
 
 def is_labelled(source: Source, layout: Layout) -> bool:

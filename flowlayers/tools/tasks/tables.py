@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,8 @@ from flowlayers.tools.tasks.layout import Layout
 from flowlayers.tools.tasks.masks import is_mask_name
 
 _SPLIT_COLUMN = re.compile(r"split|set|subset|partition|phase|usage|isvalid")
-_NEVER_LABELS = re.compile(r"index|idx|no|row|fold|imageid|unnamed[0-9]*")
+_NEVER_LABELS = re.compile(r"fold|dataset|imageid|unnamed[0-9]*")
+_COUNTER = re.compile(r"index|idx|no|row")
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id)|.*[a-z](Id|ID)")
 _IS_VALID = {"false": "train", "0": "train", "true": "val", "1": "val"}
 _HEAD_BYTES, _HEAD_LINES, _MOST_TITLES = 1 << 16, 20, 10
@@ -62,8 +64,8 @@ class LabelledTable:
         others = [name for name in rows.names if name not in (image, self._split)]
         self._mask = layout.masks if layout.masks in others else None
         if not (self._mask or layout.label or layout.has_masks is False):
-            self._mask = next((name for name in others if is_mask_name(name) or name in rows.holds_files), None)
-        self._labels = None if self._mask or layout.masks else layout.label or _guessed_labels(rows, others)
+            self._mask = next((name for name in others if _holds_masks(rows, name)), None)
+        self._labels = None if self._mask or layout.masks else layout.label or _guessed_labels(rows, others) or None
         if held_out and set(map(plain_name, self._labels or ())).isdisjoint(map(plain_name, others)):
             self._labels = None
 
@@ -93,6 +95,13 @@ def _is_split_column(rows: TableRows, name: str) -> bool:
     return bool(_SPLIT_COLUMN.fullmatch(plain_name(name))) and any(_part_in(name, cell) for cell in rows.values(name))
 
 
+def _holds_masks(rows: TableRows, name: str) -> bool:
+    """A column `mask` may as well say whether a face wears one, so its cells must be files too."""
+    if name in rows.holds_files or not is_mask_name(name):
+        return name in rows.holds_files
+    return any(isinstance(cell, bytes | dict) or is_image_name(str(cell)) for cell in _cells(rows, name))
+
+
 def _guessed_labels(rows: TableRows, others: Sequence[str]) -> list[str]:
     """Returns the column with a name like `label`, or else the only one, or else all if they hold numbers."""
     named = [name for name in others if rows.stored_classes(name)]
@@ -101,8 +110,9 @@ def _guessed_labels(rows: TableRows, others: Sequence[str]) -> list[str]:
     if found := named[0] if len(named) == 1 else usual:
         return [found]
     usable = [name for name in others if not _NEVER_LABELS.fullmatch(plain_name(name))]
-    # An identifier is the label only where there is no other, as a person's may be.
-    usable = [name for name in usable if not _IDENTIFIER.fullmatch(name)] or usable
+    usable = [name for name in usable if name != rows.names[0] or not _COUNTER.fullmatch(plain_name(name))]
+    if len(usable) > 1:  # An identifier is the label only where there is no other, as a person's may be.
+        usable = [name for name in usable if not _IDENTIFIER.fullmatch(name)]
     if len(usable) > 1 and not all(
         isinstance(cell, int | float | None) for name in usable for cell in _cells(rows, name)
     ):
@@ -110,6 +120,10 @@ def _guessed_labels(rows: TableRows, others: Sequence[str]) -> list[str]:
         raise DataError(
             f"{rows.files[0].name}: it is not clear which of the columns {some_of(usable)} hold the labels; "
             f"name one or several, as in {example}"
+        )
+    if usable and (unread := [name for name in others if name not in usable]):
+        logging.getLogger("flowlayers").warning(
+            f"{rows.files[0].name}: the labels are taken from {some_of(usable)}, and not from {some_of(unread)}"
         )
     return usable
 
