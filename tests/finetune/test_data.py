@@ -276,6 +276,7 @@ def _new_class(folder):
             {},
             "line 3: expected 2 numbers, but 'b' has none",
         ),
+        (lambda folder: listed(folder, ["a", "b"], [[1, 2], [3, "#REF!"], [5, 6]]), {}, "line 3: expected 2 numbers"),
         (_new_class, {}, "classes that the training set lacks: 'red'"),
         (class_folders, {"task": "segmentation"}, "found no masks"),
         (class_folders, {"task": "regression"}, "needs numbers, but the labels are names"),

@@ -13,7 +13,7 @@ import numpy as np
 
 from flowlayers.arguments import spelled
 from flowlayers.data.combine import Zip
-from flowlayers.data.list_columns import PLURALS, is_image_column, plain_name, usual_label_column
+from flowlayers.data.list_columns import PLURALS, is_image_column, is_number, plain_name, usual_label_column
 from flowlayers.data.names import is_image_name, part_named, some_of
 from flowlayers.data.source import Source
 from flowlayers.data.storage import LocalFile
@@ -113,9 +113,7 @@ def _guessed_labels(rows: TableRows, others: Sequence[str]) -> list[str]:
     usable = [name for name in usable if name != rows.names[0] or not _COUNTER.fullmatch(plain_name(name))]
     if len(usable) > 1:  # An identifier is the label only where there is no other, as a person's may be.
         usable = [name for name in usable if not _IDENTIFIER.fullmatch(name)]
-    if len(usable) > 1 and not all(
-        isinstance(cell, int | float | None) for name in usable for cell in _cells(rows, name)
-    ):
+    if len(usable) > 1 and not all(_is_mostly_numbers(_cells(rows, name)) for name in usable):
         example = spelled(f"label={usable[0]!r}", f"--set label={usable[0]}")
         raise DataError(
             f"{rows.files[0].name}: it is not clear which of the columns {some_of(usable)} hold the labels; "
@@ -126,6 +124,11 @@ def _guessed_labels(rows: TableRows, others: Sequence[str]) -> list[str]:
             f"{rows.files[0].name}: the labels are taken from {some_of(usable)}, and not from {some_of(unread)}"
         )
     return usable
+
+
+def _is_mostly_numbers(cells: Sequence[Any]) -> bool:
+    """A few other cells are mistakes, which the table then names by their line."""
+    return 2 * sum(isinstance(cell, int | float | None) or is_number(str(cell)) for cell in cells) > len(cells)
 
 
 def _cells(rows: TableRows, name: str) -> list[Any]:
