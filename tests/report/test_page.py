@@ -170,6 +170,14 @@ def test_other_nets_omit_what_they_lack(kind, tmp_path, page_of):
     assert len(page.pictures("filters")) == {"regression": 0, "segmentation": 4, "rbm": 10}[kind]
 
 
+@pytest.mark.parametrize("count", [1000, 1001])
+def test_a_plain_job_keeps_the_scores_of_at_most_1000_numbers(count, tmp_path):
+    loss = fl.layers.EuclideanLoss()(fl.layers.InnerProduct(count)(fl.Input("x", (2,))), fl.Input("label", (count,)))
+    stream = fl.data.Arrays({"x": np.ones((4, 2)), "label": np.ones((4, count))}, batch_size=4) | fl.Prefetch()
+    fl.Job(fl.Net(loss), train=stream, test=stream, optimizer=fl.optim.SGD(0.1), steps=1).run(tmp_path, quiet=True)
+    assert (json.loads((tmp_path / "run.json").read_text())["review"] is None) == (count > 1000)
+
+
 def test_bad_input_is_named(run):
     with pytest.raises(DataError, match=r"holds no metrics\.jsonl"):
         fl.report.write(run.parent)

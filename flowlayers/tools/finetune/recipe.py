@@ -98,7 +98,10 @@ class Recipe:
         return self.filled(**_FIRST_RELEASE)
 
     def for_task(self, kind: Kind, frozen_stages: int, rate: float, size: Any, records: int) -> Recipe:
-        """Fills in the defaults that do not depend on the length of the run. Three are the backbone's own."""
+        """Fills in the defaults that do not depend on the length of the run.
+
+        `frozen_stages`, `rate` and `size` are the backbone's defaults. Its `rate` applies only if it is trained.
+        """
         if self.mixes and kind not in ("classification", "multilabel"):
             raise SettingError(f"mixup and cutmix go with classes, and not with {kind}")
         for name, kinds in _ONLY_FOR.items():

@@ -145,8 +145,8 @@ def with_weights(backbone: Model, weights: Weights) -> dict[str, np.ndarray]:
 def rate_for(parameters: Mapping[str, np.ndarray]) -> float:
     """Returns a rate in proportion to the typical size of the weights, to two digits.
 
-    Adam moves a weight by about its rate, whatever its size, and published weights differ tenfold in size even within
-    one architecture. A rate that suits one ResNet-18 wipes out what another has learnt.
+    Adam moves a weight by about its rate, whatever its size, and published weights differ sevenfold in size even
+    within one architecture. A rate that suits one ResNet-18 wipes out what another has learnt.
     """
     deviations = [float(values.std()) for values in parameters.values() if values.ndim > 1]
     rate = _RATE_PER_DEVIATION * statistics.median(deviations or [math.inf])

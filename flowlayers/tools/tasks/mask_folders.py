@@ -54,7 +54,8 @@ def _pair_in(folder: Path, is_certain: bool) -> Pair | None:
     others = [name for name in _subfolders(folder) if name not in (images.name, masks.name)]
     others = [name for name in others if holds_images(folder / name)]
     # A class may be named `mask` or `label` too, and that is the likelier if there are further folders of images.
-    is_pair = _looks_like_mask(Images(masks)[0]["image"]) and (not others or _share_a_name(images, masks))
+    files = Images(masks)
+    is_pair = _looks_like_mask(files[0]["image"]) and (not others or _is_named_after_an_image(files.key(0), images))
     if not is_pair:
         advice = spelled("task='segmentation'", "--set task=segmentation")
         _log.warning(f"{masks} does not seem to hold the masks of {images}; if it does, give {advice}")
@@ -81,10 +82,10 @@ def _looks_like_mask(file: bytes) -> bool:
     return bool(counts[-_FEW_VALUES:].sum() >= 0.85 * counts.sum())
 
 
-def _share_a_name(images: Path, masks: Path) -> bool:
-    """Returns whether the first mask's name holds that of an image."""
-    first, source = Path(Images(masks).key(0)).stem, Images(images)
-    return any(Path(source.key(index)).stem in first for index in range(len(source)))
+def _is_named_after_an_image(mask: str, images: Path) -> bool:
+    """Returns whether a mask's file name contains that of any image, as `a_mask.png` does that of `a.jpg`."""
+    stem, source = Path(mask).stem, Images(images)
+    return any(Path(source.key(index)).stem in stem for index in range(len(source)))
 
 
 def _named(folder: Path, pattern: re.Pattern[str]) -> Path | None:

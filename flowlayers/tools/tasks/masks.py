@@ -48,9 +48,10 @@ def scan_masks(
 ) -> tuple[MaskValues, np.ndarray]:
     """Reads every mask. Returns what their values mean, and how many pixels each class has in the first source."""
     first = first_record(sources[0])[field]
-    counts = [_pixel_counts(source, field, _palette_of(first), progress) for source in sources]
+    palette = _palette_of(first)
+    counts = [_pixel_counts(source, field, palette, progress) for source in sources]
     total = sum(counts, Counter[int]())
-    if _are_blurred(total) and not _palette_of(first):
+    if _are_blurred(total) and not palette:
         values = MaskValues((0, 255), None if ignore == AUTO else int(ignore) if ignore else None, _MIDDLE)
     else:
         if ignore == AUTO:
@@ -62,7 +63,7 @@ def scan_masks(
                 f"{sources[0]!r}: its masks are JPEG files, in which values change at every edge; each of the "
                 f"{len(found)} that they hold is taken for a class. Save them again from their source, as PNG"
             )
-        values = MaskValues(found, None if ignore is None else int(ignore), None, _palette_of(first))
+        values = MaskValues(found, None if ignore is None else int(ignore), None, palette)
     labels = values.labels(np.array(list(counts[0])))
     return values, np.bincount(labels[labels >= 0], np.array(list(counts[0].values()))[labels >= 0], len(values.values))
 
@@ -92,7 +93,8 @@ def _check_colors(values: Sequence[int], palette: Sequence[int], first: Sequence
     """A program that shrinks PNG files gives each its own palette, and then only the colours still mean classes."""
     own, usual = ([tuple(each[at : at + 3]) for at in range(0, len(each), 3)] for each in (palette, first))
     for value in (value for value in values if value < len(own)):
-        if own[value] != usual[value] if value < len(usual) else own[value] in usual:
+        conflicts = own[value] != usual[value] if value < len(usual) else own[value] in usual
+        if conflicts:
             raise DataError(
                 f"has the colour {own[value]} for the value {value}, but the first mask does not; the values are the "
                 "classes, so give all masks one palette"

@@ -32,9 +32,10 @@ _HEAD_BYTES, _HEAD_LINES, _MOST_TITLES = 1 << 16, 20, 10
 
 
 def has_named_columns(path: str) -> bool:
-    """Returns whether a local CSV has a header that a table can go by.
+    """Returns whether a local CSV should be read by `Table`: it has a header that names its one column of images.
 
-    A list file also finds its images under other names, takes any further path for a mask, and has lines of any length.
+    Other files are left to the reader of list files. That finds images under any column name, takes a second path for
+    a mask, and lets `file,labels` have any number of labels on a line.
     """
     lines = LocalFile(path).read(0, _HEAD_BYTES).decode(errors="replace").splitlines()[:_HEAD_LINES]
     for separator in ",\t;|":

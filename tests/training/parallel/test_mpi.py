@@ -42,13 +42,17 @@ def test_ranks_follow_one_process_for_20_steps_and_one_of_them_speaks(alone, tmp
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("error", "the disk is on fire"), ("kill", "signal 9"), ("terminate", "/run goes on from")],
+    [
+        ("error", "the disk is on fire"),
+        ("kill", "signal 9"),
+        ("terminate", "flowlayers train --resume {folder}/run goes on from"),
+    ],
 )
 def test_a_fault_on_one_rank_ends_all_and_the_run_resumes_on_another_number(tmp_path, fault, message):
     settings = {"way": "hybrid", "steps": 100, "test_every": 50, "log_every": 10}
     flags = [f"--set={name}={value}" for name, value in settings.items()]
     result = train(2, *flags, "--set", f"fault={fault}", "--checkpoint-every", 2, "--out", tmp_path / "run")
-    assert result.returncode != 0 and message in result.stderr + result.stdout
+    assert result.returncode != 0 and message.format(folder=tmp_path) in result.stderr + result.stdout
     assert ("rank 1 on" in result.stderr) == (fault == "error")
     assert 0 < newest(tmp_path / "run").step < 100
     job = job_file.build(fault="none", **settings)
